@@ -1,0 +1,31 @@
+"""Dask on Slurm over InfiniBand. Exports load on first use, so the command line starts without Dask."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ibstack._version import __version__
+
+if TYPE_CHECKING:
+    from ibstack.core.errors import IbstackError, InputError
+    from ibstack.host.cluster import Cluster
+    from ibstack.host.status import Status
+    from ibstack.runtime.client import connect
+
+_EXPORTS = {
+    "Cluster": "ibstack.host.cluster",
+    "IbstackError": "ibstack.core.errors",
+    "InputError": "ibstack.core.errors",
+    "Status": "ibstack.host.status",
+    "connect": "ibstack.runtime.client",
+}
+__all__ = ["Cluster", "IbstackError", "InputError", "Status", "__version__", "connect"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'ibstack' has no attribute {name!r}")
+    return getattr(import_module(_EXPORTS[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from ibstack.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""What the login node and the image share. Standard library only."""

@@ -1,0 +1,44 @@
+"""Errors meant for users: what happened, what to do, and where to read more."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class IbstackError(Exception):
+    """Something failed. The command line exits with status 1."""
+
+    exit_status = 1
+
+    def __init__(self, message: str, hint: str = "", log: Path | str | None = None, excerpt: str = ""):
+        super().__init__(message, hint, log, excerpt)
+        self.message = message
+        self.hint = hint
+        self.log = log
+        self.excerpt = excerpt
+
+    def __str__(self) -> str:
+        lines = [self.message]
+        lines += [f"  | {line}" for line in self.excerpt.splitlines()]
+        if self.hint:
+            lines.append(f"Hint: {self.hint}")
+        if self.log:
+            lines.append(f"Log:  {self.log}")
+        return "\n".join(lines)
+
+
+class InputError(IbstackError, ValueError):
+    """The request itself is wrong. The command line exits with status 2."""
+
+    exit_status = 2
+
+
+def suggest(word: str, known: Iterable[str], what: str) -> str:
+    """A hint for a word that is not among the known ones."""
+    names = list(known)
+    close = difflib.get_close_matches(word, names, n=1, cutoff=0.7)
+    if close:
+        return f"did you mean {close[0]}?"
+    return f"the {what} are: {', '.join(names)}." if names else f"there are no {what}."

@@ -1,0 +1,45 @@
+"""What an image says about itself, in a label and in /opt/ibstack/manifest.json."""
+
+from __future__ import annotations
+
+import base64
+import json
+import zlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from ibstack.core.settings.schema import from_dict
+
+MANIFEST_FORMAT = 1
+MANIFEST_LABEL = "org.ibstack.manifest"
+IMAGE_PREFIX = Path("/opt/ibstack")
+IMAGE_PYTHON = str(IMAGE_PREFIX / "bin/python")
+MANIFEST_FILE = IMAGE_PREFIX / "manifest.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int = MANIFEST_FORMAT
+    flavour: str = "cpu"
+    architecture: str = ""
+    recipe: str = ""
+    """Hash of everything that the build was given."""
+    run_formats: tuple[int, ...] = ()
+    versions: dict[str, str] = field(default_factory=dict)
+    verbs_stack: str = "rdma-core"
+    transports: tuple[str, ...] = ()
+    """UCX's modules."""
+    unavailable_protocols: dict[str, str] = field(default_factory=dict)
+    """Protocols that this image cannot run, with the reason."""
+    gpu_options: tuple[str, ...] = ()
+    """What its dask-cuda accepts."""
+    packages: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Name and version, under apt, conda and pip."""
+
+    def to_label(self) -> str:
+        # Label values pass through a shell and a line parser.
+        return base64.b64encode(zlib.compress(json.dumps(asdict(self)).encode())).decode()
+
+    @classmethod
+    def from_label(cls, label: str) -> Manifest:
+        return from_dict(cls, json.loads(zlib.decompress(base64.b64decode(label))))

@@ -1,0 +1,1 @@
+"""The settings: their keys, types, defaults and rules."""

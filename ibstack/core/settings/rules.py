@@ -1,0 +1,139 @@
+"""Settings that contradict each other."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ibstack.core.settings.sections import GpuSettings
+from ibstack.core.settings.spec import Spec
+from ibstack.core.units import format_duration
+
+# sbatch options that a run depends on, and what to use in their place.
+_RESERVED = {
+    ("--array", "-a"): "workers",
+    ("--nodes", "-N", "--ntasks", "-n", "--ntasks-per-node"): "nodes_per_job",
+    ("--time", "-t"): "time",
+    ("--output", "-o", "--error", "-e"): "runs_dir",
+    ("--job-name", "-J"): "name",
+    ("--partition", "-p"): "partition",
+    ("--wrap", "--wait", "-W", "--test-only", "--clusters", "-M"): "",
+}
+
+
+class Conflict(NamedTuple):
+    keys: tuple[str, ...]
+    message: str
+    hint: str
+
+
+def option_name(option: str) -> str:
+    return option.partition("=")[0] if option.startswith("--") else option[:2]
+
+
+def conflicts(spec: Spec) -> Iterator[Conflict]:
+    yield from _size_conflicts(spec)
+    yield from _slurm_conflicts(spec)
+    yield from _transport_conflicts(spec)
+    yield from _gpu_conflicts(spec)
+    if not re.fullmatch(r"(?i:off|false|no)|[\w.-]*:\d{1,5}", spec.dashboard):
+        yield Conflict(("dashboard",), f"{spec.dashboard!r} is no address.", "write HOST:PORT, or off.")
+
+
+def _size_conflicts(spec: Spec) -> Iterator[Conflict]:
+    if spec.min_workers and spec.min_workers > spec.most_workers:
+        yield Conflict(
+            ("min_workers", "workers"),
+            f"min_workers is {spec.min_workers}, but the run has only {spec.most_workers}.",
+            "lower min_workers, or raise workers.",
+        )
+    if spec.adapt and not spec.adapt[0] <= spec.workers <= spec.adapt[1]:
+        yield Conflict(
+            ("workers", "adapt"),
+            f"{spec.workers} workers are outside adapt's range.",
+            "leave workers out to start at the minimum, or widen the range.",
+        )
+    if spec.retire_margin * 2 > spec.time:
+        yield Conflict(
+            ("retire_before", "time"),
+            f"workers would retire within the first half of their {format_duration(spec.time)}.",
+            "lower retire_before, or raise time.",
+        )
+    if spec.scheduler.time and spec.scheduler.time < spec.time:
+        yield Conflict(
+            ("scheduler.time", "time"), "the scheduler would end before its workers.", "raise scheduler.time."
+        )
+
+
+def _slurm_conflicts(spec: Spec) -> Iterator[Conflict]:
+    for key, options in (
+        ("slurm.options", spec.slurm.options),
+        ("scheduler.options", spec.scheduler.options),
+    ):
+        for name in map(option_name, options):
+            for names, instead in _RESERVED.items():
+                if name in names:
+                    hint = f"use the {instead} setting." if instead else "remove it."
+                    yield Conflict((key,), f"ibstack cannot work with {name} as an extra option.", hint)
+    for name in spec.slurm.omit:
+        if name.strip("-=") in ("array", "job-name", "output", "parsable"):
+            yield Conflict(("slurm.omit",), f"a run cannot do without {name}.", "remove it from the list.")
+    if spec.slurm.memory_request == "gpu" and not spec.gpus_per_node:
+        yield Conflict(
+            ("slurm.memory_request",),
+            "memory by GPU needs GPU workers.",
+            "set gpus_per_node, or ask by node.",
+        )
+
+
+def _transport_conflicts(spec: Spec) -> Iterator[Conflict]:
+    ucx = spec.ucx
+    if not spec.uses_ucx:
+        wanted = {"rdma": spec.rdma == "require", "ucx.infiniband": ucx.infiniband, "ucx.nvlink": ucx.nvlink}
+        for key in (key for key, on in wanted.items() if on):
+            yield Conflict((key, "protocol"), f"protocol {spec.protocol} has no UCX.", "use protocol tls-ucx or ucx.")
+    if spec.protocol == "tls-ucx" and ucx.nvlink:
+        yield Conflict(("ucx.nvlink", "protocol"), "tls-ucx moves GPU data through host memory.", "use protocol ucx.")
+    if (spec.rdma, ucx.infiniband) in (("off", True), ("require", False)):
+        yield Conflict(("rdma", "ucx.infiniband"), "one asks for RDMA and the other forbids it.", "remove one.")
+    if ucx.rdmacm and not ucx.infiniband:
+        yield Conflict(("ucx.rdmacm",), "rdmacm needs InfiniBand.", "set ucx.infiniband: true.")
+    if ucx.tcp is False and (spec.rdma == "off" or ucx.infiniband is False or not spec.uses_ucx):
+        yield Conflict(("ucx.tcp",), "with neither TCP nor RDMA, nodes cannot talk.", "allow one of them.")
+    for name in (name for name in spec.env if name.startswith("UCX_")):
+        yield Conflict(("env",), f"{name} would bypass the run's UCX policy.", "move it under ucx.env.")
+    for name in (name for name in ucx.env if not name.startswith(("UCX_", "UCXPY_"))):
+        yield Conflict(("ucx.env",), f"{name} is not a UCX variable.", f"write UCX_{name.upper()}, or use env.")
+
+
+def _gpu_conflicts(spec: Spec) -> Iterator[Conflict]:
+    gpu = spec.gpu
+    if spec.gpus_per_node and spec.workers_per_node not in (None, spec.gpus_per_node) and not spec.cpu_workers:
+        yield Conflict(
+            ("workers_per_node", "gpus_per_node"), "there is one worker a GPU.", "leave workers_per_node out."
+        )
+    if spec.cpu_workers and not spec.gpus_per_node:
+        yield Conflict(("cpu_workers",), "cpu_workers run beside GPU workers.", "use workers, or set gpus_per_node.")
+    if gpu == GpuSettings():
+        return
+    pairs = [
+        (gpu.rmm_managed_memory and spec.ucx.nvlink, "gpu.rmm_managed_memory", "ucx.nvlink"),
+        (gpu.rmm_async and gpu.rmm_managed_memory, "gpu.rmm_async", "gpu.rmm_managed_memory"),
+        (gpu.rmm_async and gpu.rmm_maximum_pool_size, "gpu.rmm_async", "gpu.rmm_maximum_pool_size"),
+        (gpu.jit_unspill and gpu.enable_cudf_spill, "gpu.jit_unspill", "gpu.enable_cudf_spill"),
+    ]
+    for clash, first, second in pairs:
+        if clash:
+            yield Conflict((first, second), "dask-cuda cannot use the two together.", "remove one.")
+    needs = [
+        (
+            gpu.rmm_maximum_pool_size and not gpu.rmm_pool_size,
+            "gpu.rmm_maximum_pool_size",
+            "gpu.rmm_pool_size",
+        ),
+        (gpu.rmm_release_threshold and not gpu.rmm_async, "gpu.rmm_release_threshold", "gpu.rmm_async"),
+    ]
+    for lacking, key, needed in needs:
+        if lacking:
+            yield Conflict((key,), f"it has no meaning without {needed}.", f"set {needed}, or remove it.")

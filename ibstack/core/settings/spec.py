@@ -1,0 +1,100 @@
+"""Spec: everything that a user can ask for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ibstack.core.settings import kinds as k
+from ibstack.core.settings.schema import keys, section, setting
+from ibstack.core.settings.sections import (
+    BuildSettings,
+    GpuSettings,
+    SchedulerSettings,
+    SlurmSettings,
+    UcxSettings,
+)
+from ibstack.core.units import MIB
+
+SETTINGS_FORMAT = 1
+# These may be written without "slurm.", and have flags.
+PLAIN_SLURM_KEYS = ("partition", "account", "qos", "constraint", "reservation", "exclusive")
+UNAUTHENTICATED = ("ucx", "tcp")
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str | None = setting(k.NAME, None, "Name of the run.", unset="made up")
+    image: str = setting(k.PATH, "default", "A name in an image store, or a .sif file.")
+    workers: int = setting(k.count(), 1, "Worker processes, exactly.")
+    workers_per_node: int | None = setting(k.count(1, 65536), None, "At most this many a node.", unset="what fits")
+    threads: int = setting(k.count(1, 4096), 1, "Threads, and so CPUs, of each worker.")
+    memory_per_worker: int | None = setting(
+        k.size(128 * MIB), None, "Memory limit of each worker.", unset="its CPUs' share of the node"
+    )
+    time: int = setting(k.duration(60), 3600, "Time limit of worker jobs.")
+    protocol: str = setting(
+        k.choice("tls-ucx", "ucx", "tls", "tcp"), "tls-ucx", "How data travels. With GPUs the default is ucx."
+    )
+    rdma: str = setting(
+        k.choice("auto", "require", "off", no="off"),
+        "auto",
+        "auto uses RDMA where a node has an active port.",
+    )
+    interface: str | dict[str, str] | None = setting(
+        k.BY_ROLE, None, "A name, pattern or subnet; or one each for scheduler and workers.", unset="IPoIB"
+    )
+    min_workers: int | None = setting(k.count(), None, "The run is ready with this many.", unset="all")
+    nodes_per_job: int | None = setting(
+        k.count(), None, "Nodes in each array task.", unset="1, or what the site's job limit needs"
+    )
+    gpus_per_node: int | None = setting(k.count(1, 64), None, "Run GPU workers, one a GPU.")
+    cpu_workers: int = setting(k.count(0), 0, "CPU workers beside the GPU workers.")
+    cpu_partition: str | None = setting(k.WORD, None, "Their partition.", unset="slurm.partition")
+    adapt: tuple[int, int] | None = setting(k.SPAN, None, "Follow the load, between MIN and MAX workers.")
+    renew: bool = setting(k.FLAG, False, "Replace worker jobs before their time limit.")
+    retire_before: int | None = setting(
+        k.duration(5), None, "Workers retire this long before the limit.", unset="a tenth of time, 20s to 5m"
+    )
+    adapt_wait: int = setting(k.duration(2), 120, "How long nodes must be spare before adapt gives them up.")
+    max_replacements: int = setting(k.count(0), 3, "Lost worker jobs to replace in one run.")
+    idle_timeout: int = setting(k.duration(optional=True), 1800, "End the run after this long with no client.")
+    startup_timeout: int = setting(k.duration(5), 600, "How long a started job may take to be ready.")
+    bind: tuple[str, ...] = setting(k.PATHS, (), "Folders for the containers: SOURCE[:TARGET[:ro]].")
+    contain: bool = setting(k.FLAG, False, "Hide the home folder and /tmp from the containers.")
+    env: dict[str, str] = setting(k.ENVIRONMENT, {}, "Variables for scheduler, workers and clients.")
+    prologue: str = setting(k.SCRIPT, "", "Bash that each job runs first. The only setting that is shell.")
+    scratch: str = setting(k.PATH, "$TMPDIR", "Node-local folder. Variables are expanded on the node.")
+    runs_dir: str | None = setting(k.PATH, None, "Where runs and logs are kept.", unset="~/.ibstack/runs")
+    preload: tuple[str, ...] = setting(
+        k.PATHS, (), "Modules or .py scripts loaded once a node; a dask_setup in them runs in each worker."
+    )
+    resources: dict[str, float] = setting(k.AMOUNTS, {}, "Dask resources of each worker.")
+    dask: dict[str, Any] = setting(k.FREE_FORM, {}, "Dask configuration for every role.")
+    dashboard: str = setting(k.WORD, "127.0.0.1:8787", "The dashboard's address on the scheduler's node, or off.")
+    copy_image: bool = setting(k.FLAG, False, "Copy the image to each node's scratch folder first.")
+    image_stores: tuple[str, ...] = setting(k.PATHS, (), "Stores to search after IBSTACK_IMAGES.")
+    trusted_keys: tuple[str, ...] = setting(k.PATHS, (), "Run only images signed with one of these PEM keys.")
+    slurm: SlurmSettings = section(SlurmSettings)
+    scheduler: SchedulerSettings = section(SchedulerSettings)
+    ucx: UcxSettings = section(UcxSettings)
+    gpu: GpuSettings = section(GpuSettings)
+    build: BuildSettings = section(BuildSettings)
+
+    @property
+    def uses_ucx(self) -> bool:
+        return self.protocol in ("tls-ucx", "ucx")
+
+    @property
+    def most_workers(self) -> int:
+        return (self.adapt[1] if self.adapt else self.workers) + self.cpu_workers
+
+    @property
+    def retire_margin(self) -> int:
+        return self.retire_before or min(max(self.time // 10, 20), 300)
+
+    def interface_for(self, role: str) -> str | None:
+        return self.interface.get(role) if isinstance(self.interface, dict) else self.interface
+
+
+KEYS = keys(Spec)
