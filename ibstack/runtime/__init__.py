@@ -1,0 +1,1 @@
+"""What runs inside the image: scheduler, node agent, workers and clients."""

@@ -1,0 +1,26 @@
+"""`ibstack exec`, inside the container: prepares the environment so that a bare Client() finds the run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ibstack.core.errors import InputError
+from ibstack.core.rundir import RunDirectory
+from ibstack.runtime.client import prepare
+
+
+def execute(run: RunDirectory, place: str, command: Sequence[str]) -> NoReturn:
+    """`place` is INDEX/COUNT for a client of `ibstack run`, which may have queued before the workers."""
+    state, _ = prepare(run, None if place else run.record.spec.startup_timeout, wait=True)
+    os.environ.update(DASK_SCHEDULER_ADDRESS=state["address"], DASK_CONFIG=str(run.dask_config_file))
+    if place:
+        os.environ["IBSTACK_CLIENT_INDEX"], os.environ["IBSTACK_CLIENT_COUNT"] = place.split("/")
+    try:
+        os.execvp(command[0], list(command))
+    except OSError as error:
+        raise InputError(
+            f"cannot run {command[0]} in the image: {error.strerror}.",
+            "for a script write `python SCRIPT`; add programs with `ibstack build --from default --pip NAME`.",
+        ) from error

@@ -1,0 +1,105 @@
+"""A process that has done the imports, has no threads, and does nothing but fork workers for the agent."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+Request = dict[str, Any]
+_PR_SET_PDEATHSIG = 1
+_MESSAGE_BYTES = 2**17
+_libc = ctypes.CDLL(None)
+
+
+def send(channel: socket.socket, **message: Any) -> None:
+    with suppress(BrokenPipeError, ConnectionError):
+        channel.send(json.dumps(message).encode())
+
+
+def receive(channel: socket.socket) -> dict[str, Any] | None:
+    """None once the other end has closed."""
+    try:
+        data = channel.recv(_MESSAGE_BYTES)
+    except ConnectionError:
+        return None
+    return dict(json.loads(data)) if data else None
+
+
+def start(run_worker: Callable[[Request, socket.socket], int]) -> socket.socket:
+    """Returns the agent's end of the channel, on which server and workers send events by slot."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    if os.fork():
+        theirs.close()
+        return ours
+    ours.close()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    _exit_with(lambda: _serve(theirs, run_worker))
+
+
+def _exit_with(body: Callable[[], int]) -> NoReturn:
+    status = 1
+    try:
+        status = body()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+
+
+def _serve(channel: socket.socket, run_worker: Callable[[Request, socket.socket], int]) -> int:
+    woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    slots: dict[int, int] = {}
+
+    def become_worker(request: Request) -> int:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.close(woken)
+        os.close(waker)
+        # A group of its own, so that what its tasks start goes with it.
+        os.setpgid(0, 0)
+        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        return run_worker(request, channel)
+
+    while True:
+        readable = select.select([channel.fileno(), woken], [], [])[0]
+        if woken in readable:
+            os.read(woken, 4096)
+            while slots and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                kill_group(ended[0])
+                if ended[0] in slots:
+                    send(
+                        channel,
+                        event="exited",
+                        slot=slots.pop(ended[0]),
+                        status=os.waitstatus_to_exitcode(ended[1]),
+                    )
+        if channel.fileno() in readable:
+            request = receive(channel)
+            if request is None:
+                for pid in slots:
+                    kill_group(pid)
+                return 0
+            pid = os.fork()
+            if not pid:
+                _exit_with(lambda: become_worker(request))  # noqa: B023
+            slots[pid] = request["slot"]
+            send(channel, event="forked", slot=request["slot"], pid=pid)
+
+
+def kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)

@@ -1,0 +1,23 @@
+#!/bin/bash
+# client.sbatch RUN COUNT COMMAND...: one client of a detached run. The run ends when all of them have.
+run=$1 count=$2
+# shellcheck source=slurm/common.sh
+source "$run/slurm/common.sh"
+index=${SLURM_ARRAY_TASK_ID:-0}
+
+finish() {
+    local status=$?
+    trap '' TERM
+    remove_scratch
+    record_exit "client.$index" "$status"
+}
+trap finish EXIT
+trap 'cancelled=true; exit 143' TERM
+if [ -e "$run/end.json" ]; then exit 1; fi
+
+before_prologue
+# shellcheck source=/dev/null
+source "$run/slurm/prologue.sh"
+after_prologue
+"${container[@]}" "$image" "$python" -I -m ibstack.runtime exec "$run" "$scratch" "$index/$count" "${@:3}" &
+wait $!
