@@ -1,0 +1,16 @@
+"""Install the ibstack package that sits in a folder. There is no wheel: the builder may itself be one."""
+
+import runpy
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+source = Path(sys.argv[1])
+site_packages = Path(sysconfig.get_path("purelib"))
+shutil.copytree(source, site_packages / "ibstack", ignore=shutil.ignore_patterns("__pycache__", "_assets"))
+
+version = runpy.run_path(str(source / "_version.py"))["__version__"]
+record = site_packages / f"ibstack-{version}.dist-info"
+record.mkdir()
+(record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: ibstack\nVersion: {version}\n")

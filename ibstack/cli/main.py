@@ -1,0 +1,65 @@
+"""The `ibstack` command: its verbs, and the one place where errors are printed."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from ibstack._version import __version__
+from ibstack.cli import build, clients, observe, runs, settings
+from ibstack.cli.output import complain
+from ibstack.core.errors import IbstackError
+
+app = typer.Typer(
+    help="Dask on Slurm over InfiniBand. Start with `ibstack build`, then `ibstack submit --workers 32 --wait`.",
+    no_args_is_help=True,
+    # Rich's help would take longer to import than everything else together.
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+# What follows the script or command belongs to it.
+_PASS_THROUGH = {"allow_interspersed_args": False}
+
+app.command()(settings.init)
+app.command()(settings.config)
+app.command()(build.build)
+app.command()(runs.submit)
+app.command()(observe.status)
+app.command()(observe.logs)
+app.command("exec", context_settings=_PASS_THROUGH)(clients.execute)
+app.command(context_settings=_PASS_THROUGH)(clients.run)
+app.command()(runs.scale)
+app.command()(observe.dashboard)
+app.command()(runs.stop)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ibstack {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="ibstack")
+    except (IbstackError, OSError) as error:
+        if os.environ.get("IBSTACK_DEBUG"):
+            raise
+        if isinstance(error, OSError):
+            where = f"{error.filename}: " if error.filename else ""
+            error = IbstackError(
+                f"{where}{error.strerror or error}.", "check the path, its permissions and your quota."
+            )
+        complain(f"Error: {error}")
+        sys.exit(error.exit_status)

@@ -1,0 +1,143 @@
+"""status, logs and dashboard."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ibstack.cli.options import JsonFlag, RunArgument
+from ibstack.cli.output import complain, print_json, table
+from ibstack.core.errors import IbstackError
+from ibstack.core.units import format_duration, parse_duration, plural
+
+if TYPE_CHECKING:
+    from ibstack.host.status import Status
+
+_WATCH_SECONDS = 5
+
+
+def status(
+    run: RunArgument = None,
+    every: Annotated[bool, typer.Option("--all", help="List all of your runs.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep showing it until the run ends.")] = False,
+    prune: Annotated[str | None, typer.Option(metavar="AGE", help="Remove runs that ended this long ago.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show a run's state, nodes, workers, transport and time left.
+
+    Example: ibstack status --watch
+    """
+    from ibstack.host import lifecycle
+    from ibstack.host.status import all_statuses, current_status
+
+    if prune is not None:
+        removed = lifecycle.prune(parse_duration(prune))
+        print_json({"removed": removed}) if as_json else print(f"Removed {plural(len(removed), 'run')}.")
+        return
+    if every:
+        statuses = all_statuses()
+        print_json([status.to_json() for status in statuses]) if as_json else print(_listing(statuses))
+        return
+    directory = lifecycle.select_run(run)
+    while True:
+        current = current_status(directory)
+        if watch and sys.stdout.isatty():
+            print("\033[H\033[2J", end="")
+        print_json(current.to_json()) if as_json else print(_description(current), flush=True)
+        if not watch or current.state in ("stopped", "failed"):
+            return
+        time.sleep(_WATCH_SECONDS)
+
+
+def _listing(statuses: list[Status]) -> str:
+    rows = [
+        (
+            s.name,
+            s.state,
+            f"{s.workers}/{s.expected_workers}",
+            time.strftime("%F %R", time.localtime(s.created)),
+            s.reason,
+        )
+        for s in statuses
+    ]
+    return table([("RUN", "STATE", "WORKERS", "SUBMITTED", "REASON"), *rows]) if rows else "There are no runs."
+
+
+def _description(status: Status) -> str:
+    facts = {
+        "Run": status.name,
+        "State": ": ".join(filter(None, [status.state, status.reason])),
+        "Workers": status.address and f"{status.workers:,} of {status.expected_workers:,}",
+        "Clients": status.address and str(status.clients),
+        "Scheduler": status.address,
+        "Time left": status.time_left and format_duration(status.time_left),
+        "Image": status.image,
+        "Logs": f"{status.directory}/logs",
+    }
+    parts = [table((name, value) for name, value in facts.items() if value)]
+    if status.nodes:
+        rows = [(n.host, n.address, n.workers, n.restarts, n.transport) for n in status.nodes]
+        parts.append(table([("NODE", "ADDRESS", "WORKERS", "RESTARTS", "TRANSPORT"), *rows]))
+    if gpu_workers := [{"node": node.host} | worker for node in status.nodes for worker in node.gpu_workers]:
+        columns = list(gpu_workers[0])
+        parts.append(table([[c.upper() for c in columns], *([w.get(c, "") for c in columns] for w in gpu_workers)]))
+    if status.notes:
+        parts.append("\n".join(f"Note: {note}" for note in status.notes))
+    return "\n\n".join(parts)
+
+
+def logs(
+    run: RunArgument = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
+    role: Annotated[str | None, typer.Option(metavar="scheduler|workers|clients", help="Only this role.")] = None,
+    node: Annotated[str | None, typer.Option(metavar="HOST", help="Only jobs on this node.")] = None,
+    errors: Annotated[bool, typer.Option("--errors", help="Only warnings, errors and tracebacks.")] = False,
+) -> None:
+    """Print a run's logs.
+
+    Example: ibstack logs --follow --role workers --errors
+    """
+    from ibstack.host.lifecycle import select_run
+    from ibstack.host.logs import LogFilter, read_logs
+
+    wanted = LogFilter.checked(role, node, errors)
+    directory, printed = select_run(run), False
+    for source, line in read_logs(directory, wanted, follow=follow):
+        print(f"{source}| {line}", flush=follow)
+        printed = True
+    if not printed:
+        complain(f"Run {directory.name} has logged nothing {'of that kind' if role or node or errors else 'yet'}.")
+
+
+def dashboard(
+    run: RunArgument = None,
+    print_only: Annotated[bool, typer.Option("--print", help="Print the tunnel's command, and open nothing.")] = False,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The tunnel's local port.")] = 8787,
+    as_json: JsonFlag = False,
+) -> None:
+    """Open a tunnel to a run's dashboard, or print how to.
+
+    Example: ibstack dashboard --print
+    """
+    from ibstack.host.dashboard import find_dashboard
+    from ibstack.host.lifecycle import select_run
+
+    route = find_dashboard(select_run(run), port)
+    if as_json:
+        print_json(route.to_json())
+        return
+    print(f"Dashboard: {route.url}")
+    if route.tunnel:
+        print(f"Tunnel from this machine:  {shlex.join(route.tunnel)}")
+    print(f"Tunnel from your own:      {shlex.join(route.tunnel_from_outside)}", flush=True)
+    if route.tunnel and not print_only and sys.stdout.isatty():
+        complain("Opening the tunnel from this machine. Ctrl-C closes it.")
+        try:
+            os.execvp(route.tunnel[0], route.tunnel)
+        except OSError as error:
+            raise IbstackError("ssh is not on your PATH.", "run one of the commands above where it is.") from error

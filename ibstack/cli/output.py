@@ -1,0 +1,55 @@
+"""Results go to stdout and remarks to stderr. Nothing is coloured or redrawn unless it is a terminal."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ibstack.host.status import Status
+
+
+def complain(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2), flush=True)
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+@contextmanager
+def worker_progress() -> Iterator[Callable[[Status], None]]:
+    """A progress bar, or in a pipe a line for each change of reason and each further quarter."""
+    if not sys.stderr.isatty():
+        shown: list[object] = []
+
+        def print_change(status: Status) -> None:
+            stage = [status.reason, 4 * status.workers // max(status.expected_workers, 1)]
+            if stage != shown and status.reason:
+                shown[:] = stage
+                complain(f"{status.workers}/{status.expected_workers} workers: {status.reason}")
+
+        yield print_change
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = (
+        BarColumn(20),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        bar = progress.add_task("")
+        yield lambda s: progress.update(bar, completed=s.workers, total=s.expected_workers, description=s.reason)

@@ -1,0 +1,151 @@
+"""submit, scale and stop."""
+
+from __future__ import annotations
+
+import shlex
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ibstack.cli.options import RUN_KEYS, JsonFlag, RunArgument, takes_settings
+from ibstack.cli.output import complain, print_json, worker_progress
+from ibstack.core.units import format_duration, format_size, plural
+
+if TYPE_CHECKING:
+    from ibstack.core.rundir import RunDirectory
+    from ibstack.host.config import Settings
+    from ibstack.host.status import Status
+    from ibstack.host.submission import Submission
+
+
+@takes_settings(*RUN_KEYS)
+def submit(
+    settings: Settings,
+    wait: Annotated[bool, typer.Option("--wait", help="Return when the workers are ready.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the sbatch commands, and queue nothing.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Start a scheduler and its workers on Slurm.
+
+    Example: ibstack submit --workers 2000 --time 2h --wait
+    """
+    from ibstack.host.status import status_of
+    from ibstack.host.submission import prepare
+
+    submission = prepare(settings.spec, dry_run=dry_run)
+    if dry_run:
+        _remark(submission)
+        print_json(submission.to_json()) if as_json else print(
+            *(shlex.join(job.argv) for job in submission.jobs), sep="\n"
+        )
+        return
+    run = start(submission)
+    if not as_json:
+        print(f"Submitted run {run.name}.", flush=True)
+    try:
+        status = await_workers(run) if wait else status_of(run, [])
+    except KeyboardInterrupt:
+        complain(f"\nRun {run.name} goes on. End it with `ibstack stop {run.name}`.")
+        raise typer.Exit(130) from None
+    if as_json:
+        print_json(status.to_json())
+    else:
+        print("Connect with `ibstack exec -- python SCRIPT`, or with ibstack.connect() in the image:")
+        print(f"  apptainer exec {shlex.quote(run.record.image)} python SCRIPT")
+        if wait:
+            print(readiness_summary(run, status))
+
+
+def _remark(submission: Submission) -> None:
+    for group in submission.plan.groups:
+        nodes = sum(array.nodes for array in submission.plan.arrays if array.group == group.name)
+        complain(
+            f"{plural(group.workers, 'GPU worker' if group.gres else 'worker')} on {plural(nodes, 'node')}, each with "
+            f"{plural(group.threads, 'thread')} and {format_size(group.memory_per_worker)}, "
+            f"for {format_duration(submission.record.spec.time)}."
+        )
+    for note in submission.notes:
+        complain(f"Note: {note}")
+
+
+def start(submission: Submission) -> RunDirectory:
+    from ibstack.host import lifecycle
+    from ibstack.host.launch import launch
+
+    lifecycle.sweep()
+    try:
+        run = launch(submission)
+    except KeyboardInterrupt:
+        complain("\nInterrupted. What was queued has been cancelled.")
+        raise typer.Exit(130) from None
+    _remark(submission)
+    return run
+
+
+def await_workers(run: RunDirectory) -> Status:
+    from ibstack.host.readiness import wait_until_ready
+
+    with worker_progress() as show:
+        status = wait_until_ready(run, None, None, show)
+    for note in status.notes:
+        complain(f"Note: {note}")
+    return status
+
+
+def readiness_summary(run: RunDirectory, status: Status) -> str:
+    from ibstack.host.readiness import startup_times
+
+    transports = [node.transport for node in status.nodes]
+    lines = [
+        f"{status.protocol}, {plural(transports.count(kind), 'node')}: {kind}" for kind in dict.fromkeys(transports)
+    ]
+    times = startup_times(run)
+    stages = ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in times.items())
+    lines.append(
+        f"{plural(status.workers, 'worker')} ready" + (f" in {sum(times.values()):.1f} s: {stages}." if times else ".")
+    )
+    return "\n".join(lines)
+
+
+def scale(
+    workers: Annotated[str, typer.Argument(help="The number of workers to have.", metavar="WORKERS")],
+    run: RunArgument = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Return when new workers are ready.")] = False,
+) -> None:
+    """Grow a run by new jobs, or shrink it by retiring nodes with their data moved first.
+
+    Example: ibstack scale 4000
+    """
+    from ibstack.core.units import parse_count
+    from ibstack.host.lifecycle import select_run
+    from ibstack.host.scaling import request_size
+
+    directory = select_run(run)
+    when = "" if request_size(directory, workers) else " once its scheduler has started"
+    print(f"Run {directory.name} is going to {plural(parse_count(workers), 'worker')}{when}.", flush=True)
+    if wait:
+        await_workers(directory)
+
+
+def stop(
+    run: RunArgument = None,
+    every: Annotated[bool, typer.Option("--all", help="Stop all of your runs.")] = False,
+) -> None:
+    """End a run, and give its nodes back.
+
+    Example: ibstack stop brisk-otter
+    """
+    from ibstack.core.rundir import all_runs
+    from ibstack.host import lifecycle
+
+    chosen = [r for r in all_runs() if not r.swept_file.exists()] if every else [lifecycle.select_run(run)]
+    for directory in chosen:
+        earlier = directory.ending()
+        lifecycle.stop(directory)
+        print(
+            f"Run {directory.name} had already {earlier.state}: {earlier.reason}."
+            if earlier
+            else f"Stopped run {directory.name}."
+        )
+    if not chosen:
+        print("No run is live.")

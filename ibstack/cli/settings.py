@@ -1,0 +1,64 @@
+"""init and config."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ibstack.cli.options import RUN_KEYS, JsonFlag, takes_settings
+from ibstack.cli.output import complain, print_json, table
+from ibstack.core.errors import InputError
+from ibstack.core.settings.schema import to_dict
+from ibstack.core.settings.spec import KEYS
+
+if TYPE_CHECKING:
+    from ibstack.host.config import Settings
+
+
+@takes_settings(*RUN_KEYS)
+def config(
+    settings: Settings,
+    every: Annotated[bool, typer.Option("--all", help="Also list the keys that have no value.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show each setting and where it came from.
+
+    Example: ibstack config --profile gpu
+    """
+    if as_json:
+        print_json(to_dict(settings.spec))
+        return
+    rows = [("KEY", "VALUE", "FROM")]
+    for path, key in KEYS.items():
+        value = attrgetter(path + "_" * path.endswith(".from"))(settings.spec)
+        routine = "." in path or not (value or key.unset)
+        if every or path in settings.origins or not routine:
+            shown = f"({key.unset or 'unset'})" if value is None else key.kind.show(value)
+            rows.append((path, shown, settings.origins.get(path, "default")))
+    print(table(rows))
+
+
+def init(
+    from_jobqueue: Annotated[Path | None, typer.Option(metavar="FILE", help="Convert this jobqueue.yaml.")] = None,
+    section: Annotated[str | None, typer.Option(metavar="NAME", help="Its section, if it has several.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing ibstack.yaml.")] = False,
+) -> None:
+    """Write ./ibstack.yaml from what the cluster reports, or from a dask-jobqueue file.
+
+    Example: ibstack init --from-jobqueue ~/.config/dask/jobqueue.yaml
+    """
+    from ibstack.core.files import write_text
+    from ibstack.host.config import PROJECT_FILE
+    from ibstack.host.jobqueue import convert_file
+    from ibstack.host.starter_file import starter_file
+
+    if PROJECT_FILE.exists() and not force:
+        raise InputError(f"{PROJECT_FILE} exists already.", "edit it, or replace it with --force.")
+    text, remarks = convert_file(from_jobqueue, section) if from_jobqueue else starter_file()
+    write_text(PROJECT_FILE, text, mode=0o644)
+    print(f"Wrote {PROJECT_FILE}. `ibstack submit --dry-run` shows what it asks for.")
+    for remark in remarks:
+        complain(remark)

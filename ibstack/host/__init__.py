@@ -1,0 +1,1 @@
+"""The login node: settings files, planning, Slurm, Apptainer and the image store. Never imports Dask."""

@@ -1,0 +1,128 @@
+"""The adapter to Apptainer or SingularityCE: builds and inspects through spython, and makes exec commands."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ibstack.core.errors import IbstackError, InputError
+from ibstack.core.files import read_line
+
+_CAP_SYS_RESOURCE = 24
+_DRIVER = Path(__file__).with_name("spython_driver.py")
+
+
+@dataclass(frozen=True)
+class Bind:
+    source: str
+    target: str
+    read_only: bool = False
+
+    def arguments(self) -> list[str]:
+        if not re.search(r'[:,"\n]', self.source + self.target):
+            return ["--bind", f"{self.source}:{self.target}" + (":ro" if self.read_only else "")]
+        # --bind cannot express these characters. --mount takes CSV.
+        fields = [f"source={self.source}", f"destination={self.target}"]
+        quoted = ['"' + field.replace('"', '""') + '"' for field in fields]
+        return ["--mount", ",".join(["type=bind", *quoted, *(["ro"] if self.read_only else [])])]
+
+
+def is_limited_root() -> bool:
+    """Root without CAP_SYS_RESOURCE, as in many VMs and containers, cannot start a container the plain way."""
+    bounding = re.search(r"CapBnd:\s*(\w+)", read_line(Path("/proc/self/status")))
+    return os.geteuid() == 0 and bounding is not None and not int(bounding[1], 16) >> _CAP_SYS_RESOURCE & 1
+
+
+@dataclass(frozen=True)
+class Apptainer:
+    program: str = "apptainer"
+    flavour: str = "apptainer"
+    """Or singularity."""
+    version: tuple[int, ...] = (1, 4)
+
+    @classmethod
+    def find(cls) -> Apptainer:
+        program = shutil.which("apptainer") or shutil.which("singularity")
+        if not program:
+            raise InputError(
+                "neither apptainer nor singularity is on your PATH.",
+                "try `module load apptainer`, or install it: `micromamba install -c conda-forge apptainer`.",
+            )
+        try:
+            answer = subprocess.run([program, "--version"], capture_output=True, text=True, timeout=60, check=True)
+        except (OSError, subprocess.SubprocessError) as error:
+            raise IbstackError(f"{program} does not run: {error}", "check its installation.") from error
+        version = tuple(map(int, re.findall(r"\d+", answer.stdout)[:2]))
+        return cls(os.path.abspath(program), "apptainer" if "apptainer" in answer.stdout else "singularity", version)
+
+    def at_least(self, *, apptainer: tuple[int, int], singularity: tuple[int, int] | None = None) -> bool:
+        needed = apptainer if self.flavour == "apptainer" else singularity
+        return needed is not None and self.version >= needed
+
+    def exec_command(self, binds: Iterable[Bind], *, contain: bool = False, gpu: bool = False) -> list[str]:
+        """Up to the image, which the caller adds. No value goes through --env, which a shell would evaluate."""
+        command = [self.program, "exec", "--cleanenv"]
+        command += ["--no-eval"] if self.at_least(apptainer=(1, 1), singularity=(3, 10)) else []
+        command += ["--no-privs"] if is_limited_root() else []
+        command += ["--contain"] if contain else []
+        command += ["--nv"] if gpu else []
+        return command + [argument for bind in dict.fromkeys(binds) for argument in bind.arguments()]
+
+    def labels(self, image: Path) -> dict[str, str]:
+        with self._spython("inspect", {"image": str(image)}, stderr=subprocess.PIPE) as process:
+            output, errors = process.communicate(timeout=120)
+        if process.returncode:
+            raise InputError(f"{image} is not a usable image.", "build one with `ibstack build`.", excerpt=errors)
+        return dict(json.loads(output))
+
+    def build(self, definition: Path, image: Path, options: Sequence[str], context: Path) -> Iterator[str]:
+        """Yields the build's output. Raises CalledProcessError if it fails."""
+        request = {
+            "definition": str(definition),
+            "image": str(image),
+            "options": list(options),
+            "regain_capabilities": is_limited_root(),
+        }
+        with self._spython("build", request, cwd=context, stderr=subprocess.STDOUT) as process:
+            yield from process.stdout or ()
+            if process.wait():
+                raise subprocess.CalledProcessError(process.returncode, "build")
+
+    @contextmanager
+    def _spython(self, action: str, request: dict[str, Any], **options: Any) -> Iterator[subprocess.Popen[str]]:
+        with tempfile.TemporaryDirectory(prefix="ibstack-") as shim:
+            # spython only knows a program named singularity.
+            Path(shim, "singularity").symlink_to(self.program)
+            # A site's usual binds have no mount points in an image that is being built.
+            environment = {k: v for k, v in os.environ.items() if not k.endswith(("_BIND", "_BINDPATH"))}
+            environment["PATH"] = os.pathsep.join([shim, os.environ.get("PATH", ""), "/usr/sbin:/sbin"])
+            # run_path keeps the driver's own folder off sys.path.
+            launch = f"import runpy; runpy.run_path({str(_DRIVER)!r}, run_name='__main__')"
+            options.setdefault("cwd", shim)
+            with subprocess.Popen(
+                [sys.executable, "-c", launch, action, json.dumps(request)],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                text=True,
+                errors="replace",
+                start_new_session=True,
+                **options,
+            ) as process:
+                try:
+                    yield process
+                finally:
+                    if process.poll() is None:
+                        with suppress(ProcessLookupError):
+                            os.killpg(process.pid, signal.SIGTERM)

@@ -1,0 +1,12 @@
+"""The definition files and job scripts: inside the package in a wheel, beside it in a checkout."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def asset(name: str) -> Path:
+    packaged = PACKAGE / "_assets" / name
+    return packaged if packaged.exists() else PACKAGE.parent / name

@@ -1,0 +1,68 @@
+"""Chooses the base system that this account can build on."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from ibstack.core.errors import InputError
+from ibstack.core.files import read_line
+from ibstack.core.settings.sections import BuildSettings
+from ibstack.core.slurm import user_name
+from ibstack.host.images.site_access import debian_mirror
+
+REGISTRY_BASE = "docker://debian:12-slim"
+_ARCHIVES = ("docker-archive", "oci-archive")
+
+
+@dataclass(frozen=True)
+class Base:
+    bootstrap: str
+    source: str
+
+    def header(self) -> str:
+        if self.bootstrap == "debootstrap":
+            return f"Bootstrap: debootstrap\nOSVersion: bookworm\nMirrorURL: {self.source}\n"
+        return f"Bootstrap: {self.bootstrap}\nFrom: {self.source}\n"
+
+    def __str__(self) -> str:
+        return "Debian 12 by debootstrap" if self.bootstrap == "debootstrap" else self.source
+
+
+def has_subordinate_ids() -> bool:
+    owners = {line.partition(":")[0] for line in read_line(Path("/etc/subuid")).splitlines()}
+    return bool(owners & {user_name(), str(os.getuid())}) and shutil.which("newuidmap") is not None
+
+
+def _debootstrap_obstacle(mirror: str | None) -> str:
+    if not shutil.which("debootstrap", path=os.environ.get("PATH", "") + ":/usr/sbin:/sbin"):
+        return "debootstrap is not installed"
+    if os.geteuid() != 0 and not has_subordinate_ids():
+        return "your account has no entry in /etc/subuid"
+    return "" if mirror else "no Debian mirror is known (set build.debian_mirror)"
+
+
+def choose_bases(settings: BuildSettings, local_image: Path | None) -> list[Base]:
+    """The bases to try, in order."""
+    wanted = settings.base
+    if wanted and wanted != "debootstrap":
+        return [_named(wanted)]
+    mirror = settings.debian_mirror or debian_mirror()
+    obstacle = _debootstrap_obstacle(mirror)
+    if mirror and not obstacle:
+        return [Base("debootstrap", mirror)]
+    if wanted:
+        raise InputError(f"cannot use debootstrap: {obstacle}.", f"use --base {REGISTRY_BASE}, or --base IMAGE.sif.")
+    return [*([Base("localimage", str(local_image))] if local_image else []), _named(REGISTRY_BASE)]
+
+
+def _named(name: str) -> Base:
+    scheme, _, rest = name.partition(":")
+    if scheme in ("docker", "oras", "library") or scheme in _ARCHIVES:
+        source = rest.removeprefix("//")
+        return Base(scheme, os.path.abspath(source) if scheme in _ARCHIVES else source)
+    if not os.path.exists(name):
+        raise InputError(f"the base {name} does not exist.", "give debootstrap, a docker:// address or an image file.")
+    return Base("localimage", os.path.abspath(name))

@@ -1,0 +1,38 @@
+"""Asks a run's scheduler for another size. It works from a container too: the scheduler's job calls Slurm."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from ibstack.core.errors import IbstackError
+from ibstack.core.files import read_json, write_json
+from ibstack.core.rundir import RunDirectory
+from ibstack.core.settings.kinds import count
+
+_REPLY_SECONDS = 180
+
+
+def request_size(run: RunDirectory, workers: int | str) -> bool:
+    """True if the scheduler has acted; False if it will once it starts."""
+    size = count(0).read(workers)
+    if ending := run.ending():
+        raise run.error_for(ending)
+    request = run.requests / f"{time.time_ns()}-{os.getpid()}.request"
+    write_json(request, {"workers": size})
+    if not run.state():
+        return False
+    deadline, reply_file = time.monotonic() + _REPLY_SECONDS, request.with_suffix(".reply")
+    while not (reply := read_json(reply_file)):
+        if ending := run.ending():
+            raise run.error_for(ending)
+        if time.monotonic() > deadline:
+            raise IbstackError(
+                f"the scheduler of run {run.name} has not answered.",
+                "it may still act; see `ibstack status`.",
+            )
+        time.sleep(0.2)
+    reply_file.unlink()
+    if "error" in reply:
+        raise IbstackError(reply["error"], reply["hint"])
+    return True

@@ -1,0 +1,142 @@
+"""Reads YAML as text with line numbers. PyYAML's own typing would turn 12:00:00 into 43200 and 0123 into 83."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ibstack.core.errors import InputError
+from ibstack.core.settings.kinds import Text
+
+_MOST_BYTES = 1_000_000
+_MOST_DEPTH = 20
+_MOST_VALUES = 20_000
+_NULLS = ("", "~", "null")
+
+
+def load(path: Path) -> dict[str, Any]:
+    """Mappings, lists, Text, and None for an empty value."""
+    text = _decode(path)
+    try:
+        documents = [document for document in _Reader(text, path).documents() if document is not None]
+    except yaml.YAMLError as error:
+        raise _syntax_error(error, text, path) from error
+    if len(documents) > 1:
+        raise InputError(f"{path} holds {len(documents)} YAML documents.", "remove the --- lines between them.")
+    if documents and not isinstance(documents[0], dict):
+        place = getattr(documents[0], "place", path)
+        raise InputError(f"{place}: expected settings.", "write one `key: value` a line, with a space after the colon.")
+    return dict(documents[0]) if documents else {}
+
+
+def _decode(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.", "`ibstack init` writes a settings file.") from error
+    if len(data) > _MOST_BYTES:
+        raise InputError(f"{path} is over 1 MB.", "this cannot be a settings file; check its name.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        text = data.decode("utf-8-sig", errors="replace")
+        # In a comment, the encoding makes no difference.
+        if wide or any("\ufffd" in re.split(r"(?:^|\s)#", row)[0] for row in text.splitlines()):
+            raise InputError(f"{path}, line {line}: the text is not UTF-8.", "save the file as UTF-8.") from error
+    text = re.sub(r"\r+\n?", "\n", text.rstrip("\x1a"))
+    # Editors and web pages leave tabs and no-break spaces where YAML wants plain spaces.
+    text = re.sub(r"(?m)^([ \xa0]*[\w.-]+:)[\t\xa0]+", r"\1 ", text)
+    return re.sub(r"(?m)^\xa0[ \xa0]*", lambda indent: " " * len(indent[0]), text)
+
+
+def _syntax_error(error: yaml.YAMLError, text: str, path: Path) -> InputError:
+    mark = getattr(error, "problem_mark", None)
+    number = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
+    line = text.split("\n")[min(number, text.count("\n"))]
+    hint = "indent with spaces, not tabs." if "\t" in line else "check the indentation, and quote text with : # * or {."
+    problem = getattr(error, "problem", None) or getattr(error, "reason", "bad syntax")
+    return InputError(f"{path}, line {number + 1}: this is not valid YAML: {problem}.", hint, excerpt=line[:200])
+
+
+class _Reader:
+    def __init__(self, text: str, path: Path):
+        self._events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        self._path = path
+        self._anchors: dict[str, tuple[Any, int, int]] = {}
+        self._values = 0
+        self._deepest = 0
+
+    def documents(self) -> list[Any]:
+        starts = (event for event in self._events if isinstance(event, yaml.DocumentStartEvent))
+        return [self._value(next(self._events), 0) for _ in starts]
+
+    def _value(self, event: Any, depth: int) -> Any:
+        place = f"{self._path}, line {event.start_mark.line + 1}"
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise InputError(f"{place}: *{event.anchor} refers to nothing.", "put quotes around text with a *.")
+            value, weight, height = self._anchors[event.anchor]
+            self._spend(weight, depth + height, place)
+            return value
+        before, deepest_outside, self._deepest = self._values, self._deepest, depth
+        self._spend(1, depth, place)
+        if event.tag and event.tag.rpartition(":")[2] not in ("str", "int", "float", "bool", "map", "seq"):
+            raise InputError(f"{place}: the tag {event.tag} means nothing here.", "put quotes around text with a !.")
+        if isinstance(event, yaml.ScalarEvent):
+            value = self._scalar(event, place)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = []
+            while not isinstance(item := next(self._events), yaml.SequenceEndEvent):
+                value.append(self._value(item, depth + 1))
+        else:
+            value = self._mapping(depth, place)
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._values - before, self._deepest - depth
+        self._deepest = max(self._deepest, deepest_outside)
+        return value
+
+    def _spend(self, weight: int, depth: int, place: str) -> None:
+        self._values += weight
+        self._deepest = max(self._deepest, depth)
+        if self._values > _MOST_VALUES:
+            raise InputError(f"{place}: the file expands to over {_MOST_VALUES:,} values.", "check its aliases.")
+        if depth > _MOST_DEPTH:
+            raise InputError(f"{place}: values are nested over {_MOST_DEPTH} deep.", "check its brackets.")
+
+    def _scalar(self, event: Any, place: str) -> Text | None:
+        text = Text(event.value)
+        text.place, text.plain = place, not event.style and not str(event.tag).endswith("str")
+        if text.plain and re.fullmatch("[\u201c\u201e\u2018].*[\u201c\u201d\u2019]", text):
+            raise InputError(f"{place}: {text} has typographic quotes.", f'write "{text[1:-1]}".')
+        return None if text.plain and text.lower() in _NULLS else text
+
+    def _mapping(self, depth: int, place: str) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+            key, value = self._value(event, depth + 1), self._value(next(self._events), depth + 1)
+            if not isinstance(key, Text):
+                raise InputError(f"{place}: a key is empty, or is not text.", "put quotes around text with { or [.")
+            if key == "<<":
+                for source in reversed(value if isinstance(value, list) else [value]):
+                    if not isinstance(source, dict):
+                        raise InputError(f"{key.place}: << needs a mapping.", "give it the *name of one.")
+                    merged |= source
+            elif key in own:
+                raise duplicate(key, next(first for first in own if first == key))
+            else:
+                own[key] = value
+        return {key: value for key, value in merged.items() if key not in own} | own
+
+
+def duplicate(key: str, first: str) -> InputError:
+    earlier = getattr(first, "place", "").rpartition(", ")[2]
+    message = f"{getattr(key, 'place', '')}: {key} is set twice" + (f", first on {earlier}." if earlier else ".")
+    return InputError(message.removeprefix(": "), "keep one of the two.")

@@ -1,0 +1,70 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: installs what is missing, under $tools.
+repository=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+if [ "$(id -u)" = 0 ]; then
+    tools=${IBSTACK_TOOLS:-/opt/ibstack-tools} # the lab's accounts cannot enter root's home
+    as_root=()
+else
+    tools=${IBSTACK_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/ibstack-tools}
+    as_root=(sudo)
+fi
+export IBSTACK_TOOLS=$tools PATH=$PATH:/usr/sbin:/sbin
+umask 022
+mkdir -p "$tools"
+
+say() { printf '\n== %s\n' "$*" >&2; }
+
+debian_packages() {
+    local package missing=()
+    for package in "$@"; do
+        dpkg-query --show --showformat '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+    done
+    # debootstrap's mirror and the guest's kernel are looked up in apt's lists.
+    if [ ${#missing[@]} = 0 ] && [ -n "$(apt-get indextargets)" ]; then return; fi
+    say "Installing ${missing[*]}"
+    "${as_root[@]}" apt-get update -qq || true # a broken third-party source is no obstacle
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# ibstack as a user has it: a wheel in $tools/host, on the system's Python, with no Dask.
+install_host() {
+    if [ ! -x "$tools/host/bin/pip" ]; then
+        /usr/bin/python3 -c 'import ensurepip' 2>/dev/null || debian_packages python3-venv
+        /usr/bin/python3 -m venv "$tools/host"
+    fi
+    say "Installing ibstack"
+    "$tools/host/bin/pip" install --quiet --disable-pip-version-check "$repository" 2> >(grep -v WARNING >&2)
+}
+
+micromamba_path() {
+    "$tools/host/bin/python" -I -c 'import sys, pathlib
+from ibstack.host.images.micromamba import find_micromamba
+print(find_micromamba(pathlib.Path(sys.argv[1])))' "$tools"
+}
+
+# conda_program FOLDER PROGRAM SPEC
+conda_program() {
+    if [ -x "$tools/$1/bin/$2" ]; then return; fi
+    say "Installing $3 from conda-forge"
+    "$(micromamba_path)" create --yes --quiet --always-copy --prefix "$tools/$1" --override-channels --channel conda-forge "$3"
+}
+
+# The image's own packages, UCX included, and the development tools, in $tools/dev.
+install_dev() {
+    local wanted
+    wanted=$(cat "$repository"/{containers/cpu/*.lock,containers/steps/packages.sh,requirements-dev.txt,pyproject.toml} | sha256sum)
+    if [ "$(cat "$tools/dev/installed" 2>/dev/null)" = "$wanted" ]; then return; fi
+    say "Installing the development environment"
+    rm -rf "${tools:?}/dev"
+    bash "$repository/containers/steps/packages.sh" "$(micromamba_path)" "$repository/containers/cpu" "$tools/dev" >/dev/null
+    # A plain install, for the entry point. Tests import the checkout's code.
+    "$tools/dev/bin/pip" install --quiet --root-user-action ignore --requirement "$repository/requirements-dev.txt" "$repository" 2> >(grep -v WARNING >&2)
+    rm -rf "$tools"/dev/lib/python3.*/site-packages/ibstack
+    echo "$wanted" >"$tools/dev/installed"
+}
+
+install_lab() {
+    debian_packages debootstrap fakeroot fuse3 gcc git iproute2 libc6-dev munge procps python3-venv slurm-wlm uidmap
+    install_host
+    conda_program apptainer apptainer apptainer=1.4
+}
