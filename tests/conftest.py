@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.lab import accounts
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def image():
+    accounts.require("ibstack", "apptainer", "debootstrap", "newuidmap")
+    accounts.make_accounts()
+    path = accounts.built_image()
+    os.chmod(accounts.home(accounts.ALICE), 0o755)
+    return path
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Public files from real sites, which are not part of the project."""
+    folder = os.environ.get("IBSTACK_TEST_DATA") or accounts.REPOSITORY.parent / "shared/data"
+    if not os.path.isdir(folder):
+        pytest.skip("the public sample files are absent; set IBSTACK_TEST_DATA")
+    return Path(folder)
