@@ -52,6 +52,7 @@ conda_program() {
 # The image's own packages, UCX included, and the development tools, in $tools/dev.
 install_dev() {
     local wanted
+    if ! command -v shellcheck >/dev/null; then debian_packages shellcheck; fi
     wanted=$(cat "$repository"/{containers/cpu/*.lock,containers/steps/packages.sh,requirements-dev.txt,pyproject.toml} | sha256sum)
     if [ "$(cat "$tools/dev/installed" 2>/dev/null)" = "$wanted" ]; then return; fi
     say "Installing the development environment"

@@ -3,12 +3,19 @@
 # All of it lives in one pid, mount and network namespace, so `down` leaves nothing behind.
 # Nodes have their own network and shared memory, but share the kernel, the process list and the files, /tmp included.
 #   slurm-cluster.sh up | down | login USER COMMAND...
+# With ADDRESS set, all nodes share this machine's network at that address, as the guest's one RDMA device needs.
 # Needs root and Debian's slurm-wlm, munge, iproute2 and gcc.
 set -euo pipefail
 dir=${CLUSTER_DIR:?set CLUSTER_DIR to a scratch folder that other users can enter}
-nodes=${NODES:-4}
+nodes=${NODES:-4} address=${ADDRESS:-}
+
+share_network() {
+    { echo "127.0.0.1 localhost"; echo "$address login $(seq -s ' ' -f 'n%g' "$nodes")"; } >"$dir/hosts"
+    mount --bind "$dir/hosts" /etc/hosts
+}
 
 make_network() {
+    mount -t sysfs sysfs /sys
     ip link set lo up
     { echo "127.0.0.1 localhost"; echo "198.18.0.254 login"; for i in $(seq "$nodes"); do echo "198.18.0.$i n$i"; done; } >"$dir/hosts"
     echo "nameserver 127.0.0.1" >"$dir/resolv.conf"
@@ -39,7 +46,7 @@ configure_slurm() {
     echo "CgroupPlugin=cgroup/none" >"$dir/cgroup.conf"
     cat >"$dir/slurm.conf" <<CONF
 ClusterName=lab
-SlurmctldHost=login(198.18.0.254)
+SlurmctldHost=login(${address:-198.18.0.254})
 SlurmUser=root
 PluginDir=$plugins:$dir/plugins
 AuthInfo=socket=$dir/munge/socket
@@ -60,7 +67,7 @@ SlurmdParameters=config_overrides
 ReturnToService=2
 KillWait=5
 SchedulerParameters=${SCHEDULER_PARAMETERS-sched_interval=1,bf_interval=1,batch_sched_delay=0}
-NodeName=n[1-$nodes] CPUs=128 Sockets=2 CoresPerSocket=64 ThreadsPerCore=1 RealMemory=256000 Gres=gpu:a100:4
+NodeName=n[1-$nodes] Port=[7001-$((7000 + nodes))] CPUs=128 Sockets=2 CoresPerSocket=64 ThreadsPerCore=1 RealMemory=256000 Gres=gpu:a100:4
 PartitionName=batch Nodes=ALL Default=YES MaxTime=120 State=UP
 PartitionName=urgent Nodes=ALL MaxTime=120 State=UP PriorityTier=10
 PreemptType=preempt/partition_prio
@@ -81,7 +88,8 @@ run_daemons() {
     slurmctld -c
     for i in $(seq "$nodes"); do
         mkdir -p "$dir/spool/n$i"
-        ip netns exec "n$i" unshare --uts --ipc sh -c "hostname n$i; mount -t tmpfs shm /dev/shm; exec slurmd -N n$i"
+        if [ -n "$address" ]; then enter=(unshare --mount); else enter=(ip netns exec "n$i"); fi
+        "${enter[@]}" unshare --uts --ipc sh -c "hostname n$i; mount -t tmpfs shm /dev/shm; exec slurmd -N n$i"
     done
     until [ "$(sinfo -h -t idle -o %D 2>/dev/null)" = "$nodes" ]; do sleep 0.1; done
 }
@@ -91,10 +99,11 @@ up)
     rm -rf "$dir"/{state,spool,ready}
     mkdir -p "$dir"/{state,log,munge,spool,plugins}
     chmod 755 "$dir" "$dir/munge"
-    setsid unshare --pid --fork --kill-child --mount-proc --mount --propagation private --net --uts \
+    if [ -n "$address" ]; then network=(); else network=(--net); fi
+    setsid unshare --pid --fork --kill-child --mount-proc --mount --propagation private "${network[@]}" --uts \
         "$(readlink -f "$0")" init >"$dir/log/init.log" 2>&1 </dev/null &
     outer=$!
-    for _ in $(seq 300); do
+    for _ in $(seq 900); do
         pgrep -P "$outer" >"$dir/init.pid" && [ -e "$dir/ready" ] && exit 0
         kill -0 "$outer" 2>/dev/null || break
         sleep 0.1
@@ -103,12 +112,11 @@ up)
     exit 1 ;;
 init)
     mount -t tmpfs -o mode=755 tmpfs /run
-    mount -t sysfs sysfs /sys
     hostname login
     # Without udev /dev/fuse is 0600, and users could not mount images. This namespace gets the usual 0666.
     mknod -m 666 /run/fuse c 10 229
     mount --bind /run/fuse /dev/fuse
-    make_network
+    if [ -n "$address" ]; then share_network; else make_network; fi
     configure_slurm
     run_daemons
     touch "$dir/ready"

@@ -1,0 +1,17 @@
+import pytest
+
+from tests.lab import accounts
+from tests.lab.guest import running_guest
+
+
+@pytest.fixture(scope="session")
+def booted_guest(image):
+    accounts.require("qemu-system-x86_64", "slurmctld")
+    with running_guest(image) as guest:
+        yield guest
+
+
+@pytest.fixture
+def guest(booted_guest):
+    yield booted_guest
+    booted_guest.run("scancel", "--me")
