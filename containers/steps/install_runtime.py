@@ -14,3 +14,4 @@ version = runpy.run_path(str(source / "_version.py"))["__version__"]
 record = site_packages / f"ibstack-{version}.dist-info"
 record.mkdir()
 (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: ibstack\nVersion: {version}\n")
+(record / "entry_points.txt").write_text("[distributed.comm.backends]\ntls-ucx = ibstack.comm.backend:TlsUcxBackend\n")
