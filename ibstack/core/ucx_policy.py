@@ -68,6 +68,10 @@ class UcxPolicy:
             variables["UCX_NUM_EPS"] = str(spec.most_workers + 1)
         if spec.protocol == "ucx":
             variables["UCX_SOCKADDR_TLS_PRIORITY"] = "rdmacm" if rdmacm else "tcp"
+            # UCX would pass over an interface that is a bridge, and then retry for ever.
+            variables["UCX_TCP_BRIDGE_ENABLE"] = "y"
+            # ucxx sets variables that only GPUs use. A user's own may be misspelt, and then the warning stays.
+            variables["UCX_WARN_UNUSED_ENV_VARS"] = "y" if spec.ucx.env else "n"
         return variables | spec.ucx.env
 
     def _cuda_transports(self) -> list[str]:

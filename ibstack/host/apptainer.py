@@ -72,7 +72,7 @@ class Apptainer:
 
     def exec_command(self, binds: Iterable[Bind], *, contain: bool = False, gpu: bool = False) -> list[str]:
         """Up to the image, which the caller adds. No value goes through --env, which a shell would evaluate."""
-        command = [self.program, "exec", "--cleanenv"]
+        command = [self.program, "--quiet", "exec", "--cleanenv"]
         command += ["--no-eval"] if self.at_least(apptainer=(1, 1), singularity=(3, 10)) else []
         command += ["--no-privs"] if is_limited_root() else []
         command += ["--contain"] if contain else []

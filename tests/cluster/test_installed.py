@@ -8,7 +8,9 @@ from tests.lab.accounts import ALICE, READY_IMAGE, REPOSITORY, as_user
 
 def test_an_install_from_a_git_url_builds_and_submits(alice, lab, tmp_path):
     files = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=REPOSITORY)
-    subprocess.run(f"tar -cT- --ignore-failed-read | tar -xC {tmp_path}", shell=True, input=files, cwd=REPOSITORY, check=True)
+    subprocess.run(
+        f"tar -cT- --ignore-failed-read | tar -xC {tmp_path}", shell=True, input=files, cwd=REPOSITORY, check=True
+    )
     commit = "git init -q && git add . && git -c user.name=test -c user.email=test@localhost commit -qm copy"
     subprocess.run(commit, shell=True, cwd=tmp_path, check=True)
     venv = alice.folder / "venv"

@@ -24,7 +24,7 @@ def test_main_job(alice, lab):
     assert len({node["address"] for node in status["nodes"] if node["address"].startswith("198.19.0.")}) == 3
     assert Path(status["directory"]).stat().st_mode & 0o777 == 0o700
 
-    clients = [alice.start("apptainer", "exec", lab.image, "python", "examples/scatter.py") for _ in range(3)]
+    clients = [alice.start("apptainer", "-q", "exec", lab.image, "python", "examples/scatter.py") for _ in range(3)]
     for client in clients:
         assert client.communicate(timeout=120) == ("Sum of 8 blocks: 28000000\n", "")
     assert "Scheduler at tls-ucx://198.19.0." in alice.ibstack("logs").stdout

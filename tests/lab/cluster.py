@@ -120,7 +120,7 @@ class Session:
         """A client under a bare `apptainer exec`. The code has `client`, and gives its result to answer()."""
         prelude = "import json, os, sys, time, ibstack\nclient = ibstack.connect()\n"
         prelude += "answer = lambda value: print(json.dumps(value), flush=True)\n"
-        return ["apptainer", "exec", self.lab.image, "python", "-c", prelude + textwrap.dedent(code)]
+        return ["apptainer", "-q", "exec", self.lab.image, "python", "-c", prelude + textwrap.dedent(code)]
 
     def client(self, code, **options):
         return json.loads(self.run(*self.client_words(code), **options).stdout.splitlines()[-1])
