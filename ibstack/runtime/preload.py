@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -40,6 +41,8 @@ def preload(protocol: str, extra: Iterable[str]) -> list[ModuleType]:
     get_backend(protocol)
     get_backend("tls")
     cache_worker_versions()
+    # The agent reports a lost scheduler once for the node, and an orderly end is no error.
+    logging.getLogger("distributed.worker").addFilter(lambda line: "scheduler during heartbeat" not in str(line.msg))
     dask.config.set({"distributed.worker.http.routes": []})
     return [module for module in map(_load, extra) if hasattr(module, "dask_setup")]
 

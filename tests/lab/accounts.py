@@ -1,9 +1,11 @@
 """The lab's accounts, and what a tier needs of this machine."""
 
+import fcntl
 import os
 import pwd
 import shutil
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -31,6 +33,15 @@ def require(*programs):
             unavailable(f"{program} is not installed; scripts/test installs it")
 
 
+@contextmanager
+def _one_process_at_a_time():
+    """Tests of the cluster run side by side, each process with a lab of its own."""
+    with open(TOOLS / "lab.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@_one_process_at_a_time()
 def make_accounts():
     """Carol has no entry in /etc/subuid."""
     existing = {entry.pw_name for entry in pwd.getpwall()}
@@ -76,4 +87,7 @@ def finish(result, check):
 
 def built_image():
     """Built by an ordinary user with the ordinary command, which does nothing if it is up to date."""
-    return Path(READY_IMAGE or as_user(ALICE, "ibstack", "build").stdout.strip())
+    if READY_IMAGE:
+        return Path(READY_IMAGE)
+    with _one_process_at_a_time():
+        return Path(as_user(ALICE, "ibstack", "build").stdout.strip())
