@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from distributed.comm.tcp import TLS, BaseTCPBackend, TLSConnector, TLSListener
+from distributed.comm.tcp import BaseTCPBackend, TLSConnector, TLSListener
+
+from ibstack.comm.connection import TlsUcx
 
 PREFIX = "tls-ucx://"
 
 
 class TlsUcxConnector(TLSConnector):
     prefix = PREFIX
-    comm_class = TLS
+    comm_class = TlsUcx
 
 
 class TlsUcxListener(TLSListener):
     prefix = PREFIX
-    comm_class = TLS
+    comm_class = TlsUcx
 
 
 class TlsUcxBackend(BaseTCPBackend):

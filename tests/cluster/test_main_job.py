@@ -65,7 +65,7 @@ def test_workers_have_the_runs_environment_and_not_the_users(alice, lab, contain
     alice.write("random.py", "raise SystemExit('the working folder shadowed the standard library')")
     alice.write("ucx.conf", "UCX_LOG_LEVEL=debug\n")
     alice.write("leak/numpy.py", "raise SystemExit('PYTHONPATH leaked')")
-    personal = home(alice.user) / ".config/dask/leak.yaml"
+    personal = home(alice.user) / f".config/dask/leak-{alice.folder.name}.yaml"
     personal.parent.mkdir(parents=True, exist_ok=True)
     personal.write_text("leak: true\n")
     shell = {"UCX_TLS": "rc", "DASK_LEAK": "true", "OMP_NUM_THREADS": "64", "APPTAINERENV_LEAK": "1"}

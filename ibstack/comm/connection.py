@@ -1,0 +1,330 @@
+"""A tls-ucx connection: a Dask TLS connection whose large frames go over UCX.
+
+Each end greets the other with its UCX address when one of them first has a large frame. write() never waits for the
+peer, as on tcp://: messages that have to wait for a greeting or for UCX are queued, and keep their order.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import weakref
+from collections import deque
+from collections.abc import Coroutine, Generator, Iterable
+from functools import cache, partial
+from ssl import SSLError
+from typing import Any, NoReturn
+
+import dask.config
+from dask.utils import parse_bytes
+from distributed.comm.core import CommClosedError, FatalCommClosedError
+from distributed.comm.tcp import C_INT_MAX, TLS, convert_stream_closed_error
+from distributed.comm.utils import from_frames, to_frames
+from distributed.protocol.utils import host_array
+from distributed.utils import ensure_memoryview, nbytes
+from tornado import gen
+from tornado.iostream import StreamClosedError
+
+from ibstack.comm import paths, records
+from ibstack.comm.libucp import UcxError
+from ibstack.comm.links import Channel, current_station
+
+logger = logging.getLogger(__name__)
+DEFAULT_THRESHOLD = 256 * 1024
+_HANDSHAKE_KEY = "tls-ucx"
+_UNSPLIT = 2**62
+_JOINED_BYTES = 2**17
+# After the commit, frames are at most in this end's own queue.
+_COMMITTED_SECONDS = 30
+
+Frames = list[Any]
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    logger.warning("Large frames go in line over TLS, because %s.", reason)
+
+
+def _on_stream_closed(reference: weakref.ref[TlsUcx]) -> None:
+    if comm := reference():
+        comm._lose_peer()
+
+
+class TlsUcx(TLS):
+    stream: Any
+    _is_closing = False
+
+    def __init__(self, *args: Any, **options: Any):
+        super().__init__(*args, **options)
+        self.stream.set_close_callback(partial(_on_stream_closed, weakref.ref(self)))
+        self._speaks_records = False
+        self._is_required = False
+        self._way: paths.Way | None = None
+        self._obstacle = "the peer speaks only TLS"
+        self._threshold: float = math.inf
+        self._channel: Channel | None = None
+        self._has_greeted = False
+        self._greeting_heard = asyncio.Event()
+        self._turn_to_read = asyncio.Lock()
+        self._is_receiving = False
+        self._inbox: deque[Frames] = deque()
+        self._outbox: deque[tuple[Frames, list[int]]] = deque()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._sender: asyncio.Task[None] | None = None
+
+    def handshake_info(self) -> dict[str, Any]:
+        ours = {"format": records.FORMAT, "station": current_station().name, **paths.capabilities()}
+        return super().handshake_info() | {_HANDSHAKE_KEY: ours}
+
+    def handshake_configuration(self, local: dict[str, Any], remote: dict[str, Any]) -> dict[str, Any]:  # type: ignore[override]
+        ours, theirs = local[_HANDSHAKE_KEY], remote.get(_HANDSHAKE_KEY, {})
+        if theirs.get("format") == records.FORMAT:
+            self._speaks_records = True
+            self._way = paths.choose_way(ours, theirs)
+            self._obstacle = "" if self._way else "the two ends share neither memory nor RDMA"
+            settings = dask.config.get("ibstack", {})
+            self._is_required = bool(dask.config.get("require-rdma", False, settings))
+            self._threshold = max(parse_bytes(settings.get("threshold") or DEFAULT_THRESHOLD), 1)
+        return dict(super().handshake_configuration(local, remote))
+
+    def route(self) -> dict[str, Any]:
+        """How this end's large frames travel. The lanes are UCX's own answer, once a frame has been sent."""
+        way = self._way.value if self._way and not self._obstacle else "in line"
+        return {"way": way, "lanes": self._channel.lanes() if self._channel else [], "obstacle": self._obstacle}
+
+    async def write(self, msg: Any, serializers: Any = None, on_error: Any = "message") -> Any:
+        if not self._speaks_records:
+            return await super().write(msg, serializers, on_error)
+        if self.stream is None or self._is_closing:
+            raise CommClosedError()
+        options = self.handshake_options
+        frames = await to_frames(
+            msg,
+            allow_offload=self.allow_offload,
+            serializers=serializers,
+            on_error=on_error,
+            context={"sender": self.local_info, "recipient": self.remote_info, **options},
+            # Only compressors need small pieces. A whole frame lands in its final buffer.
+            frame_split_size=self.max_shard_size if options.get("compression") else _UNSPLIT,
+        )
+        sizes = [len(frame) if type(frame) is bytes else nbytes(frame) for frame in frames]
+        try:
+            if self._outbox or self._wants_ucx(sizes):
+                self._open_stream()
+                self._outbox.append((frames, sizes))
+                if len(self._outbox) == 1:
+                    self._sender = self._in_background(self._send_queued())
+            else:
+                record, apart, _ = records.encode(frames, sizes, math.inf)
+                self._put(record, apart)
+        except BaseException as error:
+            self._fail(error)
+        return sum(sizes) + 8 * len(sizes) + records.PREFIX.size
+
+    def _wants_ucx(self, sizes: list[int]) -> bool:
+        if max(sizes) < self._threshold:
+            return False
+        if self._obstacle and self._is_required:
+            raise FatalCommClosedError(f"RDMA is required for {self.peer_address}, but {self._obstacle}")
+        return not self._obstacle
+
+    def _open_stream(self) -> Any:
+        if self.stream is None or self.stream.closed():
+            raise StreamClosedError(self.stream and self.stream.error)
+        return self.stream
+
+    def _put(self, record: bytes, frames: Iterable[Any] = ()) -> None:
+        stream, views = self._open_stream(), [ensure_memoryview(frame) for frame in frames]
+        if views and len(record) + sum(map(len, views)) < _JOINED_BYTES + len(views) * _JOINED_BYTES // 8:
+            record, views = b"".join([record, *views]), []
+        # As Dask's own back end does: stream.write() would make a future, and try a send, for each piece.
+        for view in (record, *views):
+            for start in range(0, len(view), C_INT_MAX):
+                piece = view[start : start + C_INT_MAX]
+                stream._write_buffer.append(piece)
+                stream._total_write_index += len(piece)
+        stream.write(b"")
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_task_done)
+        return task
+
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            if not self._closed and (
+                isinstance(error, FatalCommClosedError) or not isinstance(error, StreamClosedError)
+            ):
+                logger.warning("Closing the connection to %s: %s", self.peer_address, error)
+            self._lose_peer()
+            super().abort()
+
+    async def _send_queued(self) -> None:
+        while self._outbox:
+            frames, sizes = self._outbox[0]
+            if self._wants_ucx(sizes) and not self._greeting_heard.is_set():
+                self._greet()
+                self._in_background(self._read_ahead(until=self._greeting_heard))
+                await self._greeting_heard.wait()
+            record, apart, large = records.encode(
+                frames, sizes, self._threshold if self._wants_ucx(sizes) else math.inf
+            )
+            transfer = self._channel.send([ensure_memoryview(f) for f in large]) if large and self._channel else None
+            self._put(record, apart)
+            if transfer:
+                await transfer.wait()
+                self._put(records.COMMIT)
+            self._outbox.popleft()
+
+    def _greet(self) -> None:
+        if self._has_greeted or self._closed or not self._way:
+            return
+        self._has_greeted = True
+        try:
+            self._channel = Channel(current_station(), self.remote_info[_HANDSHAKE_KEY]["station"], self._way)
+        except UcxError as error:
+            self._give_up_ucx(str(error))
+            self._put(records.control_record(records.REFUSAL, str(error).encode()))
+        else:
+            weakref.finalize(self, self._channel.release_soon).atexit = False
+            self._put(self._channel.hello.encode())
+
+    def _give_up_ucx(self, reason: str) -> None:
+        self._obstacle = self._obstacle or reason
+        if not self._is_required:
+            _warn_once(reason)
+
+    def _hear_greeting(self, kind: bytes, body: memoryview) -> None:
+        if self._greeting_heard.is_set():
+            raise records.BadRecord("a second greeting")
+        self._greet()
+        if kind == records.REFUSAL:
+            self._give_up_ucx(f"at the peer {bytes(body).decode(errors='replace')}")
+        elif self._channel and not self._closed:
+            try:
+                self._channel.connect(records.Hello.decode(body))
+            except UcxError as error:
+                self._give_up_ucx(str(error))
+        self._greeting_heard.set()
+
+    async def read(self, deserializers: Any = None) -> Any:
+        if not self._speaks_records:
+            return await super().read(deserializers)
+        try:
+            if not self._inbox:
+                async with self._turn_to_read:
+                    while not self._inbox:
+                        await self._read_record()
+        except BaseException as error:
+            # A cancelled read leaves the stream in the middle of a record.
+            self._fail(error)
+        try:
+            return await from_frames(
+                self._inbox.popleft(),
+                deserialize=self.deserialize,
+                deserializers=deserializers,
+                allow_offload=self.allow_offload,
+            )
+        except EOFError:
+            self.abort()
+            raise CommClosedError("aborted stream on truncated data") from None
+
+    async def _read_ahead(self, until: asyncio.Event) -> None:
+        """For when the owner may not be reading, and this end has to hear from the peer."""
+        while not until.is_set():
+            async with self._turn_to_read:
+                if not until.is_set():
+                    await self._read_record()
+
+    async def _read_record(self) -> None:
+        stream = self.stream
+        if stream is None:
+            raise CommClosedError()
+        kind, count, size = records.parse_prefix(await stream.read_bytes(records.PREFIX.size))
+        body = await self._read_buffer(stream, size)
+        if kind != records.MESSAGE:
+            self._hear_greeting(kind, body)
+            return
+        frames, awaited = records.parse_body(count, body)
+        if awaited:
+            await self._read_awaited(stream, frames, awaited)
+        self._inbox.append(frames)
+
+    @staticmethod
+    async def _read_buffer(stream: Any, size: int) -> memoryview:
+        buffer = host_array(size)
+        for start in range(0, size, C_INT_MAX):
+            await stream.read_into(buffer[start : start + C_INT_MAX])
+        return buffer
+
+    async def _read_awaited(self, stream: Any, frames: Frames, awaited: list[tuple[int, int, int]]) -> None:
+        large = {index: host_array(size) for index, place, size in awaited if place == records.BY_UCX}
+        if large and not self._channel:
+            raise records.BadRecord("frames for UCX before a greeting")
+        transfer = self._channel.receive(list(large.values())) if large and self._channel else None
+        self._is_receiving = True
+        try:
+            for index, _, size in awaited:
+                frames[index] = large[index] if index in large else await self._read_buffer(stream, size)
+            if transfer:
+                if not transfer.succeeded:
+                    transfer.done.add_done_callback(partial(_close_on_failure, stream))
+                if await stream.read_bytes(1) != records.COMMIT:
+                    raise records.BadRecord("a message without its commit")
+                await (
+                    transfer.wait() if transfer.done.done() else asyncio.wait_for(transfer.wait(), _COMMITTED_SECONDS)
+                )
+        finally:
+            self._is_receiving = False
+        if self._closed:
+            self._lose_peer()
+
+    def _lose_peer(self) -> None:
+        """What has arrived in full can still be read."""
+        self._closed = True
+        self._outbox.clear()
+        if self._sender:
+            self._sender.cancel()
+        if self._channel and not self._is_receiving:
+            self._channel.release_soon()
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        self.abort()
+        if isinstance(error, StreamClosedError | SSLError):
+            convert_stream_closed_error(self, error)
+        if isinstance(error, UcxError | records.BadRecord | asyncio.TimeoutError):
+            raise CommClosedError(f"in {self}: {error!r}") from error
+        raise error
+
+    @gen.coroutine
+    def close(self) -> Generator[Any, Any, None]:  # type: ignore[override]
+        if self._outbox and self._sender:
+            self._is_closing = True
+            # Reading on notices the peer's end, and frees a peer that is waiting to close too.
+            self._in_background(self._read_ahead(until=asyncio.Event()))
+            yield asyncio.ensure_future(asyncio.wait([self._sender]))
+        try:
+            yield super().close()
+        finally:
+            self.abort()
+
+    def closed(self) -> bool:
+        return self._closed or self._is_closing
+
+    def abort(self) -> None:
+        super().abort()
+        self._is_receiving = False
+        self._inbox.clear()
+        for task in self._tasks:
+            if not task.get_loop().is_closed():
+                task.cancel()
+        self._sender = None
+        self._lose_peer()
+
+
+def _close_on_failure(stream: Any, done: asyncio.Future[UcxError | None]) -> None:
+    if not done.cancelled() and (error := done.result()):
+        stream.close(error)

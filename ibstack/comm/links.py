@@ -1,0 +1,189 @@
+"""Links: one UCX endpoint to a peer, shared by the connections to it and closed with the last of them."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ibstack.comm import libucp, paths
+from ibstack.comm.paths import Way
+from ibstack.comm.records import Hello
+from ibstack.comm.ucx_worker import Transfer, UcxWorker
+
+_DRAINED_TAGS = 16
+
+
+def _random_number() -> int:
+    return int.from_bytes(os.urandom(8), "little")
+
+
+class Station:
+    """UCX as one event loop has it."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop):
+        self.loop = loop
+        self.name = _random_number()
+        self.links: dict[tuple[int, Way], Link] = {}
+        self.endpoints_made: Counter[int] = Counter()
+        """Over the network, by peer."""
+        self.workers: set[UcxWorker] = set()
+        self._network: UcxWorker | None = None
+
+    def worker_for(self, way: Way) -> UcxWorker:
+        """A peer that is killed can wedge a shared memory queue for good, so each peer gets its own."""
+        if way is Way.NETWORK and self._network:
+            return self._network
+        worker = UcxWorker(paths.context(way), self.loop)
+        self.workers.add(worker)
+        if way is Way.NETWORK:
+            self._network = worker
+        return worker
+
+
+_stations: dict[asyncio.AbstractEventLoop, Station] = {}
+_lock = threading.Lock()
+_inherited: list[Station] = []
+
+
+def _forget_after_fork() -> None:
+    global _lock
+    _inherited.extend(_stations.values())  # the parent's: neither to be used nor torn down
+    _stations.clear()
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+def current_station() -> Station:
+    loop = asyncio.get_running_loop()
+    if station := _stations.get(loop):
+        return station
+    with _lock:
+        for ended in [other for other in _stations if other.is_closed()]:
+            for worker in _stations.pop(ended).workers:
+                worker.close()
+        return _stations.setdefault(loop, Station(loop))
+
+
+@dataclass(eq=False)
+class _Endpoint:
+    handle: int = 0
+    users: int = 0
+
+
+@dataclass(eq=False)
+class Link:
+    station: Station
+    peer: int
+    way: Way
+    worker: UcxWorker
+    ordinal: int
+    token: int = field(default_factory=_random_number)
+    users: int = 0
+    endpoints: dict[int, _Endpoint] = field(default_factory=dict)
+    """By the token of the peer's link. There are two only while an old one of the peer's is closing."""
+    drains: deque[Transfer] = field(default_factory=deque)
+
+    def retire(self) -> None:
+        """Later connections get a fresh link."""
+        if self.station.links.get((self.peer, self.way)) is self:
+            del self.station.links[self.peer, self.way]
+
+    def endpoint_to(self, hello: Hello) -> _Endpoint:
+        if hello.token not in self.endpoints:
+            if self.way is Way.NETWORK:
+                # UCX pairs the nth endpoint of one side with the nth of the other. A broken greeting puts them
+                # out of step, and every later endpoint would be paired with a closed one.
+                made = self.station.endpoints_made
+                while made[self.peer] < hello.ordinal:
+                    made[self.peer] += 1
+                    self.worker.disconnect(self.worker.connect(hello.address, self.retire))
+                made[self.peer] += 1
+            self.endpoints[hello.token] = _Endpoint(self.worker.connect(hello.address, self.retire))
+        return self.endpoints[hello.token]
+
+    def drain(self, tag: int) -> None:
+        """Turns away what may still come for a closed connection, so that the peer can free it."""
+        transfer = self.worker.receive(tag, [memoryview(bytearray())])
+        transfer.done.add_done_callback(lambda _: self._drain_again(tag, transfer))
+        self.drains.append(transfer)
+        if len(self.drains) > _DRAINED_TAGS:
+            self.worker.cancel(self.drains.popleft())
+
+    def _drain_again(self, tag: int, finished: Transfer) -> None:
+        if finished in self.drains:
+            self.drains.remove(finished)
+            self.drain(tag)
+
+    def close(self) -> None:
+        self.retire()
+        while self.drains:
+            self.worker.cancel(self.drains.pop())
+        if self.way is not Way.NETWORK:
+            self.station.workers.discard(self.worker)
+            self.worker.close()
+
+
+class Channel:
+    """One connection's share of a link. Its frames all bear one random tag, and UCX keeps their order."""
+
+    def __init__(self, station: Station, peer: int, way: Way):
+        if (peer, way) not in station.links:
+            station.links[peer, way] = Link(station, peer, way, station.worker_for(way), station.endpoints_made[peer])
+        link = self._link = station.links[peer, way]
+        link.users += 1
+        self.hello = Hello(link.token, _random_number(), link.ordinal, link.worker.address)
+        self._theirs: Hello | None = None
+        self._endpoint = _Endpoint()
+        self._sent: Transfer | None = None
+        self._received: Transfer | None = None
+        self._released = False
+
+    def connect(self, theirs: Hello) -> None:
+        self._endpoint = self._link.endpoint_to(theirs)
+        self._endpoint.users += 1
+        self._theirs = theirs
+
+    def lanes(self) -> list[tuple[str, str]]:
+        return libucp.lanes(self._endpoint.handle) if self._theirs and not self._released else []
+
+    def send(self, buffers: Sequence[memoryview]) -> Transfer:
+        if self._released or not self._theirs:
+            raise libucp.UcxError("the link is closed")
+        self._sent = self._link.worker.send(self._endpoint.handle, self._theirs.tag, buffers)
+        return self._sent
+
+    def receive(self, buffers: Sequence[memoryview]) -> Transfer:
+        if self._released:
+            raise libucp.UcxError("the link is closed")
+        self._received = self._link.worker.receive(self.hello.tag, buffers)
+        return self._received
+
+    def release(self) -> None:
+        if self._released:
+            return
+        self._released, link = True, self._link
+        if any(transfer and not transfer.succeeded for transfer in (self._sent, self._received)):
+            link.retire()
+        if self._received:
+            link.worker.cancel(self._received)
+        link.users -= 1
+        self._endpoint.users -= 1
+        if self._theirs and not self._endpoint.users:
+            link.retire()  # the peer's endpoint is paired with this one, and is of no use without it
+            link.worker.disconnect(link.endpoints.pop(self._theirs.token).handle)
+        if link.users:
+            link.drain(self.hello.tag)
+        else:
+            link.close()
+
+    def release_soon(self) -> None:
+        """From any thread."""
+        loop = self._link.station.loop
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(self.release)

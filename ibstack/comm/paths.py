@@ -1,0 +1,133 @@
+"""Which way large frames take to a peer, and the UCX context for each way."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from contextlib import suppress
+from enum import Enum
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ibstack.comm import libucp
+from ibstack.core import fabric
+from ibstack.core.files import read_line
+
+_SHARED_MEMORY = ("posix", "sysv", "cma", "knem", "xpmem")
+_ALIASES = {"all": _SHARED_MEMORY, "sm": _SHARED_MEMORY, "shm": _SHARED_MEMORY, "mm": ("posix", "sysv", "xpmem")}
+_RDMA = ("ib", "rc", "dc", "ud", "srd")
+
+
+class Way(Enum):
+    NEAR = "shared memory"
+    """Within one container, where a process may read another's memory."""
+    FAR = "shared memory between containers"
+    NETWORK = "network"
+
+
+def transports(way: Way, wanted: str) -> list[str]:
+    """The part of a UCX_TLS value that serves one way. UCX's own TCP is used only where it is named."""
+    names = [name.strip() for name in wanted.lstrip("^").split(",")]
+    negated = wanted.startswith("^")
+    if way is Way.NETWORK:
+        if negated:
+            return [] if "ib" in names else ["^tcp", "sm", "self", *names]
+        return ["ib"] if "all" in names else [name for name in names if name.startswith((*_RDMA, "tcp"))]
+    named = {member for name in names for member in _ALIASES.get(name, (name,))}
+    allowed = [name for name in _SHARED_MEMORY if (name in named) != negated]
+    # Containers have user namespaces of their own, and of these only sysv crosses them.
+    usable = [name for name in allowed if name in (("posix", "sysv", "cma") if way is Way.NEAR else ("sysv",))]
+    if "posix" in usable and "sysv" in usable:
+        usable.remove("sysv")  # a node has only 4,096 of its segments
+    return usable if usable != ["cma"] else []
+
+
+def _wanted() -> str:
+    return os.environ.get("UCX_TLS") or "all"
+
+
+def capabilities() -> dict[str, Any]:
+    """What a peer has to know to choose the way. It does not start UCX."""
+    return _capabilities(_wanted())
+
+
+@cache
+def _capabilities(wanted: str) -> dict[str, Any]:
+    node = [read_line(Path("/proc/sys/kernel/random/boot_id")), str(os.getuid()), *_namespaces("ipc", "net")]
+    network = transports(Way.NETWORK, wanted)
+    return {
+        Way.NEAR.name: transports(Way.NEAR, wanted) and " ".join([*node, *_namespaces("user", "pid", "mnt")]),
+        Way.FAR.name: transports(Way.FAR, wanted) and " ".join(node),
+        Way.NETWORK.name: "tcp" in network or bool(network and fabric.best_ports(fabric.discover())),
+    }
+
+
+def _namespaces(*kinds: str) -> list[str]:
+    with suppress(OSError):
+        return [str(os.stat(f"/proc/self/ns/{kind}").st_ino) for kind in kinds]
+    return []
+
+
+def choose_way(ours: dict[str, Any], theirs: dict[str, Any]) -> Way | None:
+    """Both ends come to the same answer."""
+    return next((way for way in Way if ours[way.name] and ours[way.name] == theirs.get(way.name)), None)
+
+
+_contexts: dict[tuple[Way, str], int] = {}
+_lock = threading.Lock()
+
+
+def _forget_after_fork() -> None:
+    global _lock
+    _contexts.clear()
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+def context(way: Way) -> int:
+    """Made on first use, and shared by all event loops of the process."""
+    key = way, _wanted()
+    with _lock:
+        if key not in _contexts:
+            _contexts[key] = _create_context(*key)
+        return _contexts[key]
+
+
+def _settings(way: Way, wanted: str) -> dict[str, str]:
+    """What tls-ucx tells UCX on top of the UCX_* variables, which beat all but what correctness needs."""
+    chosen = transports(way, wanted)
+    # The receiver fetches, so no peer ever writes to a buffer that has been given up.
+    needed = {"TLS": ",".join(chosen), "RNDV_SCHEME": "get_zcopy"}
+    # The TLS socket tells of a peer's death, so UCX needs no timer for it.
+    tuning = {"KEEPALIVE_INTERVAL": "inf"} | ({"CMA_SEG_SIZE": "8M"} if "cma" in chosen else {})
+    if "cma" in chosen:
+        # UCX shuns cma under error handling, since a sender cannot take its memory back. The commit covers that.
+        needed["CMA_MEMORY_INVALIDATE"] = "y"
+    if way is not Way.NETWORK:
+        queue = chosen[0].upper()
+        needed |= {"NET_DEVICES": "all", f"{queue}_ERROR_HANDLING": "y"}
+        # Each peer has a queue of its own. Beside cma it carries only notices. UCX loses segments of 64K and up.
+        sizes = {"FIFO_SIZE": "32", "RX_BUFS_GROW": "48", "SEG_SIZE": "16K" if "cma" in chosen else "63K"}
+        tuning |= {f"{queue}_{name}": os.environ.get(f"UCX_MM_{name}", size) for name, size in sizes.items()}
+    return {name: os.environ.get(f"UCX_{name}", value) for name, value in tuning.items()} | needed
+
+
+def _create_context(way: Way, wanted: str) -> int:
+    ucp, settings = libucp.functions(), _settings(way, wanted)
+    config, handle = ctypes.c_void_p(), ctypes.c_void_p()
+    libucp.check(ucp.ucp_config_read(None, None, ctypes.byref(config)), "read its settings")
+    for name, value in settings.items():
+        libucp.check(ucp.ucp_config_modify(config, name.encode(), value.encode()), f"set {name}={value}")
+    parameters = libucp.ucp_params_t(
+        field_mask=libucp.UCP_PARAM_FIELD_FEATURES | libucp.UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+        features=libucp.UCP_FEATURE_TAG | libucp.UCP_FEATURE_WAKEUP,
+        mt_workers_shared=1,
+    )
+    status = ucp.ucp_init_version(*libucp.API_VERSION, ctypes.byref(parameters), config, ctypes.byref(handle))
+    ucp.ucp_config_release(config)
+    libucp.check(status, f"start with {settings['TLS']}")
+    return handle.value or 0

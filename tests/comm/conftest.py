@@ -1,0 +1,37 @@
+import asyncio
+import inspect
+import os
+
+import pytest
+
+from ibstack.comm import links
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs a coroutine test in a loop of its own, and sees that it leaves no link open."""
+    if not inspect.iscoroutinefunction(pyfuncitem.obj):
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+
+    async def run():
+        await asyncio.wait_for(pyfuncitem.obj(**arguments), 8)
+        await asyncio.sleep(0.05)
+        assert links.current_station().links == {}
+
+    asyncio.run(run())
+    return True
+
+
+@pytest.fixture(autouse=True)
+def clean_ucx_variables(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("UCX_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(params=["shared memory", "shared memory, copied twice", "in line"])
+def way(request, monkeypatch):
+    """The way that large frames take in this test, chosen as a user would."""
+    transports = {"shared memory": "sm", "shared memory, copied twice": "sysv", "in line": "self"}
+    monkeypatch.setenv("UCX_TLS", transports[request.param])
+    return request.param.partition(",")[0]

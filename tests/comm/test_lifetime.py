@@ -1,0 +1,125 @@
+"""When UCX starts, what it costs while idle, and what a death or a cancellation leaves behind."""
+
+import asyncio
+import os
+import random
+import signal
+import weakref
+
+import numpy as np
+import psutil
+import pytest
+from distributed.comm import CommClosedError
+
+from ibstack.comm.links import current_station
+from tests.comm.peers import MIB, block, carrying, dial, echo, echo_process, listener
+
+
+async def exchange(comm, array):
+    await comm.write(carrying(array))
+    return (await comm.read())[0]
+
+
+def has_ucx(process):
+    return any("libucp" in mapping.path for mapping in psutil.Process(process.pid).memory_maps())
+
+
+async def test_ucx_starts_with_the_first_large_frame_and_opens_no_port():
+    async with echo_process() as (process, address):
+        comm = await dial(address)
+        await exchange(comm, block(1000))
+        assert not has_ucx(process)
+        await exchange(comm, block(MIB))
+        assert has_ucx(process)
+        assert {lane for lane, _ in comm.route()["lanes"]} == {"posix", "cma"}
+        assert [c.status for c in psutil.Process(process.pid).net_connections()].count("LISTEN") == 1
+        await comm.close()
+
+
+async def test_an_idle_process_is_never_woken():
+    async with echo_process() as (process, address):
+        comm = await dial(address)
+        await exchange(comm, block(MIB))
+        await asyncio.sleep(1)
+
+        def activity():
+            threads = [psutil.Process(thread.id) for thread in psutil.Process(process.pid).threads()]
+            return [(thread.status(), thread.num_ctx_switches()) for thread in threads]
+
+        before = activity()
+        await asyncio.sleep(2)
+        assert activity() == before
+        assert {status for status, _ in before} == {psutil.STATUS_SLEEPING}
+        await comm.close()
+
+
+async def test_connections_to_a_peer_share_one_endpoint_which_closes_with_the_last():
+    async with echo_process() as (process, address):
+
+        async def descriptors_after_a_visit():
+            comms = [await dial(address) for _ in range(5)]
+            await asyncio.gather(*(exchange(comm, block(MIB)) for comm in comms))
+            (link,) = current_station().links.values()
+            assert (link.users, len(link.endpoints)) == (5, 1)
+            for comm in comms:
+                await exchange(comm, block(MIB))
+                await comm.close()
+            await asyncio.sleep(0.3)
+            assert not current_station().workers
+            return psutil.Process(process.pid).num_fds()
+
+        assert await descriptors_after_a_visit() == await descriptors_after_a_visit()
+
+
+@pytest.mark.parametrize("stopped_first", [False, True])
+async def test_a_peer_killed_in_mid_transfer_closes_the_connection(way, stopped_first):
+    async with echo_process() as (process, address):
+        comm = await dial(address)
+        await exchange(comm, block(MIB))
+        if stopped_first:
+            process.send_signal(signal.SIGSTOP)
+        asyncio.get_running_loop().call_later(0.1, os.kill, process.pid, signal.SIGKILL)
+        with pytest.raises(CommClosedError):
+            while True:
+                await asyncio.wait_for(exchange(comm, np.zeros(64 * MIB, np.uint8)), 20)
+
+
+async def test_cancelling_at_any_point_spares_other_connections_and_frees_the_buffers(way):
+    dice, data = random.Random(3), block(16 * MIB)
+    async with echo_process() as (_, address):
+        bystander = await dial(address)
+        await exchange(bystander, data)
+        sent = []
+        for _ in range(60):
+            comm, array = await dial(address), data.copy()
+            sent.append(weakref.ref(array))
+            task = asyncio.ensure_future(exchange(comm, array))
+            del array
+            await asyncio.sleep(dice.uniform(0, 0.012))
+            task.cancel()
+            await asyncio.wait([task])
+            comm.abort()
+            # Memory that was freed too soon would be handed out here, and overwritten.
+            canary = np.zeros(16 * MIB, np.uint8)
+            assert (await exchange(bystander, data) == data).all()
+            assert not canary.any()
+        del task, comm
+        await asyncio.sleep(0.2)
+        assert sum(reference() is not None for reference in sent) <= 1
+        await bystander.close()
+
+
+def test_several_event_loops_in_one_process():
+    async def visit(address, seed):
+        comm = await dial(address)
+        for _ in range(20):
+            assert (await exchange(comm, block(MIB, seed)) == block(MIB, seed)).all()
+        return comm.route()["way"], await comm.close()
+
+    async def host():
+        async with listener(echo, deserialize=False) as server:
+            visits = [asyncio.to_thread(asyncio.run, visit(server.contact_address, seed)) for seed in range(4)]
+            return await asyncio.gather(*visits)
+
+    for _ in range(2):
+        assert asyncio.run(host()) == [("shared memory", None)] * 4
