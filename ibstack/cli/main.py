@@ -26,7 +26,7 @@ _PASS_THROUGH = {"allow_interspersed_args": False}
 
 app.command()(settings.init)
 app.command()(settings.config)
-app.command()(build.build)
+app.command(cls=build.BuildCommand)(build.build)
 app.command()(runs.submit)
 app.command()(observe.status)
 app.command()(observe.logs)

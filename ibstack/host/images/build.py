@@ -20,6 +20,7 @@ from ibstack.host.apptainer import Apptainer, Bind
 from ibstack.host.assets import PACKAGE, asset
 from ibstack.host.images import store
 from ibstack.host.images.base import Base, choose_bases, has_subordinate_ids
+from ibstack.host.images.flavours import Flavour, choose_flavour
 from ibstack.host.images.micromamba import find_micromamba
 from ibstack.host.images.site_access import MOUNT_POINT, write_site_folder
 
@@ -39,7 +40,8 @@ def build(spec: Spec, name: str, output: Path | None, force: bool, progress: Cal
         raise InputError(f"cannot write to {output.absolute().parent}.", "give an --output in a folder of yours.")
     with tempfile.TemporaryDirectory(prefix="ibstack-build-") as temporary:
         context = Path(temporary)
-        recipe = _stage(context, spec)
+        flavour = choose_flavour(spec.build)
+        recipe = _stage(context, spec, flavour)
         existing = store.try_resolve(str(output.absolute()) if output else name, spec, apptainer)
         if existing and existing.manifest.recipe == recipe and not force:
             return Built(existing, changed=False)
@@ -50,7 +52,7 @@ def build(spec: Spec, name: str, output: Path | None, force: bool, progress: Cal
         progress(f"Logging to {log}")
         shutil.copy(find_micromamba(ibstack_home() / "cache"), context / "containers/micromamba")
         write_site_folder(context / "site")
-        builder = _Builder(apptainer, context, log, progress)
+        builder = _Builder(apptainer, context, log, progress, flavour)
         fallback = existing or store.try_resolve("default", spec, apptainer)
         made = builder.on_first_that_works(choose_bases(spec.build, fallback.path if fallback else None))
         if output:
@@ -62,10 +64,12 @@ def build(spec: Spec, name: str, output: Path | None, force: bool, progress: Cal
     return Built(store.resolve(str(output.absolute()) if output else name, spec, apptainer), changed=True)
 
 
-def _stage(context: Path, spec: Spec) -> str:
+def _stage(context: Path, spec: Spec, flavour: Flavour) -> str:
     """Copy in what the definition file needs, and return its hash."""
     litter = shutil.ignore_patterns("__pycache__", "_assets", "micromamba")
-    shutil.copytree(asset("containers"), context / "containers", ignore=litter)
+    for folder in ("steps", flavour.name):
+        shutil.copytree(asset("containers") / folder, context / "containers" / folder, ignore=litter)
+    shutil.copy(asset("containers") / flavour.definition, context / "containers")
     shutil.copytree(PACKAGE, context / "ibstack", ignore=litter)
     digest = hashlib.sha256(repr(spec.build).encode())
     for path in sorted(path for path in context.rglob("*") if path.is_file()):
@@ -80,6 +84,7 @@ class _Builder:
     context: Path
     log: Path
     progress: Callable[[str], None]
+    flavour: Flavour
 
     def on_first_that_works(self, bases: list[Base]) -> Path:
         for base in bases[:-1]:
@@ -93,7 +98,8 @@ class _Builder:
         self.progress(f"Preparing the base: {base}")
         if base.bootstrap == "debootstrap":
             base = self._cached(base)
-        body = asset("containers/cpu.def").read_text()
+        body = (asset("containers") / self.flavour.definition).read_text()
+        body = re.sub(r"(?<=/install\.sh )\S+", self.flavour.name, body)
         return self._run(base.header() + body[body.index("\n%") :], "image")
 
     def _cached(self, base: Base) -> Base:
