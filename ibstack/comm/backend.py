@@ -5,8 +5,10 @@ from __future__ import annotations
 from distributed.comm.tcp import BaseTCPBackend, TLSConnector, TLSListener
 
 from ibstack.comm.connection import TlsUcx
+from ibstack.comm.openssl_errors import clear_errors_on_close
 
 PREFIX = "tls-ucx://"
+clear_errors_on_close()
 
 
 class TlsUcxConnector(TLSConnector):

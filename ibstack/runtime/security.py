@@ -9,6 +9,7 @@ from typing import Any
 
 from distributed.security import Security
 
+from ibstack.comm.openssl_errors import clear_errors_on_close
 from ibstack.core.files import write_text
 
 
@@ -40,6 +41,7 @@ class RunSecurity(Security):
     _contexts: dict[tuple[str, ssl.Purpose], ssl.SSLContext] = {}  # noqa: RUF012
 
     def __init__(self, key_file: Path, *, require_encryption: bool = True):
+        clear_errors_on_close()
         pem = str(key_file)
         certificates = {f"tls_{role}_cert": pem for role in ("client", "scheduler", "worker")}
         keys = {f"tls_{role}_key": pem for role in ("client", "scheduler", "worker")}

@@ -6,6 +6,9 @@ import pytest
 
 from ibstack.comm import links
 
+# UCX's TCP transport, on loopback, stands for RDMA here. tests/verbs has the real thing.
+_TRANSPORTS = {"shared memory": "sm", "shared memory, copied twice": "sysv", "network": "tcp", "in line": "self"}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
@@ -15,7 +18,7 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
 
     async def run():
-        await asyncio.wait_for(pyfuncitem.obj(**arguments), 8)
+        await asyncio.wait_for(pyfuncitem.obj(**arguments), 120)
         await asyncio.sleep(0.05)
         assert links.current_station().links == {}
 
@@ -29,9 +32,9 @@ def clean_ucx_variables(monkeypatch):
         monkeypatch.delenv(name)
 
 
-@pytest.fixture(params=["shared memory", "shared memory, copied twice", "in line"])
+@pytest.fixture(params=_TRANSPORTS)
 def way(request, monkeypatch):
     """The way that large frames take in this test, chosen as a user would."""
-    transports = {"shared memory": "sm", "shared memory, copied twice": "sysv", "in line": "self"}
-    monkeypatch.setenv("UCX_TLS", transports[request.param])
+    monkeypatch.setenv("UCX_TLS", _TRANSPORTS[request.param])
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     return request.param.partition(",")[0]

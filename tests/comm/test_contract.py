@@ -216,7 +216,7 @@ async def test_where_rdma_is_required_a_large_frame_with_no_way_is_an_error(monk
 
 
 async def test_a_ucx_that_cannot_start_is_reported_and_frames_go_in_line(monkeypatch, caplog):
-    monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setenv("UCX_TLS", "tcp,self")
     monkeypatch.setenv("UCX_NET_DEVICES", "absent0")
     async with pair() as (near, far):
         await near.write(carrying(block(MIB)))
