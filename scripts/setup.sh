@@ -69,3 +69,8 @@ install_lab() {
     install_host
     conda_program apptainer apptainer apptainer=1.4
 }
+
+install_image_tools() {
+    debian_packages docker-registry lmod openssl skopeo
+    conda_program singularityce singularity singularityce
+}

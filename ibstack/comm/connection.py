@@ -29,6 +29,7 @@ from tornado.iostream import StreamClosedError
 from ibstack.comm import paths, records
 from ibstack.comm.libucp import UcxError
 from ibstack.comm.links import Channel, current_station
+from ibstack.comm.ucx_worker import Transfer
 
 logger = logging.getLogger(__name__)
 DEFAULT_THRESHOLD = 256 * 1024
@@ -127,6 +128,8 @@ class TlsUcx(TLS):
             return False
         if self._obstacle and self._is_required:
             raise FatalCommClosedError(f"RDMA is required for {self.peer_address}, but {self._obstacle}")
+        if self._obstacle and self._way:
+            _warn_once(self._obstacle)
         return not self._obstacle
 
     def _open_stream(self) -> Any:
@@ -194,8 +197,6 @@ class TlsUcx(TLS):
 
     def _give_up_ucx(self, reason: str) -> None:
         self._obstacle = self._obstacle or reason
-        if not self._is_required:
-            _warn_once(reason)
 
     def _hear_greeting(self, kind: bytes, body: memoryview) -> None:
         if self._greeting_heard.is_set():
@@ -270,8 +271,7 @@ class TlsUcx(TLS):
             for index, _, size in awaited:
                 frames[index] = large[index] if index in large else await self._read_buffer(stream, size)
             if transfer:
-                if not transfer.succeeded:
-                    transfer.done.add_done_callback(partial(_close_on_failure, stream))
+                transfer.done.add_done_callback(partial(_close_on_failure, stream, transfer))
                 if await stream.read_bytes(1) != records.COMMIT:
                     raise records.BadRecord("a message without its commit")
                 await (
@@ -325,6 +325,6 @@ class TlsUcx(TLS):
         self._lose_peer()
 
 
-def _close_on_failure(stream: Any, done: asyncio.Future[UcxError | None]) -> None:
-    if not done.cancelled() and (error := done.result()):
-        stream.close(error)
+def _close_on_failure(stream: Any, transfer: Transfer, _: object) -> None:
+    if transfer.failed:
+        stream.close(transfer.done.result())

@@ -168,7 +168,7 @@ class Channel:
         if self._released:
             return
         self._released, link = True, self._link
-        if any(transfer and not transfer.succeeded for transfer in (self._sent, self._received)):
+        if any(transfer and transfer.failed for transfer in (self._sent, self._received)):
             link.retire()
         if self._received:
             link.worker.cancel(self._received)

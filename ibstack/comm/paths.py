@@ -27,6 +27,10 @@ class Way(Enum):
     NETWORK = "network"
 
 
+def is_rdma(transport: str) -> bool:
+    return transport.startswith(_RDMA)
+
+
 def transports(way: Way, wanted: str) -> list[str]:
     """The part of a UCX_TLS value that serves one way. UCX's own TCP is used only where it is named."""
     names = [name.strip() for name in wanted.lstrip("^").split(",")]
@@ -34,7 +38,7 @@ def transports(way: Way, wanted: str) -> list[str]:
     if way is Way.NETWORK:
         if negated:
             return [] if "ib" in names else ["^tcp", "sm", "self", *names]
-        return ["ib"] if "all" in names else [name for name in names if name.startswith((*_RDMA, "tcp"))]
+        return ["ib"] if "all" in names else [name for name in names if is_rdma(name) or name == "tcp"]
     named = {member for name in names for member in _ALIASES.get(name, (name,))}
     allowed = [name for name in _SHARED_MEMORY if (name in named) != negated]
     # Containers have user namespaces of their own, and of these only sysv crosses them.

@@ -30,8 +30,8 @@ class Transfer:
             self.done.set_result(error)
 
     @property
-    def succeeded(self) -> bool:
-        return self.done.done() and not self.done.cancelled() and self.done.result() is None
+    def failed(self) -> bool:
+        return self.done.done() and not self.done.cancelled() and self.done.result() is not None
 
     async def wait(self) -> None:
         if error := await self.done:

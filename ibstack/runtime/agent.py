@@ -20,6 +20,7 @@ from ibstack.core.jobs import Array
 from ibstack.core.rundir import RunDirectory
 from ibstack.core.units import plural
 from ibstack.runtime import forkserver
+from ibstack.runtime.checks import preflight
 from ibstack.runtime.dask_settings import configure_job
 from ibstack.runtime.job_shell import JobShell
 from ibstack.runtime.network import Network
@@ -50,10 +51,12 @@ class Agent:
         self.group = self.run.record.group(self.array.group)
         self.name = self.array.node_id(self.index)
         self.workers = self.array.workers_on(self.index)
+        self.warnings: list[str] = []
 
     def main(self) -> int:
         from_scheduler = self.run.state()
         network = self._resolve_network(from_scheduler)  # fails before the imports take their time
+        self.warnings = preflight(network)
         configure_job(self.run)
         from ibstack.runtime.preload import preload
         from ibstack.runtime.security import RunSecurity
@@ -93,7 +96,7 @@ class Agent:
         return state
 
     def _report(self, network: Network, imported: float) -> dict[str, Any]:
-        notes = [*(f"Passed over: {note}." for note in network.notes), *scratch_warning(self.scratch)]
+        notes = [*self.warnings, *(f"Passed over: {note}." for note in network.notes), *scratch_warning(self.scratch)]
         logger.info("Starting %s on %s, %s", plural(self.workers, "worker"), network.interface.ip, network.summary)
         for note in notes:
             logger.warning("%s", note)

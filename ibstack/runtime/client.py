@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import os
 import socket
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.rundir import RunDirectory, find_run
+from ibstack.core.settings.spec import Spec
+from ibstack.core.ucx_policy import needs_rdma
 from ibstack.core.units import parse_duration
 from ibstack.core.versions import check_versions
 from ibstack.core.waiting import wait_for_state
+from ibstack.runtime.checks import preflight
 from ibstack.runtime.dask_settings import run_config
 from ibstack.runtime.environment import raise_limits
 from ibstack.runtime.network import Network
@@ -62,9 +66,22 @@ def prepare(run: RunDirectory, timeout: float | None, *, wait: bool) -> tuple[di
     except OSError as error:
         raise _unreachable(run, state, error) from error
     raise_limits()
-    network = Network.resolve(run.record.spec, "clients", host)
+    try:
+        network = own_network(run.record.spec, "clients", host)
+        preflight(network)
+    except IbstackError as error:
+        hint = f"{error.hint} To keep only this client off RDMA, set IBSTACK_RDMA=off." * (
+            not needs_rdma(run.record.spec)
+        )
+        raise IbstackError(f"this client on {socket.gethostname()}: {error.message}", hint or error.hint) from error
     network.apply()
     return state, network
+
+
+def own_network(spec: Spec, role: str, scheduler_ip: str = "") -> Network:
+    if role == "clients" and os.environ.get("IBSTACK_RDMA") == "off" and not needs_rdma(spec):
+        spec = replace(spec, rdma="off")
+    return Network.resolve(spec, role, scheduler_ip)
 
 
 def _unreachable(run: RunDirectory, state: dict[str, Any], error: OSError) -> IbstackError:

@@ -15,9 +15,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ibstack.core.checks import open_files
 from ibstack.core.errors import IbstackError
 from ibstack.core.files import write_json
 from ibstack.core.rundir import RunDirectory
+from ibstack.runtime.checks import preflight, stop_at_failure
 from ibstack.runtime.dask_settings import configure_job, run_config
 from ibstack.runtime.job_shell import JobShell
 from ibstack.runtime.network import Network
@@ -60,7 +62,7 @@ def _free_port(ip: str, wanted: int) -> int:
         return int(probe.getsockname()[1])
 
 
-async def serve(run: RunDirectory, network: Network, scratch: Path) -> None:
+async def serve(run: RunDirectory, network: Network, scratch: Path, notes: list[str]) -> None:
     from distributed.comm import listen
 
     from ibstack.runtime.overseer import Overseer
@@ -86,6 +88,8 @@ async def serve(run: RunDirectory, network: Network, scratch: Path) -> None:
     }
     shell = JobShell(scratch)
     overseer = Overseer(run, scheduler, shell, facts)
+    for note in notes:
+        overseer.fleet.note(note)
     write_json(run.dask_config_file, _nested(run_config(run)))
     write_json(run.state_file, overseer.state() | {"time": time.time()})
     write_json(run.scheduler_file, scheduler.identity())
@@ -113,9 +117,10 @@ def main(run: RunDirectory, scratch: Path) -> int:
     try:
         network = Network.resolve(run.record.spec, "scheduler")
         network.apply()
+        notes = stop_at_failure(open_files(run.record.spec)) + preflight(network)
         configure_job(run)
         sys.path.append(run.record.workdir)
-        asyncio.run(serve(run, network, scratch))
+        asyncio.run(serve(run, network, scratch, notes))
     except IbstackError as error:
         print(f"Error: {error}", file=sys.stderr)
         run.end(

@@ -1,6 +1,7 @@
 """When UCX starts, what it costs while idle, and what a death or a cancellation leaves behind."""
 
 import asyncio
+import gc
 import os
 import random
 import signal
@@ -105,7 +106,8 @@ async def test_cancelling_at_any_point_spares_other_connections_and_frees_the_bu
             assert not canary.any()
         del task, comm
         await asyncio.sleep(0.2)
-        assert sum(reference() is not None for reference in sent) <= 1
+        gc.collect()
+        assert sum(reference() is not None for reference in sent) == 0
         await bystander.close()
 
 

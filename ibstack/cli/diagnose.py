@@ -1,0 +1,110 @@
+"""doctor and verify."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ibstack.cli.options import RUN_KEYS, JsonFlag, RunArgument, takes_settings
+from ibstack.cli.output import complain, print_json, table
+from ibstack.core.errors import IbstackError, InputError
+from ibstack.core.settings import kinds
+from ibstack.core.units import format_size
+
+if TYPE_CHECKING:
+    from ibstack.host.config import Settings
+
+
+@takes_settings(*RUN_KEYS)
+def doctor(
+    settings: Settings,
+    job: Annotated[bool, typer.Option("--job", help="Check a compute node, through a short job.")] = False,
+    sysfs: Annotated[Path | None, typer.Option(metavar="DIR", help="Read this copy of a node's /sys.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check Slurm, the image, and that RDMA works from inside it.
+
+    Example: ibstack doctor --job --partition compute
+    """
+    from ibstack.core.checks import FAILED
+    from ibstack.host import doctor as examiner
+
+    if sysfs and job:
+        raise InputError("--sysfs and --job contradict each other.", "a job reads its own node's /sys.")
+    if sysfs and not sysfs.is_dir():
+        raise InputError(
+            f"{sysfs} is not a folder.", "give the folder that stands for /sys, with class/infiniband in it."
+        )
+    if sysfs and sysfs.resolve() != Path("/sys"):
+        report = examiner.examine_sysfs(settings.spec, sysfs)
+    else:
+        report = examiner.examine_in_job(settings.spec, complain) if job else examiner.examine_here(settings.spec)
+    if as_json:
+        print_json(asdict(report))
+    else:
+        rows = [("ok", "node", report.host)] if report.host and not sysfs else []
+        for check in report.checks:
+            rows += [(check.status, check.name, check.detail), *[("", "", f"Hint: {check.hint}")] * bool(check.hint)]
+        print(table(rows))
+    raise typer.Exit(any(check.status == FAILED for check in report.checks))
+
+
+def verify(
+    run: RunArgument = None,
+    size: Annotated[str, typer.Option(metavar="SIZE", help="How much to send in one message.")] = "32MiB",
+    as_json: JsonFlag = False,
+) -> None:
+    """Move data along each path of a live run, and show what carried it.
+
+    Example: ibstack verify --size 256MiB
+    """
+    from ibstack.host.client_container import client_command, client_environment
+    from ibstack.host.lifecycle import select_run
+
+    byte_count, directory = kinds.size(2**20).read(kinds.Text(size)), select_run(run)
+    if ending := directory.ending():
+        raise directory.error_for(ending)
+    command = client_command(directory, ["python", "-P", "-m", "ibstack.runtime.verify", str(byte_count)])
+    answer = subprocess.run(command, env=client_environment(), stdout=subprocess.PIPE, text=True, check=False)
+    results = [line for line in answer.stdout.splitlines() if line.startswith("[{")]
+    for line in answer.stdout.splitlines():
+        if line not in results:
+            complain(line)
+    if not results:
+        raise typer.Exit(1)
+    paths, protocol = json.loads(results[0]), directory.record.spec.protocol
+    failed = [path for path in paths if not path["ok"]]
+    if as_json:
+        print_json({"run": directory.name, "protocol": protocol, "size": byte_count, "ok": not failed, "paths": paths})
+    else:
+        print(
+            table(
+                [
+                    ("PATH", "NODES", "TRANSPORT", "BANDWIDTH", "PORT PACKETS", "RDMA"),
+                    *(_row(p, protocol) for p in paths),
+                ]
+            )
+        )
+    if failed:
+        problem = "RDMA was expected and not used" if failed[0]["intact"] else "the data came back changed"
+        raise IbstackError(
+            f"{problem}: {', '.join(path['path'] for path in failed)}.",
+            "look for UCX's warnings with `ibstack logs --errors`, and check ucx.threshold and ucx.env.",
+        )
+
+
+def _row(path: dict[str, Any], protocol: str) -> tuple[str, ...]:
+    lanes = ", ".join(f"{lane['transport']}/{lane['device']}" for lane in path["transports"])
+    return (
+        path["path"],
+        f"{path['source']} to {path['target']}",
+        lanes or ("TCP" if protocol == "tcp" else "TLS over TCP"),
+        f"{format_size(path['bytes_per_second'])}/s",
+        "-" if path["packets"] is None else f"+{path['packets']:,}",
+        "yes" if path["rdma_used"] else "EXPECTED" if path["rdma_expected"] else "no",
+    )
