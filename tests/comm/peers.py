@@ -50,6 +50,11 @@ async def pair(**listen_options):
                 end.abort()
 
 
+async def exchange(comm, array):
+    await comm.write(carrying(array))
+    return (await comm.read())[0]
+
+
 async def echo(comm):
     with suppress(CommClosedError):
         while True:

@@ -13,12 +13,7 @@ import pytest
 from distributed.comm import CommClosedError
 
 from ibstack.comm.links import current_station
-from tests.comm.peers import MIB, block, carrying, dial, echo, echo_process, listener
-
-
-async def exchange(comm, array):
-    await comm.write(carrying(array))
-    return (await comm.read())[0]
+from tests.comm.peers import MIB, block, dial, echo, echo_process, exchange, listener
 
 
 def has_ucx(process):

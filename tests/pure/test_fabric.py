@@ -1,0 +1,151 @@
+"""Port discovery and the UCX settings chosen. Rails, DC and port affinity need hardware to be seen at work."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from ibstack.core import checks
+from ibstack.core.errors import IbstackError
+from ibstack.core.fabric import best_ports, discover
+from ibstack.core.settings.sections import UcxSettings
+from ibstack.core.settings.spec import Spec
+from ibstack.core.ucx_policy import UcxPolicy
+from ibstack.runtime.verify import judge
+from tests.lab.accounts import REPOSITORY
+
+
+def add_port(sysfs, device, *, layer="InfiniBand", state="4: ACTIVE", rate=200, cpus=""):
+    files = {"ports/1/link_layer": layer, "ports/1/state": state, "ports/1/rate": f"{rate} Gb/sec (4X HDR)"}
+    for name, text in (files | {"device/local_cpulist": cpus}).items():
+        path = sysfs / "class/infiniband" / device / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+
+
+@pytest.fixture
+def two_sockets(tmp_path):
+    add_port(tmp_path, "mlx5_0", layer="Ethernet", rate=400)
+    add_port(tmp_path, "mlx5_10", cpus="64-127")
+    add_port(tmp_path, "mlx5_2", cpus="0-31,32-63")
+    add_port(tmp_path, "ibp0s12f4", cpus="0-63")
+    add_port(tmp_path, "mlx5_3", rate=100)
+    add_port(tmp_path, "mlx5_4", state="1: DOWN", rate=400)
+    return tmp_path
+
+
+def variables(sysfs, cpus=(), ucx=None, **settings):
+    return UcxPolicy.resolve(Spec(ucx=UcxSettings(**(ucx or {})), **settings), discover(sysfs)).variables("ib0", cpus)
+
+
+def test_the_fastest_active_infiniband_ports_become_rails(two_sockets):
+    assert variables(two_sockets, workers=2560) == {
+        "UCX_TLS": "ib,sm,self",
+        "UCX_NET_DEVICES": "ibp0s12f4:1,mlx5_2:1,mlx5_10:1",
+        "UCX_MAX_RNDV_RAILS": "3",
+        "UCX_NUM_EPS": "2561",
+    }
+
+
+@pytest.mark.parametrize(("cpus", "ports"), [({3}, "ibp0s12f4:1,mlx5_2:1"), ({64, 65}, "mlx5_10:1")])
+def test_a_worker_gets_the_ports_near_its_cores(two_sockets, cpus, ports):
+    assert variables(two_sockets, cpus)["UCX_NET_DEVICES"] == ports
+
+
+@pytest.mark.parametrize(
+    ("settings", "transports", "devices"),
+    [
+        ({"ucx": {"devices": ("mlx5_0",)}}, "ib,sm,self", "mlx5_0:1"),
+        ({"ucx": {"devices": ("mlx5_3:1",), "shared_memory": False}}, "ib,self", "mlx5_3:1"),
+        ({"ucx": {"env": {"UCX_TLS": "dc", "UCX_NET_DEVICES": "mlx5_3:1"}}}, "dc", "mlx5_3:1"),
+        ({"rdma": "off"}, "sm,self", None),
+        ({"protocol": "ucx", "ucx": {"infiniband": False}}, "sm,tcp,self", "ib0"),
+        ({"protocol": "ucx", "ucx": {"devices": ("mlx5_2",)}}, "ib,sm,tcp,self", "mlx5_2:1,ib0"),
+        ({"protocol": "ucx", "ucx": {"devices": ("mlx5_2",), "rdmacm": True, "tcp": False}}, "ib,sm,self", "mlx5_2:1"),
+        ({"protocol": "tls"}, None, None),
+    ],
+)
+def test_settings_override_discovery(two_sockets, settings, transports, devices):
+    chosen = variables(two_sockets, **settings)
+    assert (chosen.get("UCX_TLS"), chosen.get("UCX_NET_DEVICES")) == (transports, devices)
+
+
+def test_a_named_port_that_is_down_is_an_error(two_sockets):
+    with pytest.raises(IbstackError, match=r"(?s)none of the RDMA ports mlx5_4 is active.*mlx5_2:1 \(active\)"):
+        variables(two_sockets, ucx={"devices": ("mlx5_4",)})
+
+
+@pytest.mark.parametrize(("device", "kind"), [("hfi1_0", "Omni-Path"), ("i40iw0", "iWARP")])
+def test_unsupported_fabrics_are_named(tmp_path, device, kind):
+    add_port(tmp_path, device)
+    assert kind in UcxPolicy.resolve(Spec(), discover(tmp_path)).summary("ib0")
+    with pytest.raises(IbstackError, match=f"RDMA is required, but {device}:1: {kind} is not supported"):
+        variables(tmp_path, rdma="require")
+
+
+@pytest.mark.parametrize(
+    ("sample", "ports"),
+    [
+        ("gpud-h100", [f"mlx5_{number}:1" for number in (0, 1, 4, 5, 6, 7, 8, 9)]),
+        ("node_exporter", ["mlx4_0:1", "mlx4_0:2"]),
+        ("procfs", ["mlx4_0:1", "mlx4_0:2"]),
+        ("soft-roce", ["rxe0:1"]),
+    ],
+)
+def test_sysfs_of_real_machines(shared_data, tmp_path, sample, ports):
+    with tarfile.open(shared_data / f"sysfs/{sample}.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="tar")
+    best = best_ports(discover(tmp_path / "sys"))
+    assert [port.name for port in best] == ports
+    assert all(port.packets() for port in best)
+
+
+def test_doctor_prints_the_devices_even_when_a_check_fails(two_sockets):
+    (two_sockets / "module/mlx5_core").mkdir(parents=True)
+    (two_sockets / "module/mlx5_core/version").write_text("4.7-3.2.9\n")
+    result = subprocess.run(
+        [sys.executable, "-m", "ibstack", "doctor", "--json", "--sysfs", two_sockets],
+        env={"HOME": str(two_sockets), "PYTHONPATH": str(REPOSITORY), "IBSTACK_SITE_CONFIG": os.devnull},
+        capture_output=True,
+        check=False,
+    )
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["rdma_devices"]) == (1, ["ibp0s12f4:1", "mlx5_2:1", "mlx5_10:1"])
+    assert ["MOFED 4.7" in check["detail"] for check in report["checks"] if check["status"] == "failed"] == [True]
+
+
+@pytest.mark.parametrize(("workers", "status"), [(32, "ok"), (2560, "warning")])
+def test_the_default_map_count_is_a_warning_for_a_large_run(two_sockets, workers, status):
+    (two_sockets / "max_map_count").write_text("65530\n")
+    assert (
+        checks.map_count(Spec(workers=workers), discover(two_sockets), two_sockets / "max_map_count").status == status
+    )
+
+
+@pytest.mark.parametrize(("limit", "status"), [(2**16, "failed"), (2**29, "warning"), (resource.RLIM_INFINITY, "ok")])
+def test_locked_memory(two_sockets, monkeypatch, limit, status):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (0, limit))  # a test cannot raise its hard limit
+    monkeypatch.setattr(checks, "_may_lock_without_limit", lambda: False)
+    assert checks.locked_memory(Spec(), discover(two_sockets)).status == status
+    assert checks.locked_memory(Spec(), []).status == "ok"
+
+
+@pytest.mark.parametrize(
+    ("target", "transports", "packets", "ok"),
+    [
+        ("n2", ["rc_mlx5"], 5000, True),
+        ("n2", ["dc_mlx5"], None, True),
+        ("n2", [], 5000, False),
+        ("n2", ["tcp"], 5000, False),
+        ("n2", ["rc_verbs", "tcp"], 12, False),
+        ("n1", ["posix", "cma"], 0, True),
+    ],
+)
+def test_verify_fails_when_rdma_was_expected_and_not_used(target, transports, packets, ok):
+    ends = [{"host": host, "ports": ["mlx5_0:1"]} for host in ("n1", target)]
+    found = {"intact": True, "transports": [{"transport": name} for name in transports], "packets": packets}
+    assert judge("worker to worker", *ends, 2**20, found)["ok"] == ok

@@ -1,0 +1,48 @@
+"""Runs in the guest: one UCX worker lives through cancelled transfers, closed endpoints and killed peers."""
+
+import asyncio
+import os
+import random
+
+from distributed.comm import CommClosedError
+
+from ibstack.comm.links import current_station
+from tests.comm.peers import MIB, block, dial, echo_process, exchange
+
+
+async def main():
+    dice, data = random.Random(0), block(MIB)
+
+    async def intact(comm):
+        assert (await asyncio.wait_for(exchange(comm, data), 60) == data).all()
+
+    async with echo_process() as (_, steady), echo_process() as (victim, doomed):
+        bystander = await dial(steady)
+        await intact(bystander)
+        print(*{transport for transport, _ in bystander.route()["lanes"]})
+        # At first the endpoint is shared with the bystander. To the other peer, it closes each time.
+        for address in [steady] * 10 + [doomed] * 20:
+            comm = await dial(address)
+            task = asyncio.ensure_future(exchange(comm, data))
+            await asyncio.sleep(dice.choice([0, dice.uniform(0, 0.05), dice.uniform(0, 0.3)]))
+            task.cancel()
+            await asyncio.wait([task])
+            comm.abort()
+            await intact(bystander)
+        comm = await dial(doomed)
+        await intact(comm)
+        asyncio.get_running_loop().call_later(0.2, victim.kill)
+        try:
+            while True:
+                await intact(comm)
+        except CommClosedError:
+            await intact(bystander)
+        await bystander.close()
+        await asyncio.sleep(0.5)
+        assert current_station().links == {}
+        print("survived")
+
+
+if __name__ == "__main__":
+    os.environ["UCX_TLS"] = "ib"
+    asyncio.run(main())
