@@ -1,0 +1,81 @@
+"""A LocalCUDACluster on a run's settings."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import warnings
+from typing import Any
+
+from ibstack.core import fabric, gpu_options
+from ibstack.core.errors import InputError
+from ibstack.core.gpu_support import check_options
+from ibstack.core.settings.spec import UNAUTHENTICATED, Spec
+from ibstack.core.ucx_policy import UcxPolicy
+from ibstack.runtime.environment import ignore_ucx_files, raise_limits, set_ucx_variables
+from ibstack.runtime.gpu import process
+from ibstack.runtime.gpu.seats import assign_seats
+from ibstack.runtime.gpu.selftest import offered_options
+from ibstack.runtime.gpu.supervisor import claim_gpus, make_log_directory
+
+_INTERFACE, _HOST = "lo", "127.0.0.1"
+
+
+def start_cluster(spec: Spec) -> Any:
+    gpus = claim_gpus(spec.gpus_per_node or 1)
+    check_options(spec.gpu, offered_options(), "the installed dask-cuda")
+    arguments = cluster_arguments(spec)
+    make_log_directory(gpu_options.log_directory(spec.gpu, os.getcwd()))
+    if spec.protocol in UNAUTHENTICATED:
+        warnings.warn(f"protocol {spec.protocol} has no authentication; tls-ucx has.", stacklevel=3)
+
+    policy = UcxPolicy.resolve(spec, fabric.discover())
+    seats = assign_seats(gpus, policy, _INTERFACE, os.sched_getaffinity(0), spec.threads)
+    raise_limits()
+    os.environ.update(spec.env)
+    set_ucx_variables(seats[0].variables)
+    if spec.uses_ucx:
+        ignore_ucx_files()
+
+    import dask.config
+    from dask_cuda import LocalCUDACluster
+
+    from ibstack.runtime.dask_settings import dotted
+    from ibstack.runtime.gpu.nanny import GpuNanny, Seating
+
+    dask.config.set(dotted(spec.dask))
+    process.initialize(spec, gpu=True)
+    return LocalCUDACluster(
+        CUDA_VISIBLE_DEVICES=[gpu.device for gpu in gpus],
+        protocol=spec.protocol,
+        host=_HOST,
+        security=spec.protocol not in UNAUTHENTICATED or None,
+        dashboard_address=spec.dashboard if ":" in spec.dashboard else None,
+        threads_per_worker=spec.threads,
+        memory_limit=spec.memory_per_worker or "auto",
+        resources=gpu_options.resources(spec),
+        worker_class=GpuNanny,
+        seating=Seating(spec, seats),
+        **arguments,
+    )
+
+
+def cluster_arguments(spec: Spec) -> dict[str, Any]:
+    """Read back from the workers' command line by dask-cuda's own parser, so that the two cannot drift apart."""
+    import click
+    from dask_cuda import LocalCUDACluster
+    from dask_cuda.cli import worker
+
+    try:
+        context = worker.make_context("dask cuda worker", gpu_options.setting_options(spec.gpu, os.getcwd()))
+    except click.UsageError as error:
+        raise InputError(f"dask-cuda: {error.format_message()}", "correct gpu.options.") from None
+    given = {
+        name.replace("enable_jit", "jit"): value
+        for name, value in context.params.items()
+        if context.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE
+        and name not in ("worker_class", "preload_argv")  # the nanny sees to the first
+    }
+    for name in given.keys() - inspect.signature(LocalCUDACluster).parameters.keys():
+        raise InputError(f"gpu.options: a local cluster has no --{name.replace('_', '-')}.", "remove it.")
+    return given

@@ -1,0 +1,89 @@
+"""dask-cuda's nanny, with what dask-cuda cannot know: Slurm's cores, and each GPU's own RDMA port."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from distributed import Nanny
+from distributed.core import Status
+
+from ibstack.core.errors import IbstackError
+from ibstack.core.files import write_json_once
+from ibstack.core.settings.spec import Spec
+from ibstack.runtime.gpu.seats import Seat
+from ibstack.runtime.gpu.worker import GpuWorkerPlugin, worker_class
+
+FAILURE_FILE = "failure.json"
+_FAILED_STARTS = 3
+# For these Dask would close the nanny too, and a GPU would stand idle for the rest of the job.
+_UNPLANNED = (
+    "scheduler-remove-worker",
+    "worker-handle-scheduler-connection-broken",
+    "worker-heartbeat-error",
+    "worker-heartbeat-missing",
+)
+
+
+@dataclass(frozen=True)
+class Seating:
+    spec: Spec
+    seats: Sequence[Seat]
+    reports: Path | None = None
+    """Where workers describe themselves for the node's agent."""
+
+
+def record_failure(reports: Path, error: IbstackError) -> None:
+    write_json_once(reports / FAILURE_FILE, {"error": error.message, "hint": error.hint})
+
+
+class GpuNanny(Nanny):
+    def __init__(self, *args: Any, seating: Seating, env: dict[str, str], plugins: Any, data: Any, **options: Any):
+        from dask_cuda.plugins import CPUAffinity
+
+        spec = seating.spec
+        device = env["CUDA_VISIBLE_DEVICES"].partition(",")[0]
+        seat = next(seat for seat in seating.seats if seat.gpu.device == device)
+        self._reports = seating.reports
+        self._plugin = GpuWorkerPlugin(spec, seat.gpu, seating.reports)
+        self._starts = self._failed_starts = 0
+        others = [plugin for plugin in plugins if not isinstance(plugin, CPUAffinity)]
+        if spec.gpu.log_spilling and isinstance(data, tuple):
+            data = data[0], data[1] | {"log_spilling": True}
+        options["worker_class"] = worker_class(spec)
+        plugins = (CPUAffinity(seat.cpus), *others, self._plugin)
+        super().__init__(*args, **options | {"env": env | seat.variables, "plugins": plugins, "data": data})
+
+    async def instantiate(self) -> Status:
+        self._plugin.restarts = self._starts
+        self._starts += 1
+        try:
+            status = await super().instantiate()
+        except Exception as error:
+            self._note_failed_start(root_cause(error))
+            raise
+        if status == Status.running:
+            self._failed_starts = 0
+        else:
+            self._note_failed_start("its process died")
+        return status
+
+    def _note_failed_start(self, why: str) -> None:
+        """Dask would try again for ever."""
+        self._failed_starts += 1
+        if self._reports and (self._starts == 1 or self._failed_starts >= _FAILED_STARTS):
+            hint = "check the gpu and preload settings, and whether another process holds the GPU's memory."
+            record_failure(self._reports, IbstackError(f"GPU worker {self.name} could not start: {why}.", hint))
+
+    def close_gracefully(self, reason: str = "nanny-close-gracefully") -> None:
+        if reason not in _UNPLANNED:
+            super().close_gracefully(reason)
+
+
+def root_cause(error: BaseException) -> str:
+    """Dask wraps what went wrong in "Worker failed to start"."""
+    while error.__cause__ and not isinstance(error, IbstackError):
+        error = error.__cause__
+    return (error.message if isinstance(error, IbstackError) else f"{type(error).__name__}: {error}").rstrip(". ")

@@ -1,0 +1,84 @@
+"""CUDA in a scheduler or a client of a GPU run. Either may have no GPU."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from importlib import import_module
+
+from ibstack.core.errors import IbstackError
+from ibstack.core.rundir import RunDirectory
+from ibstack.core.settings.spec import Spec
+from ibstack.runtime.dask_settings import run_config
+from ibstack.runtime.gpu import comm, devices
+
+logger = logging.getLogger("ibstack.gpu")
+_RMM_ALIGNMENT = 256
+
+
+def has_gpu(spec: Spec) -> bool:
+    """Whether this process is to use one. Its UCX may have CUDA transports only then."""
+    if not spec.gpus_per_node:
+        return False
+    try:
+        devices.find_driver()
+    except IbstackError:
+        return False
+    try:
+        return bool(devices.visible_gpus())
+    except IbstackError as error:
+        logger.warning("This process goes without a GPU: %s", error)
+        return False
+
+
+def initialize(spec: Spec, *, gpu: bool) -> None:
+    """What dask_cuda.initialize does, and the small RMM pool. Call it after Network.apply, and before any comm."""
+    if not spec.gpus_per_node:
+        return
+    import dask.config
+
+    if spec.gpu.explicit_comms:
+        import_module("dask_cuda")  # which puts its shuffle in place
+        dask.config.set({"explicit-comms": True})
+    if not gpu:
+        return
+    # NVML and Slurm count GPUs by bus, and CUDA by speed unless it is told.
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    _match_cudf_spilling(spec)
+    from dask_cuda.initialize import initialize as initialize_dask_cuda
+
+    # On ucx://, distributed-ucxx makes the context just before it starts UCX, and warns if there already is one.
+    initialize_dask_cuda(create_cuda_context=spec.protocol != "ucx")
+    if spec.protocol == "ucx":
+        use_gpu_comms()
+        if (pool := spec.gpu.client_pool_size // _RMM_ALIGNMENT * _RMM_ALIGNMENT) and not _has_own_allocator():
+            dask.config.set({"distributed-ucxx.rmm.pool-size": pool})
+
+
+def client_variables(run: RunDirectory) -> dict[str, str]:
+    """With these, a bare Client() calls `initialize`."""
+    if not run.record.spec.gpus_per_node:
+        return {}
+    own = run_config(run).get("distributed.client.preload") or []
+    preloads = ["ibstack.runtime.gpu.client_preload", *([own] if isinstance(own, str) else own)]
+    return {"DASK_DISTRIBUTED__CLIENT__PRELOAD": repr(preloads)}
+
+
+def use_gpu_comms() -> None:
+    comm.install(moves_gpu_memory=comm.has_cuda_transport(os.environ.get("UCX_TLS", "all")))
+
+
+def _has_own_allocator() -> bool:
+    import rmm
+
+    return not isinstance(rmm.mr.get_current_device_resource(), rmm.mr.CudaMemoryResource)
+
+
+def _match_cudf_spilling(spec: Spec) -> None:
+    """cuDF serializes its frames in another way when it spills, so both ends have to agree."""
+    if spec.gpu.enable_cudf_spill:
+        os.environ.update(CUDF_SPILL="on", CUDF_SPILL_STATS=str(spec.gpu.cudf_spill_stats))
+        if cudf := sys.modules.get("cudf"):
+            cudf.set_option("spill", True)
+            cudf.set_option("spill_stats", spec.gpu.cudf_spill_stats)
