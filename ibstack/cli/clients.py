@@ -11,7 +11,6 @@ import typer
 from ibstack.cli import runs
 from ibstack.cli.options import RUN_KEYS, RunOption, takes_settings
 from ibstack.cli.output import complain
-from ibstack.core.errors import InputError
 
 if TYPE_CHECKING:
     from ibstack.host.config import Settings
@@ -21,6 +20,9 @@ def execute(
     command: Annotated[list[str] | None, typer.Argument(help="Default: bash.", show_default=False)] = None,
     run: RunOption = None,
     print_only: Annotated[bool, typer.Option("--print", help="Print the apptainer command.")] = False,
+    install_kernel: Annotated[
+        bool, typer.Option("--install-kernel", help="Offer this to Jupyter as a kernel.")
+    ] = False,
 ) -> None:
     """Run a command in a run's image, where a plain Client() connects to it.
 
@@ -29,6 +31,11 @@ def execute(
     from ibstack.host.client_container import client_command, client_environment
     from ibstack.host.lifecycle import select_run
 
+    if install_kernel:
+        from ibstack.host.jupyter import install_kernel as install
+
+        print(f"Wrote {install(run)}. In Jupyter, the kernel's name starts with ibstack.")
+        return
     directory = select_run(run)
     words = client_command(directory, command or ["bash", "--norc"])
     if print_only:
@@ -42,7 +49,7 @@ def execute(
 @takes_settings(*RUN_KEYS)
 def run(
     settings: Settings,
-    script: Annotated[str, typer.Argument(help="A Python script.", show_default=False)],
+    script: Annotated[str, typer.Argument(help="A Python script, or an executable.", show_default=False)],
     arguments: Annotated[list[str] | None, typer.Argument(help="Its arguments.", show_default=False)] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Run the client as a Slurm job, and return.")] = False,
     clients: Annotated[int, typer.Option(min=1, max=1000, help="Copies to run; see IBSTACK_CLIENT_INDEX.")] = 1,
@@ -52,26 +59,26 @@ def run(
     Example: ibstack run --workers 500 analysis.py --year 2025
     """
     from ibstack.host import lifecycle
-    from ibstack.host.client_container import run_clients, signals_as_interrupts
+    from ibstack.host.client_container import Signalled, run_clients, script_command, signals_as_interrupts
     from ibstack.host.submission import prepare
 
-    if not os.path.isfile(script):
-        raise InputError(f"the script {script} does not exist.", "give ibstack's options first, then the script.")
-    command = ["python", script, *(arguments or ())]
+    command = script_command(script, arguments or ())
     submission = prepare(settings.spec, client=command, clients=clients if detach else 0)
-    directory = runs.start(submission)
     if detach:
+        directory = runs.start(submission)
         print(f"Submitted run {directory.name}. It ends with its client.")
         print(f"Read the output with `ibstack logs {directory.name} --role clients --follow`.")
         return
+    directory = runs.start(submission)
     try:
         with signals_as_interrupts():
+            complain(f"Submitted run {directory.name}.")
             complain(runs.readiness_summary(directory, runs.await_workers(directory)))
             status = run_clients(directory, command, clients)
         if status and (ending := directory.ending()):
             complain(f"Error: {directory.error_for(ending)}")
-    except KeyboardInterrupt:
-        status = 130
+    except Signalled as interruption:
+        status = interruption.exit_status
     finally:
         lifecycle.stop(directory)
     raise typer.Exit(status)

@@ -27,6 +27,15 @@ def _run_names(incomplete: str) -> list[str]:
     return [run.name for run in all_runs() if run.name.startswith(incomplete)]
 
 
+def _profiles() -> list[str]:
+    from ibstack.host.config import profile_names
+
+    try:
+        return profile_names()
+    except InputError:
+        return []
+
+
 _RUN_HELP = "A run's name. Default: the only live run, else the latest."
 RunArgument = Annotated[str | None, typer.Argument(help=_RUN_HELP, autocompletion=_run_names, show_default=False)]
 RunOption = Annotated[str | None, typer.Option("--run", help=_RUN_HELP, autocompletion=_run_names, metavar="NAME")]
@@ -68,12 +77,19 @@ def takes_settings(*paths: str) -> Callable[[Callable[..., None]], Callable[...,
         _parameter(
             "profile",
             str | None,
-            typer.Option("--profile", metavar="NAME", help="A profile of the settings files."),
+            typer.Option(
+                "--profile", metavar="NAME", help="A profile of the settings files.", autocompletion=_profiles
+            ),
         ),
         _parameter(
             "assignments",
             list[str] | None,
-            typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as scheduler.memory=16GB."),
+            typer.Option(
+                "--set",
+                metavar="KEY=VALUE",
+                help="Any setting, such as scheduler.memory=16GB.",
+                autocompletion=lambda: [f"{key}=" for key in KEYS],
+            ),
         ),
     ]
 
@@ -104,8 +120,11 @@ def _load(values: dict[str, Any], assignments: list[str], file: Path | None, pro
         key, equals, value = assignment.partition("=")
         if not equals:
             raise InputError(f"--set {assignment} has no value.", "write --set KEY=VALUE.")
-        if key in KEYS and KEYS[key].kind.name in ("list", "mapping"):
-            overrides[key] = [*overrides.get(key, ()), value]
+        path = config.normal(key)
+        if path in KEYS and KEYS[path].kind.name in ("list", "mapping"):
+            overrides[path] = [*overrides.get(path, ()), value]
+        elif key in overrides:
+            raise InputError(f"command line: {key} is set twice.", "keep one of the two.")
         else:
             overrides[key] = Text(value)
     return config.load(overrides, file, profile, origin="command line")

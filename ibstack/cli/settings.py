@@ -59,6 +59,6 @@ def init(
         raise InputError(f"{PROJECT_FILE} exists already.", "edit it, or replace it with --force.")
     text, remarks = convert_file(from_jobqueue, section) if from_jobqueue else starter_file()
     write_text(PROJECT_FILE, text, mode=0o644)
-    print(f"Wrote {PROJECT_FILE}. `ibstack submit --dry-run` shows what it asks for.")
+    print(f"Wrote {PROJECT_FILE}. `ibstack submit --dry-run` shows what it asks for.", flush=True)
     for remark in remarks:
         complain(remark)

@@ -10,12 +10,13 @@ from pathlib import Path
 from ibstack.core import slurm
 from ibstack.core.settings.rules import option_name
 from ibstack.core.settings.sections import SlurmSettings
-from ibstack.core.units import MIB
+from ibstack.core.units import MIB, slurm_bytes
 
 # For the agent, squashfuse and slurmstepd, beside the workers' own limits.
 NODE_OVERHEAD = 512 * MIB
 SCHEDULER_ID = "<scheduler>"
 _MEMORY_OPTIONS = {"--mem", "--mem-per-cpu", "--mem-per-gpu"}
+_CPU_OPTIONS = {"--cpus-per-task", "-c"}
 _GPU_OPTIONS = {"--gres", "--gpus", "-G", "--gpus-per-node", "--gpus-per-task"}
 
 
@@ -96,6 +97,26 @@ def memory_options(how: str, size: int, cpus: int, gpus: int = 0) -> list[str]:
     return [f"--mem={math.ceil(size / MIB)}M"]
 
 
+def _last_value(options: Sequence[str], *names: str) -> str:
+    values = [
+        option.removeprefix(option_name(option)).lstrip("=") for option in options if option_name(option) in names
+    ]
+    return values[-1] if values else ""
+
+
+def granted_cpus(extra: Sequence[str], cpus: int) -> int:
+    """Those of a node's job, which an extra option may change."""
+    value = _last_value(extra, *_CPU_OPTIONS)
+    return int(value) if value.isdecimal() and int(value) else cpus
+
+
+def granted_memory(extra: Sequence[str], cpus: int, gpus: int) -> int | None:
+    """What an extra option gives a node's job. None without one, and for --mem=0, which takes all there is."""
+    factors = {"--mem": 1, "--mem-per-cpu": granted_cpus(extra, cpus), "--mem-per-gpu": gpus}
+    sizes = ((slurm_bytes(_last_value(extra, name)) or 0) * factor for name, factor in factors.items())
+    return next(filter(None, sizes), None)
+
+
 def log_option(run_path: Path, pattern: str) -> str:
     return f"--output={str(run_path).replace('%', '%%')}/logs/{pattern}"
 
@@ -103,7 +124,7 @@ def log_option(run_path: Path, pattern: str) -> str:
 def sbatch(settings: SlurmSettings, own: Iterable[str], extra: Sequence[str], script: Iterable[str]) -> list[str]:
     """The whole command. An extra option takes the place of ibstack's own of the same kind."""
     dropped = {option_name(option) for option in extra} | {f"--{name.strip('-=')}" for name in settings.omit}
-    for family in (_MEMORY_OPTIONS, _GPU_OPTIONS):
+    for family in (_MEMORY_OPTIONS, _CPU_OPTIONS, _GPU_OPTIONS):
         if family & set(map(option_name, extra)):
             dropped |= family
     # Soft limits would be copied from the submitting shell, and a requeued job would wait two minutes.
@@ -116,7 +137,7 @@ def array_command(
     settings: SlurmSettings, run_path: Path, job_name: str, group: Group, array: Array, after: str = ""
 ) -> list[str]:
     most = array.workers_on(0)
-    cpus, gpus = most * group.threads, most if group.gres else 0
+    cpus, gpus = granted_cpus(settings.options, most * group.threads), most if group.gres else 0
     own = [
         f"--job-name={job_name}",
         f"--chdir={run_path}",

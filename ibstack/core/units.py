@@ -35,7 +35,9 @@ _SURELY_BYTES = 2**26
 
 
 def _tidy(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).strip().lower()
+    """Plain spaces and digits. A superscript or a fraction stays, so that 10² is not read as 102."""
+    plain = (c if unicodedata.category(c) == "No" else unicodedata.normalize("NFKC", c) for c in text[:200])
+    return "".join(plain).strip().lower() + text[200:]
 
 
 def _ungrouped(number: str) -> str:
@@ -70,6 +72,8 @@ def parse_size(text: str) -> int:
     number = _ungrouped(number)
     if not re.fullmatch(_DECIMAL + r"(e\+?\d+)?", number):
         raise InputError(f"{text!r} is not a size.", "write a number and a unit, such as 2GB or 1.5GiB.")
+    if not unit and re.fullmatch(r"[\d.]*\.\d*[1-9]\d*", number):
+        raise InputError(f"{text!r} has no unit.", f"write {number}GB or {number}GiB.")
     size = int(Fraction(number) * factor)
     if not unit and 0 < size < _SURELY_BYTES:
         raise InputError(
@@ -89,7 +93,7 @@ def parse_duration(text: str) -> int:
             f"{text!r} has no unit: Slurm would read minutes, and Dask seconds.",
             f"write {tidy}h, {tidy}m or {tidy}s.",
         )
-    if match := re.fullmatch(r"(\d{1,9}):(\d\d)", tidy):
+    if match := re.fullmatch(r"(\d{1,9}):(\d\d?)", tidy):
         first, second = int(match[1]), int(match[2])
         raise InputError(
             f"{text!r} can be hours and minutes, or as in Slurm minutes and seconds.",
@@ -115,6 +119,12 @@ def slurm_seconds(text: str) -> int | None:
     return int(days or 0) * 86400 + sum(field * factor for field, factor in zip(fields, factors, strict=False))
 
 
+def slurm_bytes(text: str) -> int | None:
+    """A size by Slurm's own rules: binary, and MiB where there is no unit."""
+    match = re.fullmatch(rf"({_DECIMAL})(?:([kmgtp])b?)?", text.lower())
+    return int(Fraction(match[1]) * _SIZE_UNITS[match[2] or "m"]) if match else None
+
+
 def slurm_time(seconds: int) -> str:
     days, minutes = divmod(math.ceil(seconds / 60), 1440)
     clock = f"{minutes // 60:02}:{minutes % 60:02}:00"
@@ -132,7 +142,7 @@ def format_duration(seconds: float) -> str:
 def format_size(size: float) -> str:
     for unit, factor in (("TiB", 2**40), ("GiB", GIB), ("MiB", MIB), ("KiB", 1024)):
         if size >= factor:
-            return f"{size / factor:.4g} {unit}"
+            return f"{float(f'{size / factor:.4g}'):g} {unit}"
     return f"{size:.0f} B"
 
 

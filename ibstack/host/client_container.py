@@ -5,14 +5,18 @@ from __future__ import annotations
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from ibstack.core.errors import InputError
 from ibstack.core.manifest import IMAGE_PYTHON
 from ibstack.core.rundir import RunDirectory
 from ibstack.host.apptainer import Apptainer, Bind
 from ibstack.host.mounts import run_binds, script_binds
+
+_PARTING_SECONDS = 5
 
 
 def client_command(run: RunDirectory, command: Sequence[str], place: str = "") -> list[str]:
@@ -47,22 +51,52 @@ def run_clients(run: RunDirectory, command: Sequence[str], count: int) -> int:
     processes: list[subprocess.Popen[bytes]] = []
     try:
         for index in range(count):
-            processes.append(
-                subprocess.Popen(client_command(run, command, f"{index}/{count}"), env=client_environment())
-            )
+            words, stdin = client_command(run, command, f"{index}/{count}"), subprocess.DEVNULL if index else None
+            processes.append(subprocess.Popen(words, stdin=stdin, env=client_environment()))
         statuses = [process.wait() for process in processes]
     finally:
-        for process in processes:
-            process.terminate()
+        _end(processes)
     return next((status if status > 0 else 128 - status for status in statuses if status), 0)
+
+
+def _end(processes: Sequence[subprocess.Popen[bytes]]) -> None:
+    deadline = time.monotonic() + _PARTING_SECONDS
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        try:
+            process.wait(max(deadline - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            process.kill()
+
+
+def script_command(script: str, arguments: Sequence[str]) -> list[str]:
+    """Python runs it, unless it is an executable of another kind, or `python` itself."""
+    if script == "python" and arguments and not os.path.isfile(script):
+        return [script, *arguments]
+    if not os.path.isfile(script):
+        raise InputError(f"the script {script} does not exist.", "give ibstack's options first, then the script.")
+    if not script.endswith(".py") and os.access(script, os.X_OK):
+        return [os.path.abspath(script), *arguments]
+    return ["python", script, *arguments]
+
+
+class Signalled(KeyboardInterrupt):
+    def __init__(self, number: int):
+        self.exit_status = 128 + number
 
 
 @contextmanager
 def signals_as_interrupts() -> Iterator[None]:
     """So that a closed terminal or a kill still stops the cluster."""
-    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+    ending = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    numbers = [number for number in ending if signal.getsignal(number) != signal.SIG_IGN]
+
+    def interrupt(number: int, _: object) -> None:
+        raise Signalled(number)
+
     for number in numbers:
-        signal.signal(number, signal.default_int_handler)
+        signal.signal(number, interrupt)
     try:
         yield
     finally:

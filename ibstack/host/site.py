@@ -5,15 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ibstack.core import slurm
 from ibstack.core.errors import IbstackError
-from ibstack.core.units import MIB, slurm_seconds
+from ibstack.core.units import MIB, slurm_bytes, slurm_seconds
 from ibstack.host.slurm import Slurm
 
 _NODE_FORMAT = "%R|%c|%m|%D|%G|%f"
-_ASSOCIATION_FIELDS = "Account,Partition,QOS,DefaultQOS,MaxJobs,MaxSubmit,MaxWall"
+_ASSOCIATION_FIELDS = "Account,Partition,QOS,DefaultQOS,MaxJobs,MaxSubmit,MaxWall,GrpTRES,MaxTRES,MaxTRESPerNode"
+_RESOURCE_LIMITS = ("GrpTRES", "MaxTRES", "MaxTRESPA", "MaxTRESPerNode", "MaxTRESPU")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,17 @@ class Partition:
     whole_nodes: bool = False
     qos: str = ""
     shapes: tuple[NodeShape, ...] = ()
+    """Empty where sinfo does not show the nodes."""
+    mean_cpus: int = 0
+
+    def usable_shapes(self) -> list[NodeShape]:
+        """What a job can have of each kind of node."""
+        usable = []
+        for shape in self.shapes:
+            cpus = min(shape.cpus, self.max_cpus_per_node or shape.cpus)
+            caps = (shape.memory, self.max_memory_per_node, cpus * (self.max_memory_per_cpu or 0))
+            usable.append(replace(shape, cpus=cpus, memory=min(filter(None, caps), default=0)))
+        return usable
 
 
 @dataclass(frozen=True)
@@ -50,9 +62,8 @@ class Quota:
     max_submitted: int | None = None
     max_running: int | None = None
     max_time: int | None = None
-    max_cpus: int | None = None
-    max_nodes: int | None = None
-    max_gpus: int | None = None
+    resources: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By sacctmgr's names, such as MaxTRESPU and then cpu. Memory is in bytes."""
     overrides_partition_time: bool = False
     overrides_partition_qos: bool = False
 
@@ -106,7 +117,7 @@ def array_limit(config: dict[str, str]) -> int:
 
 def parse_shapes(output: str) -> dict[str, list[NodeShape]]:
     shapes: dict[str, list[NodeShape]] = {}
-    for fields in (line.strip().split("|") for line in output.splitlines()):
+    for fields in (line.strip().split("|", 5) for line in output.splitlines()):
         if len(fields) == 6 and _number(fields[1]) and _number(fields[3]):
             name, cpus, memory, count, gres, features = fields
             gpus = {kind: int(n) for kind, n in re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(\d+)", gres)}
@@ -125,6 +136,7 @@ def parse_partitions(output: str, shapes: dict[str, list[NodeShape]], config: di
     partitions = {}
     for record in output.split("PartitionName=")[1:]:
         name, values = record.split()[0], dict(re.findall(r"(?<!\S)(\w+)=(\S*)", record))
+        memory_caps = values if _number(values.get("MaxMemPerNode") or values.get("MaxMemPerCPU")) else config
         partitions[name] = Partition(
             name=name,
             is_default=values.get("Default") == "YES",
@@ -133,11 +145,12 @@ def parse_partitions(output: str, shapes: dict[str, list[NodeShape]], config: di
             max_nodes=_number(values.get("MaxNodes")),
             min_nodes=_number(values.get("MinNodes")) or 0,
             max_cpus_per_node=_number(values.get("MaxCPUsPerNode")),
-            max_memory_per_node=_number(values.get("MaxMemPerNode"), MIB) or _number(config.get("MaxMemPerNode"), MIB),
-            max_memory_per_cpu=_number(values.get("MaxMemPerCPU"), MIB) or _number(config.get("MaxMemPerCPU"), MIB),
+            max_memory_per_node=_number(memory_caps.get("MaxMemPerNode"), MIB),
+            max_memory_per_cpu=_number(memory_caps.get("MaxMemPerCPU"), MIB),
             whole_nodes=values.get("OverSubscribe") == "EXCLUSIVE" or config.get("SelectType") == "select/linear",
             qos=values.get("QoS", "").replace("N/A", ""),
             shapes=tuple(shapes.get(name, ())),
+            mean_cpus=(_number(values.get("TotalCPUs")) or 0) // (_number(values.get("TotalNodes")) or 1),
         )
     return partitions
 
@@ -147,18 +160,24 @@ def _table(output: str) -> list[dict[str, str]]:
     return [dict(zip((name.replace(" ", "").lower() for name in header), row, strict=False)) for row in rows]
 
 
+def _resources(row: dict[str, str]) -> dict[str, dict[str, int]]:
+    resources: dict[str, dict[str, int]] = {}
+    for kind in _RESOURCE_LIMITS:
+        for name, _, text in (pair.partition("=") for pair in row.get(kind.lower(), "").split(",")):
+            if (amount := slurm_bytes(text) if name == "mem" else _number(text)) is not None:
+                resources.setdefault(kind, {})[name] = amount
+    return resources
+
+
 def parse_qos(output: str) -> dict[str, Quota]:
     quotas = {}
     for row in _table(output):
-        per_user = dict(re.findall(r"([\w/]+)=(\w+)", row.get("maxtrespu", "")))
         quotas[row["name"]] = Quota(
             owner=f"QOS {row['name']}",
             max_submitted=_number(row.get("maxsubmitpu")),
             max_running=_number(row.get("maxjobspu")),
             max_time=slurm_seconds(row.get("maxwall", "")),
-            max_cpus=_number(per_user.get("cpu")),
-            max_nodes=_number(per_user.get("node")),
-            max_gpus=_number(per_user.get("gres/gpu")),
+            resources=_resources(row),
             overrides_partition_time="PartitionTimeLimit" in row.get("flags", ""),
             overrides_partition_qos="OverPartQOS" in row.get("flags", ""),
         )
@@ -176,6 +195,7 @@ def parse_associations(output: str) -> tuple[Association, ...]:
                 max_submitted=_number(row.get("maxsubmit")),
                 max_running=_number(row.get("maxjobs")),
                 max_time=slurm_seconds(row.get("maxwall", "")),
+                resources=_resources(row),
             ),
         )
         for row in _table(output)
@@ -188,7 +208,7 @@ def read_site(adapter: Slurm) -> Site:
     def ask(program: Sequence[str], *arguments: str) -> str:
         return adapter.call(slurm.command(program, arguments), attempts=2)
 
-    def ask_accounting(program: Sequence[str], *arguments: str) -> str:
+    def ask_if_possible(program: Sequence[str], *arguments: str) -> str:
         try:
             return adapter.call(slurm.command(program, arguments), timeout=10)
         except IbstackError:
@@ -196,14 +216,16 @@ def read_site(adapter: Slurm) -> Site:
 
     with ThreadPoolExecutor() as pool:
         partitions = pool.submit(ask, settings.control_command, "--all", "--oneliner", "show", "partition")
-        nodes = pool.submit(ask, settings.info_command, "--all", "--noheader", "--exact", f"--format={_NODE_FORMAT}")
+        nodes = pool.submit(
+            ask_if_possible, settings.info_command, "--all", "--noheader", "--exact", f"--format={_NODE_FORMAT}"
+        )
         config = parse_config(ask(settings.control_command, "show", "config"))
         associations = qos = queued = ""
         if re.search("limits|safe", config.get("AccountingStorageEnforce", "")):
             show = (settings.accounting_command, "--parsable2", "show")
-            associations = ask_accounting(*show, "assoc", f"user={user}", f"format={_ASSOCIATION_FIELDS}")
-            qos = ask_accounting(*show, "qos")
-            queued = ask_accounting(settings.queue_command, "--noheader", "--array", f"--user={user}", "--format=%i")
+            associations = ask_if_possible(*show, "assoc", f"user={user}", f"format={_ASSOCIATION_FIELDS}")
+            qos = ask_if_possible(*show, "qos")
+            queued = ask_if_possible(settings.queue_command, "--noheader", "--array", f"--user={user}", "--format=%i")
     return Site(
         partitions=parse_partitions(partitions.result(), parse_shapes(nodes.result()), config),
         array_limit=array_limit(config),

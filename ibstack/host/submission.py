@@ -9,11 +9,12 @@ import shlex
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from ibstack.core import jobs, slurm
-from ibstack.core.errors import InputError
+from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.jobs import SCHEDULER_ID, Array
 from ibstack.core.manifest import IMAGE_PYTHON, Manifest
 from ibstack.core.rundir import RunRecord, runs_index
@@ -25,7 +26,7 @@ from ibstack.host.mounts import check_sources, run_binds, script_binds
 from ibstack.host.plan import Plan, make_plan
 from ibstack.host.run_image import image_for_run
 from ibstack.host.site import Site, read_site
-from ibstack.host.slurm import Slurm, SlurmDown
+from ibstack.host.slurm import Slurm
 
 _SCRIPTS = ("common.sh", "scheduler.sbatch", "workers.sbatch", "client.sbatch")
 _QUALITIES = "amber brisk calm deft eager fleet glad hardy keen lively merry nimble quick spry swift tidy"
@@ -62,17 +63,17 @@ def prepare(spec: Spec, *, dry_run: bool = False, client: Sequence[str] = (), cl
         try:
             adapter.require()
             site = read_site(adapter)
-        except (InputError, SlurmDown) as error:
+        except IbstackError as error:
             notes.append(f"Not checked against the cluster's limits: {error.message}")
         try:
             apptainer = Apptainer.find()
             image = image_for_run(spec, apptainer)
         except InputError as error:
             notes.append(f"The image was not checked: {error.message}")
-        plan = make_plan(spec, site)
+        plan = make_plan(spec, site, clients)
     else:
         adapter.require()
-        plan = make_plan(spec, read_site(adapter))
+        plan = make_plan(spec, read_site(adapter), clients)
         apptainer = Apptainer.find()
         image = image_for_run(spec, apptainer)
         check_sources(spec, workdir)
@@ -91,7 +92,7 @@ def prepare(spec: Spec, *, dry_run: bool = False, client: Sequence[str] = (), cl
         scheduler_time=plan.scheduler_time,
         versions=image.manifest.versions,
         client_jobs=clients,
-        spec=spec,
+        spec=plan.spec,
     )
     queued = _jobs(plan, record, path, client)
     files = {f"slurm/{name}": (asset("slurm") / name).read_text() for name in _SCRIPTS} | {
@@ -100,7 +101,22 @@ def prepare(spec: Spec, *, dry_run: bool = False, client: Sequence[str] = (), cl
         "slurm/submit.sh": _replay_script(queued),
         "run.json": json.dumps(record.to_dict(), indent=1) + "\n",
     }
+    if dry_run and site.partitions:
+        notes += _objections(adapter, queued)
     return Submission(path, record, plan, queued, files, (*plan.notes, *notes))
+
+
+def _objections(adapter: Slurm, queued: Sequence[Job]) -> list[str]:
+    """What sbatch and the site's own filters say to the first job of each role. --test-only queues nothing."""
+    program, objections = list(adapter.settings.submit_command), []
+    for role, job in {job.role: job for job in reversed(queued)}.items():
+        # The script and the scheduler's job do not exist yet.
+        options = takewhile(lambda word: word.lstrip("'").startswith("-"), job.argv[len(program) :])
+        try:
+            adapter.call([*program, "--test-only", *(o for o in options if SCHEDULER_ID not in o), "--wrap=true"])
+        except IbstackError as error:
+            objections.append(f"Slurm would refuse the {role} job. {error.message}")
+    return objections[::-1]
 
 
 def _runs_folder(spec: Spec) -> Path:

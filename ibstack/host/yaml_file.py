@@ -69,6 +69,7 @@ class _Reader:
     def __init__(self, text: str, path: Path):
         self._events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         self._path = path
+        self._lines = re.split("[\n\x85\u2028\u2029]", text)
         self._anchors: dict[str, tuple[Any, int, int]] = {}
         self._values = 0
         self._deepest = 0
@@ -117,6 +118,10 @@ class _Reader:
             raise InputError(f"{place}: {text} has typographic quotes.", f'write "{text[1:-1]}".')
         return None if text.plain and text.lower() in _NULLS else text
 
+    def _is_stray(self, key: Any) -> bool:
+        """In {hosts: a,b}, YAML takes b for a key with no value."""
+        return not self._lines[key.end_mark.line][key.end_mark.column :].lstrip().startswith(":")
+
     def _mapping(self, depth: int, place: str) -> dict[str, Any]:
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
@@ -124,6 +129,10 @@ class _Reader:
             key, value = self._value(event, depth + 1), self._value(next(self._events), depth + 1)
             if not isinstance(key, Text):
                 raise InputError(f"{place}: a key is empty, or is not text.", "put quotes around text with { or [.")
+            if value is None and self._is_stray(event):
+                raise InputError(
+                    f"{key.place}: {key} stands alone after a comma.", "put quotes around a value with a comma."
+                )
             if key == "<<":
                 for source in reversed(value if isinstance(value, list) else [value]):
                     if not isinstance(source, dict):

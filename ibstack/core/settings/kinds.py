@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shlex
@@ -76,7 +77,8 @@ def size(least: int = 0) -> Kind:
         value = raw if type(raw) is int else units.parse_size(_word(raw))
         if not least <= value < 2**60:
             raise InputError(
-                f"{units.format_size(value)} is out of range.", f"give at least {units.exact_size(least)}."
+                f"{raw!s} is out of range.",
+                f"give at least {units.exact_size(least)}." if value < least else "check the unit.",
             )
         return value
 
@@ -91,7 +93,7 @@ def duration(least: int = 1, *, optional: bool = False) -> Kind:
             return 0
         if isinstance(raw, timedelta):
             raw = raw.total_seconds()
-        seconds = round(raw) if type(raw) in (int, float) else units.parse_duration(_word(raw))
+        seconds = round(raw) if type(raw) in (int, float) and math.isfinite(raw) else units.parse_duration(_word(raw))
         if not least <= seconds <= 366 * 86400:
             raise InputError(
                 f"{units.format_duration(max(seconds, 0))} is out of range.",
@@ -122,6 +124,11 @@ def listed(read_item: Callable[[Any], str], name: str = "list") -> Kind:
         return tuple(read_item(item) for item in items if item is not None)
 
     return Kind(name, read, lambda items: ", ".join(items))
+
+
+def _names(raw: Any) -> tuple[str, ...]:
+    """Names hold no comma, so one parts them."""
+    return tuple(name.strip() for item in listed(_word).read(raw) for name in item.split(",") if name.strip())
 
 
 def _mapping(raw: Any) -> dict[str, Any]:
@@ -157,6 +164,8 @@ def _typed(raw: Any) -> Any:
         return {str(key): _typed(value) for key, value in raw.items()}
     if isinstance(raw, list | tuple):
         return [_typed(item) for item in raw]
+    if not isinstance(raw, str | int | float | None):
+        raise InputError(f"{raw!r} cannot be saved with a run.", "use text, numbers, lists and dicts.")
     if not isinstance(raw, Text) or not raw.plain:
         return str(raw) if isinstance(raw, str) else raw
     if raw.lower() in ("true", "false", "yes", "no", "on", "off"):
@@ -177,7 +186,7 @@ def _free_form(raw: Any) -> dict[str, Any]:
 
 def _words(raw: Any) -> tuple[str, ...]:
     if isinstance(raw, list | tuple):
-        return tuple(_line(word) for word in raw)
+        return tuple(_line(word) for word in raw if word is not None)
     try:
         return tuple(shlex.split(_text(raw)))
     except ValueError as error:
@@ -187,7 +196,7 @@ def _words(raw: Any) -> tuple[str, ...]:
 def _options(raw: Any) -> tuple[str, ...]:
     """Command-line options, with `--name value` joined into `--name=value`."""
     options: list[str] = []
-    for item in raw if isinstance(raw, list | tuple) else [raw]:
+    for item in filter(None, raw if isinstance(raw, list | tuple) else [raw]):
         text = _word(item).removeprefix("#SBATCH").strip()
         whole = re.fullmatch(r"--[\w-]+=[^'\"]*", text) and not re.search(r"\s-", text)
         for word in [text] if whole else _words(text):
@@ -211,6 +220,8 @@ def _name(raw: Any) -> str:
 
 
 def _span(raw: Any) -> tuple[int, int]:
+    if isinstance(raw, Mapping) and [key.lower()[:3] for key in sorted(raw)] == ["max", "min"]:
+        raw = [raw[key] for key in sorted(raw, reverse=True)]
     ends = list(raw) if isinstance(raw, list | tuple) else _word(raw).split(":")
     if len(ends) != 2:
         raise InputError(f"{raw!r} is not a range.", "write MIN:MAX, such as 0:500.")
@@ -226,6 +237,23 @@ def _by_role(raw: Any) -> str | dict[str, str]:
     roles = choice("scheduler", "workers", "clients")
     aliases = {"worker": "workers", "client": "clients"}
     return {roles.read(aliases.get(role.lower(), role)): _word(value) for role, value in raw.items() if value}
+
+
+def _alternatives(raw: Any) -> str:
+    """Slurm takes several partitions with commas between them."""
+    names = raw if isinstance(raw, list | tuple) else _word(raw).split(",")
+    return ",".join(filter(None, (_word(name) for name in names if name is not None)))
+
+
+def _address(raw: Any) -> str:
+    word = _word(raw)
+    if word.lower() in ("off", "false", "no", "none"):
+        return "off"
+    address = f"127.0.0.1:{word}" if word.isdecimal() else word
+    match = re.fullmatch(r"[\w.-]*:(\d{1,5})", address)
+    if not match or int(match[1]) > 65535:
+        raise InputError(f"{word!r} is no address.", "write PORT, HOST:PORT or off.")
+    return address
 
 
 def _script(raw: Any) -> str:
@@ -248,9 +276,12 @@ def _show_pairs(pairs: Mapping[str, Any] | str) -> str:
 
 WORD = Kind("text", _word)
 PATH = Kind("path", _line)
+PARTITIONS = Kind("text", _alternatives)
+ADDRESS = Kind("address", _address)
 NAME = Kind("name", _name)
 FLAG = Kind("true | false", _flag, lambda value: str(value).lower())
 LIST = listed(_word)
+NAMES = Kind("list", _names, ", ".join)
 PATHS = listed(_line)
 ENVIRONMENT = Kind("mapping", _environment, _show_pairs)
 AMOUNTS = Kind("mapping", _amounts, _show_pairs)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ibstack.core.settings.sections import GpuSettings
-from ibstack.core.settings.spec import Spec
+from ibstack.core.settings.spec import KEYS, Spec
 from ibstack.core.units import format_duration
 
 # sbatch options that a run depends on, and what to use in their place.
@@ -17,9 +17,15 @@ _RESERVED = {
     ("--time", "-t"): "time",
     ("--output", "-o", "--error", "-e"): "runs_dir",
     ("--job-name", "-J"): "name",
-    ("--partition", "-p"): "partition",
+    ("--partition", "-p"): "slurm.partition",
+    ("--account", "-A"): "slurm.account",
+    ("--qos", "-q"): "slurm.qos",
+    ("--constraint", "-C"): "slurm.constraint",
+    ("--reservation",): "slurm.reservation",
     ("--wrap", "--wait", "-W", "--test-only", "--clusters", "-M"): "",
 }
+# Sites often charge CPU and GPU nodes to different accounts.
+_FREE_FOR_SCHEDULER = ("slurm.account", "slurm.reservation")
 
 
 class Conflict(NamedTuple):
@@ -32,13 +38,21 @@ def option_name(option: str) -> str:
     return option.partition("=")[0] if option.startswith("--") else option[:2]
 
 
+def setting_for_option(name: str) -> str | None:
+    """The setting to use in place of a reserved sbatch option, or "" if there is none. sbatch takes abbreviations."""
+    matches = (
+        key
+        for names, key in _RESERVED.items()
+        if any(n == name or (len(name) > 4 and n.startswith(name)) for n in names)
+    )
+    return next(matches, None)
+
+
 def conflicts(spec: Spec) -> Iterator[Conflict]:
     yield from _size_conflicts(spec)
     yield from _slurm_conflicts(spec)
     yield from _transport_conflicts(spec)
     yield from _gpu_conflicts(spec)
-    if not re.fullmatch(r"(?i:off|false|no)|[\w.-]*:\d{1,5}", spec.dashboard):
-        yield Conflict(("dashboard",), f"{spec.dashboard!r} is no address.", "write HOST:PORT, or off.")
 
 
 def _size_conflicts(spec: Spec) -> Iterator[Conflict]:
@@ -72,13 +86,18 @@ def _slurm_conflicts(spec: Spec) -> Iterator[Conflict]:
         ("scheduler.options", spec.scheduler.options),
     ):
         for name in map(option_name, options):
-            for names, instead in _RESERVED.items():
-                if name in names:
-                    hint = f"use the {instead} setting." if instead else "remove it."
-                    yield Conflict((key,), f"ibstack cannot work with {name} as an extra option.", hint)
+            instead = setting_for_option(name)
+            if key == "scheduler.options" and instead:
+                own = f"scheduler.{instead.removeprefix('slurm.')}"
+                instead = None if instead in _FREE_FOR_SCHEDULER else own if own in KEYS else instead
+            if instead is not None:
+                hint = f"use the {instead} setting." if instead else "remove it."
+                yield Conflict((key,), f"ibstack cannot work with {name} as an extra option.", hint)
     for name in spec.slurm.omit:
         if name.strip("-=") in ("array", "job-name", "output", "parsable"):
             yield Conflict(("slurm.omit",), f"a run cannot do without {name}.", "remove it from the list.")
+        if not re.fullmatch(r"[a-z][a-z-]+", name.strip("-=")):
+            yield Conflict(("slurm.omit",), f"{name!r} is not an option's long name.", "write it like --time.")
     if spec.slurm.memory_request == "gpu" and not spec.gpus_per_node:
         yield Conflict(
             ("slurm.memory_request",),
@@ -97,12 +116,20 @@ def _transport_conflicts(spec: Spec) -> Iterator[Conflict]:
         yield Conflict(("ucx.nvlink", "protocol"), "tls-ucx moves GPU data through host memory.", "use protocol ucx.")
     if (spec.rdma, ucx.infiniband) in (("off", True), ("require", False)):
         yield Conflict(("rdma", "ucx.infiniband"), "one asks for RDMA and the other forbids it.", "remove one.")
-    if ucx.rdmacm and not ucx.infiniband:
+    if ucx.rdmacm and not (ucx.infiniband or ucx.tcp is False or spec.rdma == "require"):
         yield Conflict(("ucx.rdmacm",), "rdmacm needs InfiniBand.", "set ucx.infiniband: true.")
     if ucx.tcp is False and (spec.rdma == "off" or ucx.infiniband is False or not spec.uses_ucx):
         yield Conflict(("ucx.tcp",), "with neither TCP nor RDMA, nodes cannot talk.", "allow one of them.")
+    if spec.protocol == "ucx" and ucx.tcp is False and not ucx.rdmacm:
+        yield Conflict(
+            ("ucx.tcp", "protocol"),
+            "ucx:// makes its connections over TCP, unless rdmacm makes them.",
+            "set ucx.rdmacm: true, or use rdma: require.",
+        )
     for name in (name for name in spec.env if name.startswith("UCX_")):
         yield Conflict(("env",), f"{name} would bypass the run's UCX policy.", "move it under ucx.env.")
+    for name in (name for name in spec.env if name in ("IBSTACK_RUN", "DASK_SCHEDULER_ADDRESS", "PYTHONHOME")):
+        yield Conflict(("env",), f"the run itself decides {name}.", "remove it.")
     for name in (name for name in ucx.env if not name.startswith(("UCX_", "UCXPY_"))):
         yield Conflict(("ucx.env",), f"{name} is not a UCX variable.", f"write UCX_{name.upper()}, or use env.")
 

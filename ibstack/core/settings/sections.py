@@ -11,7 +11,7 @@ from ibstack.core.units import MIB
 
 @dataclass(frozen=True)
 class SlurmSettings:
-    partition: str | None = setting(k.WORD, None, "Slurm partition.", unset="the site's default")
+    partition: str | None = setting(k.PARTITIONS, None, "Slurm partition.", unset="the site's default")
     account: str | None = setting(k.WORD, None, "Account to charge.")
     qos: str | None = setting(k.WORD, None, "Quality of service.")
     constraint: str | None = setting(k.WORD, None, "Node features that workers need.")
@@ -23,7 +23,7 @@ class SlurmSettings:
         "Ask for memory with --mem, --mem-per-cpu, --mem-per-gpu or not at all.",
     )
     options: tuple[str, ...] = setting(k.OPTIONS, (), "More sbatch options for worker jobs.")
-    omit: tuple[str, ...] = setting(k.LIST, (), "sbatch options that ibstack must leave out, such as --time.")
+    omit: tuple[str, ...] = setting(k.NAMES, (), "sbatch options that ibstack must leave out, such as --time.")
     submit_command: tuple[str, ...] = setting(k.COMMAND, ("sbatch",), "May be remote: ssh login sbatch.")
     cancel_command: tuple[str, ...] = setting(k.COMMAND, ("scancel",), "Likewise for scancel.")
     queue_command: tuple[str, ...] = setting(k.COMMAND, ("squeue",), "Likewise for squeue.")
@@ -39,7 +39,7 @@ class SchedulerSettings:
     time: int | None = setting(
         k.duration(60), None, "Its time limit, which ends the run.", unset="time, and as much again to queue"
     )
-    partition: str | None = setting(k.WORD, None, "Its partition.", unset="slurm.partition")
+    partition: str | None = setting(k.PARTITIONS, None, "Its partition.", unset="slurm.partition")
     qos: str | None = setting(k.WORD, None, "Its quality of service.", unset="slurm.qos")
     constraint: str | None = setting(k.WORD, None, "Its node features.")
     options: tuple[str, ...] = setting(k.OPTIONS, (), "More sbatch options for it, and for client jobs.")
@@ -55,7 +55,7 @@ class UcxSettings:
     rdmacm: bool | None = setting(k.FLAG, None, "Connect ucx:// through rdmacm.", unset="false")
     nvlink: bool | None = setting(k.FLAG, None, "Use CUDA IPC between GPUs.", unset="automatic")
     cuda_copy: bool | None = setting(k.FLAG, None, "Let UCX move GPU memory.", unset="automatic")
-    devices: tuple[str, ...] = setting(k.LIST, (), "RDMA ports to use, such as mlx5_0:1, in place of discovery.")
+    devices: tuple[str, ...] = setting(k.NAMES, (), "RDMA ports to use, such as mlx5_0:1, in place of discovery.")
     threshold: int | None = setting(
         k.size(1024), None, "tls-ucx sends frames of this size and up over UCX.", unset="256KiB"
     )
@@ -78,7 +78,7 @@ class GpuSettings:
     enable_cudf_spill: bool = setting(k.FLAG, False, "Let cuDF spill.")
     cudf_spill_stats: int = setting(k.count(0, 2), 0, "Level of cuDF's spilling statistics.")
     log_spilling: bool = setting(k.FLAG, False, "Log spilling; dask-cuda offers it on a local cluster only.")
-    pre_import: tuple[str, ...] = setting(k.LIST, (), "Modules that each GPU worker imports at start.")
+    pre_import: tuple[str, ...] = setting(k.NAMES, (), "Modules that each GPU worker imports at start.")
     worker_class: str | None = setting(k.WORD, None, "Worker class, by its dotted name.")
     jit_unspill: bool = setting(k.FLAG, False, "JIT unspilling; needs an older dask-cuda.")
     shared_filesystem: bool | None = setting(k.FLAG, None, "For JIT unspilling; needs an older dask-cuda.")
@@ -92,12 +92,12 @@ class BuildSettings:
     base: str | None = setting(
         k.PATH,
         None,
-        "Base system: debootstrap, a docker:// address or an image file.",
+        "Base system: debootstrap, a docker:// address, oci-archive:FILE or an image file.",
         unset="what works here",
     )
     debian_mirror: str | None = setting(k.WORD, None, "For debootstrap and apt.", unset="this machine's")
     from_: str | None = setting(k.PATH, None, "ibstack image to extend.")
-    pip: tuple[str, ...] = setting(k.PATHS, (), "Python packages to add.")
+    pip: tuple[str, ...] = setting(k.PATHS, (), "Python packages to add: requirements, or wheel files.")
     requirements: tuple[str, ...] = setting(k.PATHS, (), "pip requirements files to add.")
     conda: tuple[str, ...] = setting(k.LIST, (), "conda-forge packages to add.")
     environment: str | None = setting(k.PATH, None, "A conda environment.yml to add.")
@@ -105,6 +105,8 @@ class BuildSettings:
     project: tuple[str, ...] = setting(k.PATHS, (), "Local Python projects to install.")
     python: str | None = setting(k.WORD, None, "Python version, such as 3.13.", unset="the locked one")
     dask: str | None = setting(k.WORD, None, "Dask version.", unset="the locked one")
-    cuda: str | None = setting(k.choice("12", "13"), None, "Build the GPU image for this CUDA.")
+    cuda: str | None = setting(
+        k.choice("12", "13"), None, "Build the GPU image for this CUDA; 12 if --cuda stands alone."
+    )
     rapids: str | None = setting(k.WORD, None, "RAPIDS release of the GPU image.", unset="the locked one")
     ofed: str | None = setting(k.PATH, None, "MLNX_OFED or DOCA bundle to take verbs and UCX from.")

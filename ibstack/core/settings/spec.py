@@ -50,7 +50,7 @@ class Spec:
     )
     gpus_per_node: int | None = setting(k.count(1, 64), None, "Run GPU workers, one a GPU.")
     cpu_workers: int = setting(k.count(0), 0, "CPU workers beside the GPU workers.")
-    cpu_partition: str | None = setting(k.WORD, None, "Their partition.", unset="slurm.partition")
+    cpu_partition: str | None = setting(k.PARTITIONS, None, "Their partition.", unset="slurm.partition")
     adapt: tuple[int, int] | None = setting(k.SPAN, None, "Follow the load, between MIN and MAX workers.")
     renew: bool = setting(k.FLAG, False, "Replace worker jobs before their time limit.")
     retire_before: int | None = setting(
@@ -71,7 +71,7 @@ class Spec:
     )
     resources: dict[str, float] = setting(k.AMOUNTS, {}, "Dask resources of each worker.")
     dask: dict[str, Any] = setting(k.FREE_FORM, {}, "Dask configuration for every role.")
-    dashboard: str = setting(k.WORD, "127.0.0.1:8787", "The dashboard's address on the scheduler's node, or off.")
+    dashboard: str = setting(k.ADDRESS, "127.0.0.1:8787", "The dashboard's address on the scheduler's node, or off.")
     copy_image: bool = setting(k.FLAG, False, "Copy the image to each node's scratch folder first.")
     image_stores: tuple[str, ...] = setting(k.PATHS, (), "Stores to search after IBSTACK_IMAGES.")
     trusted_keys: tuple[str, ...] = setting(k.PATHS, (), "Run only images signed with one of these PEM keys.")
