@@ -14,6 +14,8 @@ mkdir -p "$tools"
 
 say() { printf '\n== %s\n' "$*" >&2; }
 
+has_slurm() { timeout 20 sinfo >/dev/null 2>&1; }
+
 debian_packages() {
     local package missing=()
     for package in "$@"; do

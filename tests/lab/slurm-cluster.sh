@@ -1,5 +1,5 @@
 #!/bin/bash
-# A real Slurm cluster on one machine: a login node and $NODES compute nodes of 128 CPUs, each with eth0 and ib0.
+# A real Slurm cluster on one machine: a login node and $NODES compute nodes of $CPUS CPUs, each with eth0 and ib0.
 # All of it lives in one pid, mount and network namespace, so `down` leaves nothing behind.
 # Nodes have their own network and shared memory, but share the kernel, the process list and the files, /tmp included.
 #   slurm-cluster.sh up | down | login USER COMMAND...
@@ -7,7 +7,7 @@
 # Needs root and Debian's slurm-wlm, munge, iproute2 and gcc.
 set -euo pipefail
 dir=${CLUSTER_DIR:?set CLUSTER_DIR to a scratch folder that other users can enter}
-nodes=${NODES:-4} address=${ADDRESS:-}
+nodes=${NODES:-4} cpus=${CPUS:-128} address=${ADDRESS:-}
 
 share_network() {
     { echo "127.0.0.1 localhost"; echo "$address login $(seq -s ' ' -f 'n%g' "$nodes")"; } >"$dir/hosts"
@@ -67,7 +67,7 @@ SlurmdParameters=config_overrides
 ReturnToService=2
 KillWait=5
 SchedulerParameters=${SCHEDULER_PARAMETERS-sched_interval=1,bf_interval=1,batch_sched_delay=0}
-NodeName=n[1-$nodes] Port=[7001-$((7000 + nodes))] CPUs=128 Sockets=2 CoresPerSocket=64 ThreadsPerCore=1 RealMemory=256000 Gres=gpu:a100:4
+NodeName=n[1-$nodes] Port=[7001-$((7000 + nodes))] CPUs=$cpus Sockets=2 CoresPerSocket=$((cpus / 2)) ThreadsPerCore=1 RealMemory=256000 Gres=gpu:a100:4
 PartitionName=batch Nodes=ALL Default=YES MaxTime=120 State=UP
 PartitionName=urgent Nodes=ALL MaxTime=120 State=UP PriorityTier=10
 PreemptType=preempt/partition_prio
