@@ -55,13 +55,16 @@ conda_program() {
 install_dev() {
     local wanted
     if ! command -v shellcheck >/dev/null; then debian_packages shellcheck; fi
-    wanted=$(cat "$repository"/{containers/cpu/*.lock,containers/steps/packages.sh,requirements-dev.txt,pyproject.toml} | sha256sum)
+    wanted=$(cat "$repository"/{containers/cpu/*.lock,containers/cuda12/pip.lock,containers/steps/packages.sh,requirements-dev.txt,pyproject.toml} | sha256sum)
     if [ "$(cat "$tools/dev/installed" 2>/dev/null)" = "$wanted" ]; then return; fi
     say "Installing the development environment"
     rm -rf "${tools:?}/dev"
     bash "$repository/containers/steps/packages.sh" "$(micromamba_path)" "$repository/containers/cpu" "$tools/dev" >/dev/null
     # A plain install, for the entry point. Tests import the checkout's code.
     "$tools/dev/bin/pip" install --quiet --root-user-action ignore --requirement "$repository/requirements-dev.txt" "$repository" 2> >(grep -v WARNING >&2)
+    # dask-cuda's real parser, without CUDA and its pin of distributed.
+    grep -oE '^(dask-cuda|nvidia-ml-py)==[^ ]+' "$repository/containers/cuda12/pip.lock" |
+        xargs "$tools/dev/bin/pip" install --quiet --root-user-action ignore --no-deps --upgrade --target "$tools/dask-cuda"
     rm -rf "$tools"/dev/lib/python3.*/site-packages/ibstack
     echo "$wanted" >"$tools/dev/installed"
 }

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric import Port, best_ports, nearest_ports
+from ibstack.core.gpu_options import without_cuda
 from ibstack.core.settings.spec import Spec
 
 _MOST_RAILS = 4
@@ -72,7 +73,10 @@ class UcxPolicy:
             variables["UCX_TCP_BRIDGE_ENABLE"] = "y"
             # ucxx sets variables that only GPUs use. A user's own may be misspelt, and then the warning stays.
             variables["UCX_WARN_UNUSED_ENV_VARS"] = "y" if spec.ucx.env else "n"
-        return variables | spec.ucx.env
+        variables |= spec.ucx.env
+        if not gpu and spec.gpus_per_node:
+            variables["UCX_TLS"] = without_cuda(variables["UCX_TLS"])
+        return variables
 
     def _cuda_transports(self) -> list[str]:
         ucx = self.spec.ucx

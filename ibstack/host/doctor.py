@@ -81,7 +81,7 @@ def examine_in_job(spec: Spec, waiting: Callable[[str], None]) -> NodeReport:
     with tempfile.TemporaryDirectory(prefix="doctor-", dir=ibstack_home()) as name:
         folder = Path(name)
         (folder / "logs").mkdir()
-        body = f"{{ {_container_script(spec, image)}\n}} >{shlex.quote(name)}/report.json"
+        body = f"{{ {_container_script(spec, image, 'job')}\n}} >{shlex.quote(name)}/report.json"
         (folder / "job.sh").write_text(f"#!/bin/bash\n{spec.prologue}\n{body}\n")
         ending = _run_job(spec, folder, waiting)
         report = _parse(json.dumps(read_json(folder / "report.json")))
@@ -112,15 +112,15 @@ def _check_tools(spec: Spec) -> tuple[list[Check], Image | None]:
     return [*found, Check(stage, OK, f"{spec.image}: Dask {versions['dask']}, UCX {versions['ucx']}")], image
 
 
-def _container_script(spec: Spec, image: Image) -> str:
+def _container_script(spec: Spec, image: Image, *arguments: str) -> str:
     """With the devices passed in as slurm/common.sh does it."""
     binds = [parse_bind(text, Path.cwd()) for text in spec.bind]
     container = shlex.join(Apptainer.find().exec_command(binds, contain=spec.contain))
     if spec.contain:
         container += " $([ -d /dev/infiniband ] && echo --bind /dev/infiniband)"
-    if spec.gpus_per_node:
+    if image.manifest.flavour != "cpu":
         container += " $([ -e /dev/nvidiactl ] && echo --nv)"
-    runtime = shlex.join([str(image.path), IMAGE_PYTHON, "-I", "-m", "ibstack.runtime.checks"])
+    runtime = shlex.join([str(image.path), IMAGE_PYTHON, "-I", "-m", "ibstack.runtime.checks", *arguments])
     return f"{container} {runtime} <<<{shlex.quote(json.dumps(to_dict(spec)))}"
 
 

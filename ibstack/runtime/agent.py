@@ -9,7 +9,7 @@ import os
 import socket
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,12 +22,18 @@ from ibstack.core.units import plural
 from ibstack.runtime import forkserver
 from ibstack.runtime.checks import preflight
 from ibstack.runtime.dask_settings import configure_job
+from ibstack.runtime.gpu.supervisor import GpuSupervisor, claim_gpus
 from ibstack.runtime.job_shell import JobShell
 from ibstack.runtime.network import Network
 from ibstack.runtime.placement import place
 from ibstack.runtime.scratch import scratch_warning
 
 if TYPE_CHECKING:
+    from distributed.security import Security
+
+    from ibstack.runtime.agent_link import AgentLink
+    from ibstack.runtime.gpu.devices import Gpu
+    from ibstack.runtime.supervisor import Supervisor
     from ibstack.runtime.worker import WorkerTemplate
 
 logger = logging.getLogger("ibstack.agent")
@@ -56,6 +62,7 @@ class Agent:
     def main(self) -> int:
         from_scheduler = self.run.state()
         network = self._resolve_network(from_scheduler)  # fails before the imports take their time
+        gpus = claim_gpus(self.workers) if self.group.gres else []
         self.warnings = preflight(network)
         configure_job(self.run)
         from ibstack.runtime.preload import preload
@@ -65,7 +72,8 @@ class Agent:
         # Last, so that a user's random.py cannot take the place of a library's.
         sys.path += [str(self.scratch / "uploads"), self.run.record.workdir]
         (self.scratch / "uploads").mkdir()
-        setups = preload(self.spec.protocol, self.spec.preload)
+        # GPU workers are spawned, and do their own imports.
+        setups = [] if gpus else preload(self.spec.protocol, self.spec.preload)
         imported = time.time()
 
         state = from_scheduler or self._wait_for_scheduler()
@@ -74,6 +82,9 @@ class Agent:
         if not from_scheduler:
             network = self._resolve_network(state)
         security = RunSecurity(self.run.key_file, require_encryption=self.spec.protocol.startswith("tls"))
+        if gpus:
+            gc.enable()
+            return asyncio.run(self._supervise_gpus(gpus, network, security, state, imported))
         template = WorkerTemplate(self.spec, self.group, state["address"], network, security, self.scratch, setups)
         # Frozen objects are never visited by the collector, so their pages stay shared.
         gc.freeze()
@@ -120,7 +131,7 @@ class Agent:
     ) -> int:
         import dask.config
 
-        from ibstack.runtime.agent_link import AgentLink, SchedulerLost
+        from ibstack.runtime.agent_link import AgentLink
         from ibstack.runtime.supervisor import Slot, Supervisor
 
         allowed = os.sched_getaffinity(0)
@@ -129,11 +140,35 @@ class Agent:
         share = _JOINING_AT_ONCE * self.workers // self.spec.most_workers
         fatal = int(self.group.memory_per_worker * (dask.config.get("distributed.worker.memory.terminate") or 0))
         supervisor = Supervisor(channel, slots, self.scratch, fatal, pace=max(2, min(share, 2 * len(allowed))))
-        JobShell(self.scratch)  # ends this process if the job script dies
         link = AgentLink(supervisor, self.scratch / "uploads")
+        return await self._serve(link, supervisor, template.security, state, self._report(template.network, imported))
+
+    async def _supervise_gpus(
+        self, gpus: list[Gpu], network: Network, security: Security, state: dict[str, Any], imported: float
+    ) -> int:
+        from ibstack.runtime.gpu.link import GpuLink
+
+        record, scheduler = self.run.record, state["address"]
+        with closing(
+            GpuSupervisor(record, self.group, self.name, gpus, network, scheduler, self.scratch)
+        ) as supervisor:
+            self.warnings += supervisor.notes
+            link = GpuLink(supervisor, self.scratch / "uploads")
+            return await self._serve(link, supervisor, security, state, self._report(network, imported))
+
+    async def _serve(
+        self,
+        link: AgentLink,
+        supervisor: Supervisor | GpuSupervisor,
+        security: Security,
+        state: dict[str, Any],
+        report: dict[str, Any],
+    ) -> int:
+        from ibstack.runtime.agent_link import SchedulerLost
+
+        JobShell(self.scratch)  # ends this process if the job script dies
         address = "tls://{}:{}".format(*state["control"])
-        report = self._report(template.network, imported)
-        talking = asyncio.create_task(link.serve(address, template.security, report, self.spec.scheduler.grace))
+        talking = asyncio.create_task(link.serve(address, security, report, self.spec.scheduler.grace))
         leaving = asyncio.create_task(link.dismissed.wait())
         endings: list[asyncio.Future[Any]] = [talking, leaving, supervisor.finished]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)

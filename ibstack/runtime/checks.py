@@ -21,6 +21,8 @@ from ibstack.core.node_report import NodeReport, examine
 from ibstack.core.settings.schema import from_dict
 from ibstack.core.settings.spec import Spec
 from ibstack.runtime.environment import raise_limits
+from ibstack.runtime.gpu.checks import gpu_checks
+from ibstack.runtime.gpu.devices import image_cuda
 from ibstack.runtime.network import Network
 
 _PROBE_SECONDS = 30
@@ -73,14 +75,16 @@ def _use_devices(network: Network) -> Iterator[Check]:
     yield from findings
 
 
-def diagnose(spec: Spec) -> NodeReport:
+def diagnose(spec: Spec, *, in_job: bool = False) -> NodeReport:
     raise_limits()
     os.environ.update(spec.env)
     report = examine(spec, image_manifest())
     if report.rdma_devices and not any(check.status == FAILED for check in report.checks):
         report.checks += _use_devices(Network.resolve(spec, "workers"))
+    if image_cuda():
+        report.checks += gpu_checks(has_rdma=bool(report.rdma_devices), in_job=in_job and bool(spec.gpus_per_node))
     return report
 
 
 if __name__ == "__main__":
-    print(json.dumps(asdict(diagnose(from_dict(Spec, json.load(sys.stdin))))))
+    print(json.dumps(asdict(diagnose(from_dict(Spec, json.load(sys.stdin)), in_job=sys.argv[1:] == ["job"]))))

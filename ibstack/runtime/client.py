@@ -17,6 +17,7 @@ from ibstack.core.waiting import wait_for_state
 from ibstack.runtime.checks import preflight
 from ibstack.runtime.dask_settings import run_config
 from ibstack.runtime.environment import raise_limits
+from ibstack.runtime.gpu.process import has_gpu, initialize
 from ibstack.runtime.network import Network
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ def connect(
     from ibstack.runtime.security import RunSecurity
 
     dask.config.set(run_config(directory))
+    initialize(record.spec, gpu=has_gpu(record.spec))
     security = RunSecurity(directory.key_file, require_encryption=record.spec.protocol.startswith("tls"))
     try:
         return Client(state["address"], **({"security": security} | client_options))
@@ -74,7 +76,7 @@ def prepare(run: RunDirectory, timeout: float | None, *, wait: bool) -> tuple[di
             not needs_rdma(run.record.spec)
         )
         raise IbstackError(f"this client on {socket.gethostname()}: {error.message}", hint or error.hint) from error
-    network.apply()
+    network.apply(gpu=has_gpu(run.record.spec))
     return state, network
 
 

@@ -35,13 +35,13 @@ def run_config(run: RunDirectory) -> dict[str, Any]:
             "distributed.comm.tls.ca-file": str(run.key_file),
         }
         config |= {f"distributed.comm.tls.{role}.cert": str(run.key_file) for role in ("client", "scheduler", "worker")}
-    return config | _dotted(spec.dask)
+    return config | dotted(spec.dask)
 
 
-def _dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in nested.items():
-        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {prefix + key: value}
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {prefix + key: value}
     return flat
 
 
@@ -54,7 +54,7 @@ def configure_job(run: RunDirectory) -> None:
     import distributed  # noqa: F401
 
     # Thousands of routine lines would hide the few that matter, and each is a write to the shared disk.
-    if not any(key.startswith(("logging", "distributed.logging")) for key in _dotted(run.record.spec.dask)):
+    if not any(key.startswith(("logging", "distributed.logging")) for key in dotted(run.record.spec.dask)):
         for handler in logging.getLogger("distributed").handlers:
             handler.setLevel(logging.WARNING)
     handler = logging.StreamHandler()

@@ -21,6 +21,7 @@ from ibstack.core.files import write_json
 from ibstack.core.rundir import RunDirectory
 from ibstack.runtime.checks import preflight, stop_at_failure
 from ibstack.runtime.dask_settings import configure_job, run_config
+from ibstack.runtime.gpu.process import has_gpu, initialize
 from ibstack.runtime.job_shell import JobShell
 from ibstack.runtime.network import Network
 
@@ -116,9 +117,11 @@ def main(run: RunDirectory, scratch: Path) -> int:
     gc.disable()
     try:
         network = Network.resolve(run.record.spec, "scheduler")
-        network.apply()
+        gpu = has_gpu(run.record.spec)
+        network.apply(gpu=gpu)
         notes = stop_at_failure(open_files(run.record.spec)) + preflight(network)
         configure_job(run)
+        initialize(run.record.spec, gpu=gpu)
         sys.path.append(run.record.workdir)
         asyncio.run(serve(run, network, scratch, notes))
     except IbstackError as error:

@@ -112,9 +112,11 @@ def _worker_names(dask_scheduler: Any) -> dict[str, str]:
 
 
 def main(size: int) -> int:
+    from ibstack.runtime.gpu.verify import verify_gpus
+
     try:
         with connect() as client:
-            print(json.dumps(verify(client, size)), flush=True)
+            print(json.dumps(verify(client, size) + verify_gpus(client, size)), flush=True)
     except IbstackError as error:
         print(f"Error: {error}", file=sys.stderr)
         return error.exit_status
