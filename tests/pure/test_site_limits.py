@@ -1,0 +1,202 @@
+"""Reading a site's limits, through stand-ins that replay Slurm's answers, and refusing what is over them."""
+
+import pytest
+
+from ibstack.core.settings.sections import SlurmSettings
+from ibstack.core.units import GIB, MIB
+from ibstack.host.site import read_site
+from ibstack.host.slurm import Slurm
+from tests.pure.login_node import LoginNode
+
+ENFORCED = "AccountingStorageEnforce = limits\n"
+PARTITION = "PartitionName=main Default=YES MaxTime=1-00:00:00 State=UP"
+NODES = "main|128|256000|300|(null)|ib\nmain|64|1024000|4|gpu:a100:4(S:0-1)|ib,fat\n"
+
+
+@pytest.fixture
+def node(tmp_path, monkeypatch, capsys):
+    return LoginNode(tmp_path, monkeypatch, capsys)
+
+
+def site(node, *, config="", partition="", nodes=NODES, qos=None, queued=0):
+    qos = {"Name": "normal"} | (qos or {})
+    node.replay_slurm(
+        config=ENFORCED + config,
+        partitions=f"{PARTITION} {partition}",
+        nodes=nodes,
+        qos=f"{'|'.join(qos)}\n{'|'.join(qos.values())}\n",
+        associations="Account|Partition|QOS|Def QOS|MaxJobs|MaxSubmit|MaxWall\nphysics||normal,long|normal|||\n",
+        queue="7\n" * queued,
+    )
+
+
+def worker_jobs(node, *words):
+    jobs = node.json("submit", "--dry-run", *words)["jobs"]
+    return [dict(word.split("=", 1) for word in job["argv"] if "=" in word) for job in jobs if job["role"] == "workers"]
+
+
+@pytest.fixture
+def real_site(node, shared_data):
+    def replay(partitions):
+        config, qos = ((shared_data / f"slurm/gcm-{name}.txt").read_text() for name in ("scontrol-config", "sacctmgr-qos"))
+        node.replay_slurm(config=config, partitions=(shared_data / "slurm" / partitions).read_text(), qos=qos)
+        return read_site(Slurm(SlurmSettings()))
+
+    return replay
+
+
+def test_a_real_sites_answers_are_read(real_site):
+    read = real_site("gcm-scontrol-partition.txt")
+    assert (read.array_limit, read.max_jobs) == (25000, 350000)
+    assert [(p.name, p.is_default, p.max_time, p.max_nodes, p.qos, p.mean_cpus) for p in read.partitions.values()] == [
+        ("partition1", True, 3 * 86400, None, "qos1", 80),
+        ("partition2", False, 14 * 86400, 64, "", 96),
+        ("partition3", False, 3 * 86400, None, "", 80),
+    ]
+    assert read.qos["normal3"].resources == {"MaxTRESPU": {"cpu": 512, "gres/gpu": 16, "mem": 3600 * GIB}}
+    assert read.qos["normal5"].resources["GrpTRES"]["mem"] == 112.5 * 2**40
+
+
+def test_a_real_sites_limits_are_kept(node, real_site):
+    real_site("gcm-scontrol-partition.txt")
+    assert worker_jobs(node, "--workers=2000", "--time=3d")[0]["--array"] == "0-24"
+    for words, limit in {
+        "--time=3d1m": "partition partition1 allows 3d",
+        "--qos=normal3 --workers=600": "QOS normal3 allows 512 CPUs (MaxTRESPU)",
+        "--qos=normal3 --workers=400 --memory-per-worker=10GiB": "QOS normal3 allows 3.516 TiB (MaxTRESPU)",
+        "--qos=normal3 --workers=24 --gpus-per-node=8": "allows 16 GPUs",
+        "--qos=normal4 --workers=5000": "allows 4,096 CPUs (GrpTRES)",
+        "--partition=partition2 --workers=9600 --nodes-per-job=100": "allows 64 (MaxNodes)",
+    }.items():
+        assert limit in node.refusal("submit", "--dry-run", *words.split())
+    real_site("gcm-scontrol-partition-large.txt")
+    assert "no default partition" in node.refusal("submit", "--dry-run")
+    assert node.ibstack("init").status == 0
+    assert worker_jobs(node)[0]["--partition"] == "partition1"
+
+
+@pytest.mark.parametrize(
+    ("facts", "words", "expected"),
+    [
+        ({}, "--time=25h", "partition main allows 1d"),
+        ({}, "--set=scheduler.time=2d", "scheduler.time is 2d"),
+        ({"qos": {"MaxWall": "04:00:00"}}, "--time=5h", "QOS normal allows 4h"),
+        ({"partition": "State=DRAIN"}, "", "takes no jobs"),
+        ({}, "--constraint=fta", "no node of partition main has fta"),
+        ({}, "--workers=256 --workers-per-node=128 --threads=2", "at most 64 fit"),
+        ({}, "--memory-per-worker=2TB", "offer 128 CPUs and 250 GiB"),
+        ({}, "--gpus-per-node=8", "has 8 GPUs: the most is 4"),
+        ({}, "--set=scheduler.memory=2TB", "fit no node"),
+        ({}, "--workers=40000", "has room for 300 such nodes"),
+        ({}, "--constraint=fat --workers=8 --workers-per-node=1 --nodes-per-job=8", "partition main has 4"),
+        ({"partition": "MaxCPUsPerNode=32"}, "--workers=64 --workers-per-node=64", "offer 32 CPUs"),
+        ({"partition": "MinNodes=4"}, "", "needs 4 (MinNodes)"),
+        ({"qos": {"MaxTRESPU": "cpu=512"}}, "--workers=512", "workers and their scheduler need 514 CPUs"),
+        ({"qos": {"MaxTRESPU": "node=4"}}, "--workers=512 --exclusive", "need 5 nodes"),
+        ({"qos": {"MaxTRES": "cpu=64"}}, "--workers=128", "a worker job needs 128 CPUs"),
+        ({"qos": {"MaxSubmitPU": "10"}, "queued": 9}, "", "MaxSubmitJobs of QOS normal, 10, leaves room for 0"),
+        ({"qos": {"MaxJobsPU": "4"}}, "--workers=1280 --nodes-per-job=1", "10 jobs, but MaxJobs of QOS normal"),
+        ({"config": "MaxJobCount = 5", "partition": "MaxNodes=2"}, "--workers=1280", "MaxJobCount"),
+        ({}, "--workers=8 --memory-per-worker=2G --set=slurm.options=--mem-per-cpu=1G", "come to 16 GiB"),
+    ],
+)
+def test_an_impossible_request_is_refused_by_the_name_of_the_limit(node, facts, words, expected):
+    site(node, **facts)
+    assert expected in node.refusal("submit", *words.split())
+    assert not (node.folder / "sbatch.calls").exists()
+
+
+def test_workers_fit_the_partitions_commonest_node(node):
+    site(node)
+
+    def shape(*words):
+        (job,) = worker_jobs(node, "--workers=1280", *words)
+        return job["--array"], job["--cpus-per-task"]
+
+    assert shape() == ("0-9", "128")
+    assert shape("--threads=4") == ("0-39", "128")
+    assert shape("--memory-per-worker=6GB") == ("0-29", "43")
+    assert shape("--workers=200", "--constraint=ib&fat") == ("0-3", "50")
+    site(node, partition="MaxMemPerCPU=1000")
+    assert int(worker_jobs(node, "--workers=1280")[0]["--mem"][:-1]) <= 128_000
+
+
+@pytest.mark.parametrize("config", ["MaxArraySize = 101", "MaxArraySize = 9999\nSchedulerParameters = a,max_array_tasks=101"])
+def test_arrays_are_split_at_the_limit(node, config):
+    site(node, config=config)
+    jobs = worker_jobs(node, "--workers=250", "--workers-per-node=1")
+    assert [job["--array"] for job in jobs] == ["0-100", "0-100", "0-47"]
+
+
+def test_a_site_without_arrays_gets_plain_jobs(node):
+    site(node, config="MaxArraySize = 0")
+    assert ["--array" in job for job in worker_jobs(node, "--workers=256")] == [False, False]
+
+
+def test_200_nodes_go_into_the_jobs_that_a_submit_limit_leaves(node):
+    site(node, qos={"MaxSubmitPU": "100"}, queued=20)
+    jobs = worker_jobs(node, "--workers=25600")
+    assert [(job["--array"], job["--nodes"]) for job in jobs] == [("0-65", "3"), ("0-0", "2")]
+    assert "Each job has 3 nodes, because MaxSubmitJobs" in node.ibstack("submit", "--dry-run", "--workers=25600").err
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("", {"--mem": "8704M"}),
+        ("--set=slurm.memory_request=cpu", {"--mem-per-cpu": "1088M"}),
+        ("--set=slurm.memory_request=cpu --set=slurm.options=-c4", {"--mem-per-cpu": "2176M"}),
+        ("--set=slurm.memory_request=gpu --gpus-per-node=4", {"--mem-per-gpu": "2176M"}),
+        ("--set=slurm.memory_request=none", {}),
+        ("--set=slurm.omit=--mem", {}),
+        ("--set=slurm.options=--mem-per-cpu=2G", {"--mem-per-cpu": "2G"}),
+        ("--set=slurm.options=--mem=0", {"--mem": "0"}),
+    ],
+)
+def test_there_is_one_memory_request_at_most(node, words, expected):
+    site(node)
+    (job,) = worker_jobs(node, "--workers=4", "--threads=2", "--memory-per-worker=2GiB", *words.split())
+    assert {name: value for name, value in job.items() if name.startswith("--mem")} == expected
+    assert job["--ntasks"] == "1"
+
+
+def test_workers_keep_within_a_memory_option_of_the_users(node):
+    site(node)
+    words = ("submit", "--dry-run", "--workers=16", "--set=slurm.options=--mem=8704")
+    assert f"1 node, each with 1 thread and {8192 * MIB // 16 // MIB} MiB" in node.ibstack(*words).err
+    assert node.json(*words, "--memory-per-worker=2GiB")["nodes"] == 4
+
+
+def test_no_memory_is_asked_for_where_slurm_does_not_know_it(node):
+    site(node, nodes="main|16|1|8|(null)|(null)")
+    jobs = node.json("submit", "--dry-run", "--workers=32")["jobs"]
+    assert [word for job in jobs for word in job["argv"] if word.startswith("--mem")] == []
+
+
+def test_a_dry_run_only_tests_and_tells_what_sbatch_would_refuse(node):
+    site(node)
+    assert "would refuse" not in node.ibstack("submit", "--dry-run").err
+    calls = (node.folder / "sbatch.calls").read_text().splitlines()
+    assert [call.split()[0] for call in calls] == ["--test-only"] * 2
+    node.program("sbatch", "echo 'sbatch: error: --mem is not allowed here' >&2; exit 1")
+    result = node.ibstack("submit", "--dry-run")
+    assert "Slurm would refuse the workers job. sbatch failed: --mem is not allowed here" in result.err
+    assert len(result.out.splitlines()) == 2
+
+
+def test_a_dry_run_goes_on_where_slurm_is_installed_but_not_set_up(node):
+    site(node)
+    node.program("scontrol", "echo 'fatal: Could not establish a configuration source' >&2; exit 1")
+    result = node.ibstack("submit", "--dry-run")
+    assert (result.status, "Not checked against the cluster's limits" in result.err) == (0, True)
+
+
+def test_init_writes_what_the_cluster_reports(node):
+    site(node, qos={"MaxWall": "00:30:00"})
+    assert node.ibstack("init").err == ""
+    text = (node.folder / "ibstack.yaml").read_text()
+    assert all(fact in text for fact in ("128 CPUs", "250 GiB", "QOS normal allows 30m"))
+    (job,) = worker_jobs(node)
+    assert (job["--partition"], job["--account"], job["--time"]) == ("main", "physics", "00:30:00")
+    node.write("ibstack.yaml", text.replace("\n# ", "\n"))
+    assert node.json("config")["prologue"] == "module load apptainer"
