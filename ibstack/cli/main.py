@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ibstack._version import __version__
-from ibstack.cli import build, clients, observe, runs, settings
+from ibstack.cli import build, clients, diagnose, observe, runs, settings
 from ibstack.cli.output import complain
 from ibstack.core.errors import IbstackError
 
@@ -26,6 +26,7 @@ _PASS_THROUGH = {"allow_interspersed_args": False}
 
 app.command()(settings.init)
 app.command()(settings.config)
+app.command()(diagnose.doctor)
 app.command(cls=build.BuildCommand)(build.build)
 app.command()(runs.submit)
 app.command()(observe.status)
@@ -34,6 +35,7 @@ app.command("exec", context_settings=_PASS_THROUGH)(clients.execute)
 app.command(context_settings=_PASS_THROUGH)(clients.run)
 app.command()(runs.scale)
 app.command()(observe.dashboard)
+app.command()(diagnose.verify)
 app.command()(runs.stop)
 
 
