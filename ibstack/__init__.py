@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ibstack.core.errors import IbstackError, InputError
     from ibstack.host.cluster import Cluster
     from ibstack.host.status import Status
+    from ibstack.local_cuda import local_cuda_cluster
     from ibstack.runtime.client import connect
 
 _EXPORTS = {
@@ -17,8 +18,9 @@ _EXPORTS = {
     "InputError": "ibstack.core.errors",
     "Status": "ibstack.host.status",
     "connect": "ibstack.runtime.client",
+    "local_cuda_cluster": "ibstack.local_cuda",
 }
-__all__ = ["Cluster", "IbstackError", "InputError", "Status", "__version__", "connect"]
+__all__ = ["Cluster", "IbstackError", "InputError", "Status", "__version__", "connect", "local_cuda_cluster"]
 
 
 def __getattr__(name: str) -> Any:

@@ -17,6 +17,8 @@ from ibstack.host.apptainer import Apptainer, Bind
 from ibstack.host.mounts import run_binds, script_binds
 
 _PARTING_SECONDS = 5
+# Inside an salloc, the first keeps a client to its own GPUs.
+_FROM_THE_SHELL = ("CUDA_VISIBLE_DEVICES", "IBSTACK_RDMA")
 
 
 def client_command(run: RunDirectory, command: Sequence[str], place: str = "") -> list[str]:
@@ -37,7 +39,8 @@ def client_command(run: RunDirectory, command: Sequence[str], place: str = "") -
     gpu = bool(record.spec.gpus_per_node) and os.path.exists("/dev/nvidiactl")
     container = Apptainer.find().exec_command(binds, contain=record.spec.contain, gpu=gpu)
     runtime = [IMAGE_PYTHON, "-I", "-m", "ibstack.runtime", "exec", str(run.path), "", place]
-    return [*container, "--pwd", str(here), record.image, *runtime, *command]
+    kept = [f"{name}={os.environ[name]}" for name in _FROM_THE_SHELL if name in os.environ]
+    return [*container, "--pwd", str(here), record.image, *(["env", *kept] if kept else []), *runtime, *command]
 
 
 def client_environment() -> dict[str, str]:

@@ -73,7 +73,7 @@ class NodeFit:
     def _share_of_memory(self) -> int:
         threads = self._spec.threads
         if not self._shapes or not _has_memory(self._commonest()):
-            return ASSUMED_MEMORY_PER_CPU * threads * (8 if self._is_gpu else 1)
+            return ASSUMED_MEMORY_PER_CPU * threads * (4 if self._is_gpu else 1)
         shape = self._commonest()
         sharers = max(self._gpus(shape), 1) if self._is_gpu else max(shape.cpus // threads, 1)
         # The scheduler's memory has to fit beside a node nearly full of workers.

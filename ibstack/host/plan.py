@@ -138,6 +138,8 @@ class _GroupPlanner:
 
     def plan(self, other_jobs: int) -> Group:
         spec = self.spec
+        if self.is_gpu:  # ucx:// and the nanny keep a core busy
+            spec = replace(spec, threads=spec.gpu.cpus_per_worker or spec.threads + 1)
         limits.check_time("time", spec.time, limits.time_limit(spec, self.partition, self.quotas))
         beside = self.scheduler.share if self.scheduler.partition == self.partition else None
         fit = NodeFit(spec, self.partition, self.most, beside, is_gpu=self.is_gpu)

@@ -10,6 +10,7 @@ from typing import NoReturn
 from ibstack.core.errors import InputError
 from ibstack.core.rundir import RunDirectory
 from ibstack.runtime.client import prepare
+from ibstack.runtime.gpu.process import client_variables
 
 
 def execute(run: RunDirectory, place: str, command: Sequence[str]) -> NoReturn:
@@ -18,6 +19,7 @@ def execute(run: RunDirectory, place: str, command: Sequence[str]) -> NoReturn:
         print(f"Waiting for run {run.name} to be ready.", file=sys.stderr, flush=True)
     state, _ = prepare(run, None if place else run.record.spec.startup_timeout, wait=True)
     os.environ.update(DASK_SCHEDULER_ADDRESS=state["address"], DASK_CONFIG=str(run.dask_config_file))
+    os.environ.update(client_variables(run))
     if place:
         os.environ["IBSTACK_CLIENT_INDEX"], os.environ["IBSTACK_CLIENT_COUNT"] = place.split("/")
         os.environ.setdefault("PYTHONUNBUFFERED", "1")  # its output is streamed, into a pipe too

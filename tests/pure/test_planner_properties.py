@@ -81,7 +81,7 @@ def test_a_plan_has_exactly_the_workers_and_keeps_to_every_limit(spec, site):
         assert array.tasks <= max(site.array_limit, 1)
         assert int(options["--nodes"]) == int(options["--ntasks"]) <= (partition.max_nodes or math.inf)
         assert spec.time <= slurm_seconds(options["--time"]) <= (partition.max_time or math.inf)
-        assert cpus == workers * spec.threads
+        assert cpus == workers * (spec.threads + bool(spec.gpus_per_node))
         assert gpus == (array.workers_on(array.nodes - 1) if spec.gpus_per_node else 0)
         assert group.memory_per_worker == (spec.memory_per_worker or group.memory_per_worker)
         assert memory > workers * group.memory_per_worker if spec.slurm.memory_request != "none" else memory == 0

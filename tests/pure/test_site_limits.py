@@ -38,7 +38,9 @@ def worker_jobs(node, *words):
 @pytest.fixture
 def real_site(node, shared_data):
     def replay(partitions):
-        config, qos = ((shared_data / f"slurm/gcm-{name}.txt").read_text() for name in ("scontrol-config", "sacctmgr-qos"))
+        config, qos = (
+            (shared_data / f"slurm/gcm-{name}.txt").read_text() for name in ("scontrol-config", "sacctmgr-qos")
+        )
         node.replay_slurm(config=config, partitions=(shared_data / "slurm" / partitions).read_text(), qos=qos)
         return read_site(Slurm(SlurmSettings()))
 
@@ -121,7 +123,9 @@ def test_workers_fit_the_partitions_commonest_node(node):
     assert int(worker_jobs(node, "--workers=1280")[0]["--mem"][:-1]) <= 128_000
 
 
-@pytest.mark.parametrize("config", ["MaxArraySize = 101", "MaxArraySize = 9999\nSchedulerParameters = a,max_array_tasks=101"])
+@pytest.mark.parametrize(
+    "config", ["MaxArraySize = 101", "MaxArraySize = 9999\nSchedulerParameters = a,max_array_tasks=101"]
+)
 def test_arrays_are_split_at_the_limit(node, config):
     site(node, config=config)
     jobs = worker_jobs(node, "--workers=250", "--workers-per-node=1")

@@ -76,7 +76,9 @@ def test_a_printed_time_reads_back_and_slurm_gets_no_less(seconds):
 _NEAR_MISSES = st.text("0123456789.,:-+_ 'eEkKgGiIbBhHmMsSdD%=$\n", max_size=12) | st.text(max_size=8)
 _VALUES = st.recursive(
     _NEAR_MISSES | st.integers() | st.floats() | st.booleans(),
-    lambda inner: st.lists(inner | st.none(), max_size=3) | st.dictionaries(_NEAR_MISSES, inner | st.none(), max_size=2),
+    lambda inner: (
+        st.lists(inner | st.none(), max_size=3) | st.dictionaries(_NEAR_MISSES, inner | st.none(), max_size=2)
+    ),
     max_leaves=4,
 )
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ibstack.core.gpu_options import INSTEAD_OF_OPTION
 from ibstack.core.settings.sections import GpuSettings
 from ibstack.core.settings.spec import KEYS, Spec
 from ibstack.core.units import format_duration
@@ -144,10 +145,14 @@ def _gpu_conflicts(spec: Spec) -> Iterator[Conflict]:
         yield Conflict(("cpu_workers",), "cpu_workers run beside GPU workers.", "use workers, or set gpus_per_node.")
     if gpu == GpuSettings():
         return
+    for name in map(option_name, gpu.options):
+        if (instead := INSTEAD_OF_OPTION.get(name)) is not None:
+            hint = f"use the {instead} setting." if instead else "remove it."
+            yield Conflict(("gpu.options",), f"ibstack decides {name} itself.", hint)
     pairs = [
         (gpu.rmm_managed_memory and spec.ucx.nvlink, "gpu.rmm_managed_memory", "ucx.nvlink"),
         (gpu.rmm_async and gpu.rmm_managed_memory, "gpu.rmm_async", "gpu.rmm_managed_memory"),
-        (gpu.rmm_async and gpu.rmm_maximum_pool_size, "gpu.rmm_async", "gpu.rmm_maximum_pool_size"),
+        (gpu.jit_unspill and gpu.log_spilling, "gpu.jit_unspill", "gpu.log_spilling"),
         (gpu.jit_unspill and gpu.enable_cudf_spill, "gpu.jit_unspill", "gpu.enable_cudf_spill"),
     ]
     for clash, first, second in pairs:
@@ -155,7 +160,7 @@ def _gpu_conflicts(spec: Spec) -> Iterator[Conflict]:
             yield Conflict((first, second), "dask-cuda cannot use the two together.", "remove one.")
     needs = [
         (
-            gpu.rmm_maximum_pool_size and not gpu.rmm_pool_size,
+            gpu.rmm_maximum_pool_size and not (gpu.rmm_pool_size or gpu.rmm_async),
             "gpu.rmm_maximum_pool_size",
             "gpu.rmm_pool_size",
         ),

@@ -65,6 +65,9 @@ class UcxSettings:
 @dataclass(frozen=True)
 class GpuSettings:
     type: str | None = setting(k.WORD, None, "GPU type as Slurm names it, such as a100.")
+    cpus_per_worker: int | None = setting(
+        k.count(1, 4096), None, "CPUs of each GPU worker.", unset="threads, and one more for communication"
+    )
     rmm_pool_size: int | float | None = setting(k.SIZE_OR_SHARE, None, "Initial RMM pool of a worker.")
     rmm_maximum_pool_size: int | float | None = setting(k.SIZE_OR_SHARE, None, "Limit of that pool.")
     rmm_managed_memory: bool = setting(k.FLAG, False, "Use managed memory.")
@@ -77,13 +80,15 @@ class GpuSettings:
     )
     enable_cudf_spill: bool = setting(k.FLAG, False, "Let cuDF spill.")
     cudf_spill_stats: int = setting(k.count(0, 2), 0, "Level of cuDF's spilling statistics.")
-    log_spilling: bool = setting(k.FLAG, False, "Log spilling; dask-cuda offers it on a local cluster only.")
+    log_spilling: bool = setting(k.FLAG, False, "Log each spill between GPU, host and disk.")
     pre_import: tuple[str, ...] = setting(k.NAMES, (), "Modules that each GPU worker imports at start.")
     worker_class: str | None = setting(k.WORD, None, "Worker class, by its dotted name.")
     jit_unspill: bool = setting(k.FLAG, False, "JIT unspilling; needs an older dask-cuda.")
     shared_filesystem: bool | None = setting(k.FLAG, None, "For JIT unspilling; needs an older dask-cuda.")
     explicit_comms: bool = setting(k.FLAG, False, "Shuffle by explicit comms; needs an older dask-cuda.")
-    client_pool_size: int = setting(k.size(), 256 * MIB, "RMM pool of a scheduler or client that has a GPU.")
+    client_pool_size: int = setting(
+        k.size(), 256 * MIB, "RMM pool of a scheduler or client that has a GPU, on ucx; 0 for none."
+    )
     options: tuple[str, ...] = setting(k.OPTIONS, (), "More options for `dask cuda worker`.")
 
 
