@@ -8,6 +8,8 @@ from pathlib import Path
 
 source = Path(sys.argv[1])
 site_packages = Path(sysconfig.get_path("purelib"))
+for older in [*site_packages.glob("ibstack"), *site_packages.glob("ibstack-[0-9]*.dist-info")]:
+    shutil.rmtree(older)
 shutil.copytree(source, site_packages / "ibstack", ignore=shutil.ignore_patterns("__pycache__", "_assets"))
 
 version = runpy.run_path(str(source / "_version.py"))["__version__"]

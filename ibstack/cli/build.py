@@ -11,9 +11,8 @@ import typer.core
 
 from ibstack.cli.options import takes_settings
 from ibstack.cli.output import complain
-from ibstack.core.settings.kinds import NAME
+from ibstack.core.settings.spec import KEYS
 from ibstack.core.units import format_duration, format_size
-from ibstack.host.images.flavours import DEFAULT_CUDA
 
 if TYPE_CHECKING:
     from ibstack.host.config import Settings
@@ -23,33 +22,46 @@ class BuildCommand(typer.core.TyperCommand):
     """Lets --cuda stand alone, which typer cannot declare."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        from ibstack.host.images.flavours import DEFAULT_CUDA
+
         following = [*args[1:], "-"]
         bare = [word == "--cuda" and after.startswith("-") for word, after in zip(args, following, strict=False)]
         words = [f"--cuda={DEFAULT_CUDA}" if is_bare else word for word, is_bare in zip(args, bare, strict=True)]
         return super().parse_args(ctx, words)
 
 
-@takes_settings("build.base", "build.cuda", "build.rapids")
+@takes_settings(*(key for key in KEYS if key.startswith("build.")))
 def build(
     settings: Settings,
-    name: Annotated[str, typer.Option(help="Its name in your image store.  [default: default, or cuda]")] = "",
+    name: Annotated[
+        str | None, typer.Option(metavar="NAME[:TAG]", help="Its name in your store.  [default: default, or cuda]")
+    ] = None,
     output: Annotated[Path | None, typer.Option(help="Write this file, and leave the store alone.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Build even if nothing has changed.")] = False,
+    show: Annotated[bool, typer.Option("--print", help="Show the definition file, and build nothing.")] = False,
 ) -> None:
-    """Build an image with Dask and a UCX that has verbs.
+    """Build an image with Dask and a UCX that has verbs, or add packages to one.
 
-    Example: ibstack build
+    Example: ibstack build --from default --pip xarray
     """
-    from ibstack.host.images.build import build as build_image
+    from ibstack.host.client_container import signals_as_interrupts
+    from ibstack.host.images import build as building
+    from ibstack.host.images.store import Name
 
+    if show:
+        print(building.definition(settings.spec), end="")
+        return
     start = time.monotonic()
 
     def progress(step: str) -> None:
         complain(f"[{time.monotonic() - start:4.0f} s] {step}")
 
-    name = name or ("cuda" if settings.spec.build.cuda or settings.spec.build.rapids else "default")
-    built = build_image(settings.spec, NAME.read(name), output, force, progress)
-    size, versions = format_size(built.image.path.stat().st_size), built.image.manifest.versions
+    with signals_as_interrupts():
+        built = building.build(settings.spec, None if name is None else Name.parse(name), output, force, progress)
+    manifest = built.image.manifest
+    versions = "Python {python}, Dask {dask}, UCX {ucx}".format(**manifest.versions)
     outcome = f"Built in {format_duration(time.monotonic() - start)}" if built.changed else "Up to date"
-    complain(f"{outcome}: {size}, Python {versions['python']}, Dask {versions['dask']}, UCX {versions['ucx']}.")
+    complain(f"{outcome}: {built.name or output}, {format_size(built.image.path.stat().st_size)}, {versions}.")
+    for protocol, reason in manifest.unavailable_protocols.items():
+        complain(f"It cannot run protocol {protocol}: {reason}.")
     print(built.image.path)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ibstack._version import __version__
-from ibstack.cli import build, clients, diagnose, observe, runs, settings
+from ibstack.cli import build, clients, diagnose, images, observe, runs, settings
 from ibstack.cli.output import complain
 from ibstack.core.errors import IbstackError
 
@@ -28,6 +28,7 @@ app.command()(settings.init)
 app.command()(settings.config)
 app.command()(diagnose.doctor)
 app.command(cls=build.BuildCommand)(build.build)
+app.add_typer(images.app, name="images")
 app.command()(runs.submit)
 app.command()(observe.status)
 app.command()(observe.logs)

@@ -24,6 +24,10 @@ class Manifest:
     architecture: str = ""
     recipe: str = ""
     """Hash of everything that the build was given."""
+    parent: str = ""
+    """The recipe of the image that this one extends."""
+    additions: tuple[str, ...] = ()
+    """What was asked for on top of the locks, such as "pip xarray"."""
     run_formats: tuple[int, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
     verbs_stack: str = "rdma-core"
@@ -34,7 +38,7 @@ class Manifest:
     gpu_options: tuple[str, ...] = ()
     """What its dask-cuda accepts."""
     packages: dict[str, dict[str, str]] = field(default_factory=dict)
-    """Name and version, under apt, conda and pip."""
+    """Name and version, under apt, conda, pip and, with a vendor's stack, ofed."""
 
     def to_label(self) -> str:
         # Label values pass through a shell and a line parser.

@@ -66,6 +66,9 @@ class Apptainer:
         version = tuple(map(int, re.findall(r"\d+", answer.stdout)[:2]))
         return cls(os.path.abspath(program), "apptainer" if "apptainer" in answer.stdout else "singularity", version)
 
+    def __str__(self) -> str:
+        return f"{self.flavour} {'.'.join(map(str, self.version))}"
+
     def at_least(self, *, apptainer: tuple[int, int], singularity: tuple[int, int] | None = None) -> bool:
         needed = apptainer if self.flavour == "apptainer" else singularity
         return needed is not None and self.version >= needed
@@ -86,8 +89,25 @@ class Apptainer:
             raise InputError(f"{image} is not a usable image.", "build one with `ibstack build`.", excerpt=errors)
         return dict(json.loads(output))
 
-    def build(self, definition: Path, image: Path, options: Sequence[str], context: Path) -> Iterator[str]:
-        """Yields the build's output. Raises CalledProcessError if it fails."""
+    def run(self, *arguments: str | Path, may_ask: bool = False) -> None:
+        """A command that spython lacks. With `may_ask` it can prompt for a passphrase."""
+        prompts = may_ask and sys.stdin is not None and sys.stdin.isatty()
+        answer = subprocess.run(
+            [self.program, "--quiet", *arguments],
+            stdin=None if may_ask else subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=None if prompts else subprocess.PIPE,
+            text=True,
+            errors="replace",
+            check=False,
+        )
+        if answer.returncode:
+            message = f"`{self.flavour} {arguments[0]}` failed."
+            raise IbstackError(message, "check its arguments and your free space.", excerpt=answer.stderr or "")
+
+    @contextmanager
+    def building(self, definition: Path, image: Path, options: Sequence[str], context: Path) -> Iterator[Iterable[str]]:
+        """Gives the build's output, and ends the build with the block. Raises CalledProcessError if it fails."""
         request = {
             "definition": str(definition),
             "image": str(image),
@@ -95,7 +115,7 @@ class Apptainer:
             "regain_capabilities": is_limited_root(),
         }
         with self._spython("build", request, cwd=context, stderr=subprocess.STDOUT) as process:
-            yield from process.stdout or ()
+            yield process.stdout or ()
             if process.wait():
                 raise subprocess.CalledProcessError(process.returncode, "build")
 
@@ -107,9 +127,11 @@ class Apptainer:
             # A site's usual binds have no mount points in an image that is being built.
             environment = {k: v for k, v in os.environ.items() if not k.endswith(("_BIND", "_BINDPATH"))}
             environment["PATH"] = os.pathsep.join([shim, os.environ.get("PATH", ""), "/usr/sbin:/sbin"])
+            options.setdefault("cwd", shim)
+            # What an interrupted build leaves then goes with the caller's folder.
+            environment[f"{self.flavour.upper()}_TMPDIR"] = str(options["cwd"])
             # run_path keeps the driver's own folder off sys.path.
             launch = f"import runpy; runpy.run_path({str(_DRIVER)!r}, run_name='__main__')"
-            options.setdefault("cwd", shim)
             with subprocess.Popen(
                 [sys.executable, "-c", launch, action, json.dumps(request)],
                 env=environment,
@@ -124,5 +146,13 @@ class Apptainer:
                     yield process
                 finally:
                     if process.poll() is None:
-                        with suppress(ProcessLookupError):
-                            os.killpg(process.pid, signal.SIGTERM)
+                        _end_group(process)
+
+
+def _end_group(process: subprocess.Popen[str]) -> None:
+    """Apptainer gets time to remove its files: in a fakeroot build, some belong to ids that only it can act as."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=30)
+        os.killpg(process.pid, signal.SIGKILL)

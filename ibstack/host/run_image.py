@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
-from ibstack.core.errors import InputError
+import platform
+import re
+from contextlib import suppress
+
+from ibstack.core import slurm
+from ibstack.core.errors import IbstackError, InputError
+from ibstack.core.gpu_support import check_image
 from ibstack.core.rundir import RUN_FORMAT
+from ibstack.core.settings.sections import SlurmSettings
 from ibstack.core.settings.spec import Spec
 from ibstack.host.apptainer import Apptainer
-from ibstack.host.images import store
+from ibstack.host.images import integrity, lookup
+from ibstack.host.images.signing import check_signature
+from ibstack.host.images.store import Image
+from ibstack.host.slurm import Slurm
 
 
-def image_for_run(spec: Spec, apptainer: Apptainer) -> store.Image:
-    image = store.resolve(spec.image, spec, apptainer)
+def image_for_run(spec: Spec, apptainer: Apptainer) -> Image:
+    image = lookup.resolve(spec.image, lookup.search_path(spec))
     manifest = image.manifest
+    if image.path.is_file():
+        integrity.check(image.path)
+    if spec.trusted_keys:
+        check_signature(image.path, spec.trusted_keys, apptainer)
+    if manifest.architecture not in (nodes := _node_architectures(spec.slurm)):
+        raise InputError(
+            f"image {spec.image} is for {manifest.architecture}, and the nodes are {' or '.join(sorted(nodes))}.",
+            "build it on a node of that kind, as with `srun ibstack build`, or choose another --partition.",
+        )
     if RUN_FORMAT not in manifest.run_formats:
         raise InputError(
             f"image {spec.image} reads run formats {list(manifest.run_formats)}, and this ibstack writes {RUN_FORMAT}.",
@@ -19,4 +38,22 @@ def image_for_run(spec: Spec, apptainer: Apptainer) -> store.Image:
         )
     if reason := manifest.unavailable_protocols.get(spec.protocol):
         raise InputError(f"image {spec.image} cannot run protocol {spec.protocol}: {reason}.", "use tls-ucx.")
+    check_image(spec, manifest)
     return image
+
+
+def _node_architectures(settings: SlurmSettings) -> set[str]:
+    """Those of the workers' partition, which may differ from this host's. Where Slurm does not say, this host's."""
+    adapter, found = Slurm(settings), set()
+    with suppress(IbstackError):
+        query = slurm.command(settings.info_command, ["--all", "--noheader", "--format=%P %N"])
+        rows = [line.split() for line in adapter.call(query, timeout=10).splitlines()]
+        wanted = (
+            settings.partition.split(",")
+            if settings.partition
+            else [row[0].rstrip("*") for row in rows if "*" in row[0]]
+        )
+        if nodes := ",".join(row[1] for row in rows if row[1:] and row[0].rstrip("*") in wanted):
+            query = slurm.command(settings.control_command, ["--oneliner", "show", "node", nodes])
+            found = set(re.findall(r"\bArch=(\w+)", adapter.call(query, timeout=10)))
+    return found or {platform.machine()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,8 @@ def regain_capabilities() -> None:
 def build(client: Any, request: dict[str, Any]) -> int:
     if request["regain_capabilities"]:
         regain_capabilities()
+    # The signal is for Apptainer, which needs a reader of its output while it cleans up.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     from spython.utils import terminal
 
     # spython reads the build's stderr only at the end, so a long one would fill the pipe and hang.

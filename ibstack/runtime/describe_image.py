@@ -5,17 +5,22 @@ from __future__ import annotations
 import platform
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import distributions
 from pathlib import Path
+from typing import Any
 
 from ibstack._version import __version__
 from ibstack.core.files import read_json, read_line, write_json
 from ibstack.core.manifest import IMAGE_PREFIX, MANIFEST_FILE, MANIFEST_LABEL, Manifest
 from ibstack.core.rundir import RUN_FORMAT
 from ibstack.runtime import ucx_library
+from ibstack.runtime.gpu.selftest import offered_options
 
 _HEADLINE = ("dask", "distributed", "numpy", "pandas", "pyarrow", "cloudpickle", "msgpack", "tornado")
+_OFED_PACKAGES = IMAGE_PREFIX / "etc/ofed-packages.txt"
+# Earlier releases of distributed keep ucx:// for ucx-py, which is retired.
+_FIRST_DASK_FOR_UCXX = (2025, 9)
 
 
 def installed_packages() -> dict[str, dict[str, str]]:
@@ -30,26 +35,50 @@ def installed_packages() -> dict[str, dict[str, str]]:
         "conda": {record["name"]: record["version"] for record in conda},
         "pip": {package.name.lower().replace("_", "-"): package.version for package in distributions()},
     }
+    if _OFED_PACKAGES.exists():
+        lists["ofed"] = dict(line.split() for line in read_line(_OFED_PACKAGES).splitlines())
     return {source: dict(sorted(packages.items())) for source, packages in lists.items()}
 
 
-def describe(flavour: str, recipe: str) -> Manifest:
+def ucxx_obstacle(pip: dict[str, str]) -> str:
+    if not ucx_library.version_at_least(1, 19):
+        return f"its UCX is {ucx_library.version()}, and ucxx needs 1.19 or later"
+    if not any(name.startswith("distributed-ucxx") for name in pip):
+        return f"the locked ucxx has no build for Python {platform.python_version()}"
+    if tuple(map(int, pip["distributed"].split(".")[:2])) < _FIRST_DASK_FOR_UCXX:
+        return f"its Dask is {pip['distributed']}, and distributed-ucxx serves ucx:// from 2025.9 on"
+    return ""
+
+
+def describe(flavour: str) -> Manifest:
     packages = installed_packages()
     versions = {"ibstack": __version__, "python": platform.python_version(), "ucx": ucx_library.version()}
-    versions["rdma-core"] = packages["conda"]["rdma-core"]
+    vendor = packages.get("ofed")
+    versions["rdma-core"] = vendor["libibverbs1"] if vendor else packages["conda"]["rdma-core"]
+    obstacle = ucxx_obstacle(packages["pip"])
     versions |= {name: packages["pip"][name] for name in _HEADLINE}
     return Manifest(
         flavour=flavour,
         architecture=platform.machine(),
-        recipe=recipe,
         run_formats=(RUN_FORMAT,),
         versions=versions,
+        verbs_stack="vendor" if vendor else "rdma-core",
+        unavailable_protocols={"ucx": obstacle} if obstacle else {},
         transports=tuple(ucx_library.modules()),
+        gpu_options=offered_options(),
         packages=packages,
     )
 
 
+def with_history(manifest: Manifest, source: Path, earlier: dict[str, Any]) -> Manifest:
+    """`ibstack build` leaves a note of what it was given. A build by hand has none."""
+    note = read_json(source / "containers/build.json")
+    additions = dict.fromkeys([*earlier.get("additions", ()), *note.get("additions", ())])
+    return replace(manifest, recipe=note.get("recipe", ""), parent=note.get("parent", ""), additions=tuple(additions))
+
+
 if __name__ == "__main__":
-    manifest = describe(sys.argv[1], read_line(Path(sys.argv[2])))
+    earlier = read_json(MANIFEST_FILE)
+    manifest = with_history(describe(sys.argv[2] or earlier["flavour"]), Path(sys.argv[1]), earlier)
     write_json(MANIFEST_FILE, asdict(manifest), mode=0o644)
     print(MANIFEST_LABEL, manifest.to_label())

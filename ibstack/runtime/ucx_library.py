@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from pathlib import Path
 
 from ibstack.core.libraries import load_library
@@ -33,6 +34,17 @@ def module_folder() -> Path:
 
 def modules() -> list[str]:
     return sorted(path.name[len("libuct_") : -len(".so.0")] for path in module_folder().glob("libuct_*.so.0"))
+
+
+def load_provider(name: str) -> None:
+    """Without its provider, libibverbs lists no device. Raises OSError."""
+    load_library("libibverbs.so.1")
+    folder = min(loaded_copies("libibverbs")).parent
+    settings = Path(sys.base_prefix if folder.is_relative_to(sys.base_prefix) else "/", "etc/libibverbs.d")
+    files = sorted(folder.glob(f"libibverbs/lib{name}-rdmav*.so"))
+    if not files or not (settings / f"{name}.driver").exists():
+        raise FileNotFoundError(f"it is missing from {folder}/libibverbs or from {settings}")
+    ctypes.CDLL(str(files[0]))
 
 
 def load_module(name: str) -> None:

@@ -13,7 +13,7 @@ from ibstack.core.settings.sections import BuildSettings
 from ibstack.core.slurm import user_name
 from ibstack.host.images.site_access import debian_mirror
 
-REGISTRY_BASE = "docker://debian:12-slim"
+_CODE_NAMES = {12: "bookworm", 13: "trixie"}
 _ARCHIVES = ("docker-archive", "oci-archive")
 
 
@@ -21,14 +21,16 @@ _ARCHIVES = ("docker-archive", "oci-archive")
 class Base:
     bootstrap: str
     source: str
+    release: int = 12
+    """Of Debian, for debootstrap."""
 
     def header(self) -> str:
         if self.bootstrap == "debootstrap":
-            return f"Bootstrap: debootstrap\nOSVersion: bookworm\nMirrorURL: {self.source}\n"
+            return f"Bootstrap: debootstrap\nOSVersion: {_CODE_NAMES[self.release]}\nMirrorURL: {self.source}\n"
         return f"Bootstrap: {self.bootstrap}\nFrom: {self.source}\n"
 
     def __str__(self) -> str:
-        return "Debian 12 by debootstrap" if self.bootstrap == "debootstrap" else self.source
+        return f"Debian {self.release} by debootstrap" if self.bootstrap == "debootstrap" else self.source
 
 
 def has_subordinate_ids() -> bool:
@@ -44,25 +46,25 @@ def _debootstrap_obstacle(mirror: str | None) -> str:
     return "" if mirror else "no Debian mirror is known (set build.debian_mirror)"
 
 
-def choose_bases(settings: BuildSettings, local_image: Path | None) -> list[Base]:
+def choose_bases(settings: BuildSettings, local_image: Path | None, release: int) -> list[Base]:
     """The bases to try, in order."""
-    wanted = settings.base
+    wanted, registry = settings.base, f"docker://debian:{release}-slim"
     if wanted and wanted != "debootstrap":
         return [_named(wanted)]
     mirror = settings.debian_mirror or debian_mirror()
     obstacle = _debootstrap_obstacle(mirror)
     if mirror and not obstacle:
-        return [Base("debootstrap", mirror)]
+        return [Base("debootstrap", mirror, release)]
     if wanted:
-        raise InputError(f"cannot use debootstrap: {obstacle}.", f"use --base {REGISTRY_BASE}, or --base IMAGE.sif.")
-    return [*([Base("localimage", str(local_image))] if local_image else []), _named(REGISTRY_BASE)]
+        raise InputError(f"cannot use debootstrap: {obstacle}.", f"use --base {registry}, or --base IMAGE.sif.")
+    return [*([Base("localimage", str(local_image))] if local_image else []), _named(registry)]
 
 
 def _named(name: str) -> Base:
     scheme, _, rest = name.partition(":")
-    if scheme in ("docker", "oras", "library") or scheme in _ARCHIVES:
-        source = rest.removeprefix("//")
-        return Base(scheme, os.path.abspath(source) if scheme in _ARCHIVES else source)
-    if not os.path.exists(name):
+    if scheme in ("docker", "oras", "library"):
+        return Base(scheme, rest.removeprefix("//"))
+    path = os.path.abspath(os.path.expanduser(rest.removeprefix("//") if scheme in _ARCHIVES else name))
+    if not os.path.exists(path):
         raise InputError(f"the base {name} does not exist.", "give debootstrap, a docker:// address or an image file.")
-    return Base("localimage", os.path.abspath(name))
+    return Base(scheme if scheme in _ARCHIVES else "localimage", path)

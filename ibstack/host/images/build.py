@@ -1,145 +1,154 @@
-"""`ibstack build`: from containers/cpu.def to an image file."""
+"""`ibstack build`: builds what is missing of an image, and puts it in the store or in a file."""
 
 from __future__ import annotations
 
-import hashlib
 import os
-import re
+import platform
 import shutil
-import subprocess
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ibstack.core.errors import IbstackError, InputError
-from ibstack.core.files import ibstack_home, sibling, tail
+from ibstack.core.errors import InputError
+from ibstack.core.files import sibling
 from ibstack.core.settings.spec import Spec
-from ibstack.host.apptainer import Apptainer, Bind
-from ibstack.host.assets import PACKAGE, asset
-from ibstack.host.images import store
-from ibstack.host.images.base import Base, choose_bases, has_subordinate_ids
-from ibstack.host.images.flavours import Flavour, choose_flavour
-from ibstack.host.images.micromamba import find_micromamba
-from ibstack.host.images.site_access import MOUNT_POINT, write_site_folder
-
-_STEP = re.compile(r"^ibstack-step: (.*)")
-_APPTAINER_STEPS = {"Running testscript": "Testing the image", "Creating SIF file": "Packing the image"}
+from ibstack.host.images import integrity, lookup
+from ibstack.host.images.base import Base, choose_bases
+from ibstack.host.images.builder import Builder
+from ibstack.host.images.recipe import Recipe
+from ibstack.host.images.store import Image, Name, Store
 
 
 @dataclass(frozen=True)
 class Built:
-    image: store.Image
+    image: Image
+    name: Name | None
     changed: bool
 
 
-def build(spec: Spec, name: str, output: Path | None, force: bool, progress: Callable[[str], None]) -> Built:
-    apptainer = Apptainer.find()
-    if output and not os.access(output.absolute().parent, os.W_OK):
-        raise InputError(f"cannot write to {output.absolute().parent}.", "give an --output in a folder of yours.")
-    with tempfile.TemporaryDirectory(prefix="ibstack-build-") as temporary:
-        context = Path(temporary)
-        flavour = choose_flavour(spec.build)
-        recipe = _stage(context, spec, flavour)
-        existing = store.try_resolve(str(output.absolute()) if output else name, spec, apptainer)
-        if existing and existing.manifest.recipe == recipe and not force:
-            return Built(existing, changed=False)
+def definition(spec: Spec) -> str:
+    """The definition file; or two, where a base is built and then extended."""
+    with _staged(spec) as recipe:
+        if parent := _parent(spec):
+            return recipe.extension_definition(parent.path)
+        text = recipe.base_definition(_bases(spec, recipe)[0])
+        if recipe.extends:
+            text += f"\n# ---- That is built as ibstack.sif, and then extended:\n{recipe.extension_definition(Path('ibstack.sif'))}"
+        return text
 
-        log = ibstack_home() / "logs" / time.strftime(f"build-%Y%m%d-%H%M%S-{os.getpid()}.log")
-        log.parent.mkdir(parents=True, exist_ok=True)
-        log.touch(mode=0o600)
-        progress(f"Logging to {log}")
-        shutil.copy(find_micromamba(ibstack_home() / "cache"), context / "containers/micromamba")
-        write_site_folder(context / "site")
-        builder = _Builder(apptainer, context, log, progress, flavour)
-        fallback = existing or store.try_resolve("default", spec, apptainer)
-        made = builder.on_first_that_works(choose_bases(spec.build, fallback.path if fallback else None))
-        if output:
-            with sibling(output.absolute()) as partial:
-                shutil.move(made, partial)
-                partial.replace(output)
+
+def build(spec: Spec, name: Name | None, output: Path | None, force: bool, progress: Callable[[str], None]) -> Built:
+    if output:
+        _check_output(output, name)
+    with _staged(spec) as recipe:
+        own, parent = Store.own(), _parent(spec)
+        name = None if output else name or _default_name(spec, recipe, parent)
+        wanted = _recipe_hash(recipe, parent)
+        current = [output] if output else [own.link(name)] if name else []
+        if not force:
+            if image := _made_from(wanted, current):
+                return Built(image, name, changed=False)
+            if name and (image := _made_from(wanted, own.images())):
+                own.tag(image.path, name)
+                return Built(image, name, changed=False)
+
+        builder = Builder(recipe, progress)
+        if parent:
+            made = builder.extension(parent.path, _identity(parent))
+        elif recipe.extends:
+            made = builder.extension(_base_image(spec, builder, keep=not output), recipe.base_hash())
         else:
-            store.add(store.user_store(), made, name)
-    return Built(store.resolve(str(output.absolute()) if output else name, spec, apptainer), changed=True)
+            made = builder.base_image(_bases(spec, recipe))
+
+        if not output:
+            return Built(lookup.read_image(own.add(made, name)), name, changed=True)
+        with sibling(output.absolute()) as partial:
+            shutil.move(made, partial)
+            partial.replace(output)
+        return Built(lookup.read_image(output), None, changed=True)
 
 
-def _stage(context: Path, spec: Spec, flavour: Flavour) -> str:
-    """Copy in what the definition file needs, and return its hash."""
-    litter = shutil.ignore_patterns("__pycache__", "_assets", "micromamba")
-    for folder in ("steps", flavour.name):
-        shutil.copytree(asset("containers") / folder, context / "containers" / folder, ignore=litter)
-    shutil.copy(asset("containers") / flavour.definition, context / "containers")
-    shutil.copytree(PACKAGE, context / "ibstack", ignore=litter)
-    digest = hashlib.sha256(repr(spec.build).encode())
-    for path in sorted(path for path in context.rglob("*") if path.is_file()):
-        digest.update(bytes(path.relative_to(context)) + hashlib.sha256(path.read_bytes()).digest())
-    (context / "containers/recipe").write_text(digest.hexdigest())
-    return digest.hexdigest()
+@contextmanager
+def _staged(spec: Spec) -> Iterator[Recipe]:
+    place = os.environ.get("APPTAINER_TMPDIR") or os.environ.get("SINGULARITY_TMPDIR")
+    context = Path(tempfile.mkdtemp(prefix="ibstack-build-", dir=place)).absolute()
+    try:
+        yield Recipe.stage(spec.build, context)
+    finally:
+        shutil.rmtree(context, ignore_errors=True)
 
 
-@dataclass(frozen=True)
-class _Builder:
-    apptainer: Apptainer
-    context: Path
-    log: Path
-    progress: Callable[[str], None]
-    flavour: Flavour
+def _check_output(output: Path, name: Name | None) -> None:
+    if name:
+        raise InputError("--name is for the store, and --output for a file.", "give one of them.")
+    if not os.access(output.absolute().parent, os.W_OK):
+        raise InputError(f"cannot write to {output.absolute().parent}.", "give an --output in a folder of yours.")
+    if output.is_dir() or (
+        output.exists() and output.suffix != ".sif" and not lookup.try_resolve(f"{output.absolute()}", [])
+    ):
+        raise InputError(f"{output} exists, and is not an image.", "give --output a file name that ends in .sif.")
 
-    def on_first_that_works(self, bases: list[Base]) -> Path:
-        for base in bases[:-1]:
-            try:
-                return self._on(base)
-            except IbstackError:
-                self.progress(f"Could not build on {base}")
-        return self._on(bases[-1])
 
-    def _on(self, base: Base) -> Path:
-        self.progress(f"Preparing the base: {base}")
-        if base.bootstrap == "debootstrap":
-            base = self._cached(base)
-        body = (asset("containers") / self.flavour.definition).read_text()
-        body = re.sub(r"(?<=/install\.sh )\S+", self.flavour.name, body)
-        return self._run(base.header() + body[body.index("\n%") :], "image")
+def _parent(spec: Spec) -> Image | None:
+    if not spec.build.from_:
+        return None
+    parent = lookup.resolve(spec.build.from_, lookup.search_path(spec))
+    if parent.manifest.architecture != platform.machine():
+        raise InputError(
+            f"{spec.build.from_} is an image for {parent.manifest.architecture}, and this host is {platform.machine()}.",
+            "extend it on a node of its own kind.",
+        )
+    if parent.path.is_file():
+        integrity.check(parent.path)
+    return parent
 
-    def _cached(self, base: Base) -> Base:
-        """A step of its own keeps the mirror's address out of the image's definition."""
-        cached = ibstack_home() / "cache" / time.strftime("debian-12-%Y-%m.sif")
-        if not cached.exists():
-            cached.parent.mkdir(parents=True, exist_ok=True)
-            clean_up = "%post\n    apt-get clean\n    find / -xdev ! -gid 0 -exec chgrp -h 0 {} + || true\n"
-            with sibling(cached) as partial:
-                shutil.move(self._run(base.header() + clean_up, "base"), partial)
-                partial.replace(cached)
-        return Base("localimage", str(cached))
 
-    def _run(self, definition: str, stem: str) -> Path:
-        recipe, image = self.context / f"{stem}.def", self.context / f"{stem}.sif"
-        recipe.write_text(definition)
-        options = Bind(str(self.context / "site"), MOUNT_POINT, read_only=True).arguments()
-        if os.geteuid() != 0 and (has_subordinate_ids() or self.apptainer.flavour != "apptainer"):
-            options.append("--fakeroot")
-        if self.apptainer.at_least(apptainer=(1, 4)):
-            # gzip, because older runtimes cannot mount zstd. Its default level takes five times as long.
-            options += ["--mksquashfs-args", "-comp gzip -Xcompression-level 3"]
-        try:
-            with self.log.open("a", buffering=1) as log:
-                for line in self.apptainer.build(recipe, image, options, self.context):
-                    log.write(line)
-                    if stem == "image":
-                        self._report(line)
-        except subprocess.CalledProcessError as error:
-            raise IbstackError(
-                "the build failed.",
-                "if a download failed, set https_proxy or your pip and conda mirrors; or try another --base.",
-                self.log,
-                tail(self.log),
-            ) from error
-        return image
+def _default_name(spec: Spec, recipe: Recipe, parent: Image | None) -> Name:
+    """So that the next `ibstack submit` runs what was built."""
+    if recipe.extends and spec.image != "default" and not lookup.is_path(spec.image) and not lookup.is_hash(spec.image):
+        return Name.parse(spec.image)
+    return Name("default" if (parent.manifest.flavour if parent else recipe.flavour.name) == "cpu" else "cuda")
 
-    def _report(self, line: str) -> None:
-        if step := _STEP.match(line):
-            self.progress(step[1])
-        for sign, words in _APPTAINER_STEPS.items():
-            if sign in line:
-                self.progress(words)
+
+def _identity(image: Image) -> str:
+    """An image that was built by hand has no recipe."""
+    return image.manifest.recipe or (integrity.file_hash(image.path) if image.path.is_file() else os.urandom(32).hex())
+
+
+def _recipe_hash(recipe: Recipe, parent: Image | None) -> str:
+    if not parent:
+        return recipe.extension_hash(recipe.base_hash()) if recipe.extends else recipe.base_hash()
+    # After `--from default` has replaced default, the same command finds its own result as its parent.
+    if recipe.extension_hash(parent.manifest.parent) == parent.manifest.recipe:
+        return parent.manifest.recipe
+    return recipe.extension_hash(_identity(parent))
+
+
+def _made_from(recipe_hash: str, paths: Iterable[Path]) -> Image | None:
+    """The newest that is intact."""
+    images = []
+    for path in paths:
+        with suppress(InputError, OSError):
+            if (image := lookup.read_image(path)).manifest.recipe == recipe_hash:
+                integrity.check(image.path)
+                images.append(image)
+    return max(images, key=lambda image: image.path.stat().st_mtime, default=None)
+
+
+def _base_image(spec: Spec, builder: Builder, keep: bool) -> Path:
+    """From any store that has it. A new one is kept with no name, for the next extension."""
+    for store in lookup.search_path(spec):
+        with suppress(OSError):
+            if image := _made_from(builder.recipe.base_hash(), store.images()):
+                return image.path
+    made = builder.base_image(_bases(spec, builder.recipe))
+    return Store.own().add(made, None) if keep else made
+
+
+def _bases(spec: Spec, recipe: Recipe) -> list[Base]:
+    # The site's, before the user's own, which may hold Debian packages that are no longer wanted.
+    found = (lookup.try_resolve("default", [store]) for store in reversed(lookup.search_path(spec)))
+    local = next((image.path for image in found if image), None)
+    return choose_bases(spec.build, local, recipe.debian)

@@ -18,7 +18,14 @@ MOUNT_POINT = "/mnt"
 _PASSED_ON = ("http_proxy", "https_proxy", "no_proxy", "all_proxy")
 _PIP_KEYS = ("index-url", "extra-index-url", "trusted-host", "proxy", "timeout")
 _CONDA_KEYS = ("channel_alias", "custom_channels", "mirrored_channels", "proxy_servers")
-_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT", "CONDA_SSL_VERIFY")
+_CA_VARIABLES = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "PIP_CERT",
+    "CONDA_SSL_VERIFY",
+    "GIT_SSL_CAINFO",
+)
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 
 
@@ -31,7 +38,7 @@ def debian_mirror() -> str | None:
     return next((line.split()[1] for line in lines if line.startswith("Debian http")), None)
 
 
-def write_site_folder(folder: Path) -> None:
+def write_site_folder(folder: Path, chosen_mirror: str | None) -> None:
     folder.mkdir()
     variables = {name: value for name, value in os.environ.items() if name.lower() in _PASSED_ON}
     pip = _pip_settings()
@@ -43,9 +50,21 @@ def write_site_folder(folder: Path) -> None:
         (folder / "ca.pem").write_bytes(b"\n".join(path.read_bytes() for path in sorted(bundles)))
         variables |= dict.fromkeys((*_CA_VARIABLES, "MAMBA_SSL_VERIFY"), f"{MOUNT_POINT}/ca.pem")
 
+    if mirror := chosen_mirror or debian_mirror():
+        variables["IBSTACK_DEBIAN_MIRROR"] = mirror
+    trust = f'Acquire::https::CaInfo "{MOUNT_POINT}/ca.pem";\n' if bundles else ""
+    (folder / "apt.conf").write_text(_apt_proxies() + trust)
+
     (folder / "condarc.yaml").write_text(yaml.safe_dump(_conda_settings()))
     variables["MAMBARC"] = f"{MOUNT_POINT}/condarc.yaml"
     (folder / "site.sh").write_text("".join(f"export {k}={shlex.quote(v)}\n" for k, v in variables.items()))
+
+
+def _apt_proxies() -> str:
+    if not shutil.which("apt-config"):
+        return ""
+    query = ["apt-config", "dump", "Acquire::http::Proxy", "Acquire::https::Proxy"]
+    return subprocess.run(query, capture_output=True, text=True, timeout=60, check=False).stdout
 
 
 def _pip_settings() -> dict[str, str]:

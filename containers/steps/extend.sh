@@ -1,0 +1,101 @@
+#!/bin/bash
+# Runs in %post on an ibstack image. Installs what additions/ lists, and keeps the verbs stack and Dask as they are.
+# shellcheck source=containers/steps/common.sh
+source "$(dirname "$0")/common.sh"
+# shellcheck source=containers/steps/ofed.sh
+source "$steps/ofed.sh"
+cd "$source_dir/additions"
+if [ ! -e "$prefix/manifest.json" ]; then fail "the base is not an ibstack image."; fi
+# The base's labels may have set these, and a project's build needs the image's Python.
+unset PYTHONPATH PYTHONHOME
+PATH=$prefix/bin:$PATH
+
+pip() { "$python" -I -m pip "$@" 2>&1; }
+installed() { "$python" -I -m pip list --format=freeze | grep -iE "^($1)==" || true; }
+
+apt_install() {
+    local options=(--quiet --yes -o APT::Sandbox::User=root -o Acquire::Languages=none -o Dpkg::Use-Pty=0) release
+    if [ -e /mnt/apt.conf ]; then options+=(--config-file /mnt/apt.conf); fi
+    release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
+    if [ -n "${IBSTACK_DEBIAN_MIRROR:-}" ] && grep -qx ID=debian /etc/os-release; then
+        echo "deb $IBSTACK_DEBIAN_MIRROR $release main" >"$TMPDIR/sources.list"
+        options+=(-o "Dir::Etc::SourceList=$TMPDIR/sources.list" -o Dir::Etc::SourceParts=-)
+    elif ! grep -rqsE '^(deb|URIs:) ' /etc/apt/sources.list /etc/apt/sources.list.d; then
+        fail "no Debian mirror is known: set build.debian_mirror."
+    fi
+    PATH=${PATH#*:} apt-get "${options[@]}" -o APT::Update::Error-Mode=any update
+    PATH=${PATH#*:} DEBIAN_FRONTEND=noninteractive apt-get "${options[@]}" install --no-install-recommends -- "$@"
+}
+
+add_conda_packages() {
+    local channels=(--channel conda-forge) channel record
+    if [ -e channels.txt ]; then while read -r channel; do channels+=(--channel "$channel"); done <channels.txt; fi
+    {
+        for record in "$prefix"/conda-meta/{python,ucx,rdma-core}-[0-9]*.json; do
+            if [ -e "$record" ]; then basename "$record" | sed -E 's/-([0-9][^-]*)-[^-]*$/ ==\1/'; fi
+        done
+        sed -nE 's/^dask==/dask-core ==/p; s/^distributed==/distributed ==/p' "$TMPDIR/held.txt"
+    } >"$prefix/conda-meta/pinned"
+    mapfile -t wanted <conda.txt
+    "$python" -I "$steps/one_owner.py" before "$TMPDIR/pip-files.json"
+    "$micromamba" install --yes --quiet --no-pyc --always-copy --prefix "$prefix" --override-channels "${channels[@]}" -- "${wanted[@]}"
+    "$python" -I "$steps/one_owner.py" after "$TMPDIR/pip-files.json"
+    rm "$prefix/conda-meta/pinned"
+    if [ -e "$ofed_record" ]; then remove_conda_stack; fi
+}
+
+add_pip_packages() {
+    local file install=(install --no-compile --constraint "$TMPDIR/held.txt")
+    # pip takes no requirement without a hash beside those that have one.
+    for file in hashed-*.txt; do
+        if [ -e "$file" ]; then pip "${install[@]}" --requirement "$file"; fi
+    done
+    touch pip.txt
+    # Naming the runtime's packages makes pip honour what they need.
+    pip "${install[@]}" --requirement pip.txt dask distributed bokeh cryptography pandas pyarrow
+    # pip would pass over a wheel whose version is installed, though its code has changed.
+    for file in local/*/*.whl; do
+        if [ -e "$file" ]; then pip "${install[@]}" --force-reinstall --no-deps "$file"; fi
+    done
+    for file in $(installed 'libucx-cu[0-9]+' | cut -d= -f1); do
+        step "Leaving out $file, whose UCX has no verbs"
+        pip uninstall --yes "$file"
+    done
+}
+
+stack_checksums() {
+    find "$prefix/lib" /usr/lib -maxdepth 3 -regextype posix-extended \
+        -regex '.*/lib(uc[mpst](_[a-z0-9_]+)?|ibverbs|rdmacm|mlx5(-rdmav[0-9]+)?)\.so.*' \
+        -path "$(if [ -e "$ofed_record" ]; then echo '*'; else echo "$prefix/*"; fi)" -print0 | sort -z | xargs -0 -r sha256sum
+}
+
+if [ -d ofed ]; then
+    step "Replacing verbs and UCX with the bundle's"
+    install_ofed ofed
+fi
+stack_checksums >"$TMPDIR/stack"
+
+if [ -s apt.txt ]; then
+    step "Adding Debian packages"
+    mapfile -t wanted <apt.txt
+    apt_install "${wanted[@]}"
+fi
+
+installed 'dask-cuda|(lib)?rmm-cu[0-9]+|(lib|distributed.)?ucxx-cu[0-9]+|ibstack' >"$TMPDIR/held.txt"
+if [ -s dask.txt ]; then
+    step "Installing Dask $(<dask.txt)"
+    pip install --no-compile --constraint "$TMPDIR/held.txt" "dask==$(<dask.txt)" "distributed==$(<dask.txt)"
+fi
+installed 'dask|distributed' >>"$TMPDIR/held.txt"
+
+if [ -s conda.txt ]; then
+    step "Adding conda packages"
+    add_conda_packages
+fi
+if [ -s pip.txt ] || [ -s conda.txt ] || [ -e hashed-0.txt ]; then
+    step "Adding Python packages"
+    add_pip_packages
+fi
+
+stack_checksums | diff "$TMPDIR/stack" - >&2 || fail "a package has replaced files of the image's UCX or rdma-core."
+finish ""

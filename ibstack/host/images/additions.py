@@ -1,0 +1,208 @@
+"""Gathers what a user adds to an image into the folder additions/ that containers/extend.def reads."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote
+
+from ibstack.core.errors import InputError
+from ibstack.core.settings.sections import BuildSettings
+from ibstack.host import yaml_file
+from ibstack.host.images.ofed import stage_bundle
+
+_IN_BUILD = Path("/opt/ibstack-build/additions")
+_ARCHIVES = (".whl", ".tar.gz", ".zip")
+_PATH_OPTION = re.compile(r"(-[rcef]|--(?:requirement|constraint|editable|find-links)(?=[=\s]))[=\s]*(.+)")
+# Anaconda's own channels are never used: the image is conda-forge's, and the two do not mix.
+_IMPLIED_CHANNELS = ("conda-forge", "defaults", "nodefaults")
+_LITTER = shutil.ignore_patterns(".*", "__pycache__", "*.sif", "*.egg-info", "node_modules")
+OLDEST_DASK = (2025, 1)
+
+
+@dataclass
+class Additions:
+    folder: Path
+    described: list[str] = field(default_factory=list)
+    """For the manifest."""
+    python: str | None = None
+    """The version that environment.yml asks for."""
+    _staged: int = 0
+
+    @classmethod
+    def stage(cls, settings: BuildSettings, folder: Path) -> Additions:
+        folder.mkdir()
+        self = cls(folder)
+        if settings.ofed:
+            bundle = _existing(settings.ofed, "bundle")
+            stage_bundle(bundle, folder / "ofed")
+            self._describe("ofed", bundle.name)
+        if settings.dask:
+            self._add("dask", [_dask_version(settings.dask)])
+        self._add("apt", _names(settings.apt))
+        self._add("conda", settings.conda)
+        if settings.environment:
+            self._add_environment(_existing(settings.environment, "environment file"))
+        for requirement in settings.pip:
+            self._add_requirements([requirement], Path.cwd())
+            self._describe("pip", requirement)
+        for name in settings.requirements:
+            file = _existing(name, "requirements file")
+            self._add_requirements(_logical_lines(file), file.parent, (file,))
+            self._describe("requirements", file.name)
+        for name in settings.project:
+            project = _existing(name, "project")
+            self._append("pip.txt", [self._local(project)])
+            self._describe("project", project.name)
+        return self
+
+    def _describe(self, kind: str, what: str) -> None:
+        self.described.append(f"{kind} {re.sub(r'(?<=://)[^/]*@', '', what)}")
+
+    def _append(self, name: str, lines: Iterable[str]) -> None:
+        if text := "".join(f"{line}\n" for line in lines):
+            with (self.folder / name).open("a", encoding="utf-8") as file:
+                file.write(text)
+
+    def _add(self, kind: str, packages: Iterable[str]) -> None:
+        for package in packages:
+            if package.startswith("-"):
+                raise InputError(f"{package!r} is not the name of a package.", f"give --{kind} one package each time.")
+            self._append(f"{kind}.txt", [package])
+            self._describe(kind, package)
+
+    def _add_environment(self, file: Path) -> None:
+        content = yaml_file.load(file)
+        dependencies, channels = content.get("dependencies"), content.get("channels") or []
+        if not isinstance(dependencies, list) or not isinstance(channels, list):
+            raise InputError(f"{file} has no list of dependencies.", "give a conda environment.yml.")
+        self._append("channels.txt", (str(name) for name in channels if name not in _IMPLIED_CHANNELS))
+        for entry in filter(None, dependencies):
+            if isinstance(entry, dict) and list(entry) == ["pip"] and isinstance(entry["pip"], list | None):
+                self._add_requirements(map(str, filter(None, entry["pip"] or ())), file.parent)
+            elif not isinstance(entry, str) or entry.startswith("-"):
+                raise InputError(
+                    f"{file}: {entry!r} is not a package.", "list conda packages, and pip's under `- pip:`."
+                )
+            elif entry != "pip":
+                if python := re.match(r"(?:conda-forge::)?python\s*(?:==?\s*)?(3\.\d+(\.\d+)?)", entry):
+                    self.python = python[1]
+                self._append("conda.txt", [entry])
+        self._describe("environment", file.name)
+
+    def _add_requirements(self, lines: Iterable[str], folder: Path, within: tuple[Path, ...] = ()) -> None:
+        staged = list(self._with_local_files(lines, folder, within))
+        hashed = any("--hash" in line for line in staged)
+        self._append(f"hashed-{len(list(self.folder.glob('hashed-*')))}.txt" if hashed else "pip.txt", staged)
+
+    def _with_local_files(self, lines: Iterable[str], folder: Path, within: tuple[Path, ...]) -> Iterator[str]:
+        """The build cannot see the host's files, so those that a line names are copied in."""
+        for line in lines:
+            option = _PATH_OPTION.fullmatch(line)
+            letter, value = (option[1].lstrip("-")[0], option[2].strip("'\"")) if option else ("", line)
+            value = unquote(value.partition("file://")[2]) if "file://" in value else value
+            path, extras = re.fullmatch(r"(.*?)(\[[\w, -]*\])?", value).groups("")  # type: ignore[union-attr]
+            if "://" in value:
+                # An editable install would point at a folder that the build removes.
+                yield value if letter == "e" else line
+            elif letter in ("r", "c"):
+                file = _existing(value, "requirements file", folder)
+                if file in within:
+                    raise InputError(f"{file} includes itself.", "remove that -r or -c line.")
+                nested = list(self._with_local_files(_logical_lines(file), file.parent, (*within, file)))
+                if letter == "c":
+                    name = self._fresh("constraints.txt")
+                    self._append(str(name), nested)
+                    nested = [f"-c {_IN_BUILD / name}"] if nested else []
+                yield from nested
+            elif letter == "f":
+                name = self._fresh("links")
+                shutil.copytree(_existing(value, "folder", folder), self.folder / name)
+                yield f"-f {_IN_BUILD / name}"
+            elif (
+                letter
+                or path.startswith((".", "/", "~"))
+                or path.endswith(_ARCHIVES)
+                or re.fullmatch(r"[\w.-]+/.*", path)
+            ):
+                yield self._local(_existing(path, "package", folder)) + extras
+            else:
+                yield line
+
+    def _fresh(self, name: str) -> Path:
+        self._staged += 1
+        place = Path("local" if name.endswith(_ARCHIVES) else "sources", str(self._staged))
+        (self.folder / place).mkdir(parents=True)
+        return place / name
+
+    def _local(self, source: Path) -> str:
+        if source.is_dir():
+            name = self._fresh("project")
+            _copy_project(source, self.folder / name)
+        elif source.name.endswith(_ARCHIVES):
+            name = self._fresh(source.name)
+            shutil.copyfile(source, self.folder / name)
+        else:
+            raise InputError(f"{source} is not a project folder or a wheel.", "a list of packages is --requirements.")
+        return str(_IN_BUILD / name)
+
+
+def _existing(name: str, what: str, folder: Path = Path()) -> Path:
+    path = folder / Path(name).expanduser()
+    if not path.exists():
+        raise InputError(f"the {what} {path} does not exist.", "check the path.")
+    return path.resolve()
+
+
+def _names(values: Iterable[str]) -> list[str]:
+    return [name for value in values for name in re.split(r"[,\s]+", value) if name]
+
+
+def _dask_version(text: str) -> str:
+    match = re.fullmatch(r"(?:==?|v)?(20\d\d)\.(\d\d?)(\.\d+)?", text)
+    if not match or (int(match[1]), int(match[2])) < OLDEST_DASK:
+        oldest = ".".join(map(str, OLDEST_DASK))
+        raise InputError(f"ibstack cannot run Dask {text}.", f"give a release from {oldest} on, such as 2025.10.0.")
+    return f"{match[1]}.{int(match[2])}{match[3] or '.*'}"
+
+
+def _logical_lines(file: Path) -> list[str]:
+    data = file.read_bytes()
+    # PowerShell's `pip freeze >` writes UTF-16.
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = "\n".join(data.decode("utf-16" if wide else "utf-8-sig", errors="replace").splitlines())
+    lines = re.sub(r"(?m)(^|[ \t])#.*", "", text).replace("\\\n", " ").splitlines()
+    return [line.strip() for line in lines if line.strip()]
+
+
+def _copy_project(source: Path, target: Path) -> None:
+    """What git tracks or would track; outside git, all but hidden files, environments and images."""
+    if not any((source / name).exists() for name in ("pyproject.toml", "setup.py")):
+        raise InputError(
+            f"{source} has no pyproject.toml or setup.py.",
+            "add one. Plain modules need no build: workers import from the folder that you submit from.",
+        )
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    answer = (
+        subprocess.run(listing, cwd=source, capture_output=True, check=False).stdout if shutil.which("git") else b""
+    )
+    tracked = [Path(os.fsdecode(name)) for name in answer.split(b"\0") if name]
+
+    def ignored(folder: str, names: list[str]) -> set[str]:
+        here = Path(folder).relative_to(source)
+        unwanted = {name for name in names if here / name not in known} if tracked else _LITTER(folder, names)
+        return unwanted | {
+            name
+            for name in names
+            if name.endswith(".sif")
+            or any(os.path.exists(Path(folder, name, sign)) for sign in ("pyvenv.cfg", "conda-meta"))
+        }
+
+    known = {*tracked, *(parent for path in tracked for parent in path.parents)}
+    shutil.copytree(source, target, ignore=ignored, ignore_dangling_symlinks=True)

@@ -1,0 +1,119 @@
+"""Runs definition files through Apptainer, in a way that works for this account."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+from ibstack.core.errors import IbstackError
+from ibstack.core.files import ibstack_home, sibling, write_json
+from ibstack.host.apptainer import Apptainer, Bind
+from ibstack.host.images import build_log, integrity
+from ibstack.host.images.base import Base, has_subordinate_ids
+from ibstack.host.images.micromamba import find_micromamba
+from ibstack.host.images.recipe import Recipe
+from ibstack.host.images.site_access import MOUNT_POINT, write_site_folder
+
+# gzip, because older runtimes cannot mount zstd. Its default level takes five times as long.
+_PACKING = "-comp gzip -Xcompression-level 3"
+
+
+class _BaseFailed(IbstackError):
+    """The build failed before any of ibstack's steps ran."""
+
+
+class Builder:
+    def __init__(self, recipe: Recipe, progress: Callable[[str], None]):
+        self.recipe, self.context, self.progress = recipe, recipe.context, progress
+        self.apptainer = Apptainer.find()
+
+    def base_image(self, bases: list[Base]) -> Path:
+        """On the first of these that can be had."""
+        write_json(self.context / "containers/build.json", {"recipe": self.recipe.base_hash()}, mode=0o644)
+        for base in bases[:-1]:
+            try:
+                return self._on(base)
+            except _BaseFailed:
+                self.progress(f"Could not build on {base}")
+        return self._on(bases[-1])
+
+    def extension(self, parent: Path, parent_recipe: str) -> Path:
+        note = {
+            "recipe": self.recipe.extension_hash(parent_recipe),
+            "parent": parent_recipe,
+            "additions": self.recipe.additions.described,
+        }
+        write_json(self.context / "containers/build.json", note, mode=0o644)
+        return self._sealed(self.recipe.extension_definition(parent), "extended", "Unpacking the image to extend")
+
+    def _on(self, base: Base) -> Path:
+        if base.bootstrap == "debootstrap":
+            base = self._cached(base)
+        return self._sealed(self.recipe.base_definition(base), "image", f"Unpacking the base: {base}")
+
+    def _cached(self, base: Base) -> Base:
+        """A step of its own keeps the mirror's address out of the image's definition."""
+        cached = ibstack_home() / "cache" / time.strftime(f"debian-{base.release}-%Y-%m.sif")
+        if not cached.exists():
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            clean_up = "%post\n    apt-get clean\n    find / -xdev ! -gid 0 -exec chgrp -h 0 {} + || true\n"
+            with sibling(cached) as partial:
+                shutil.move(self._run(base.header() + clean_up, "debian", f"Installing {base}"), partial)
+                partial.replace(cached)
+            for older in set(cached.parent.glob(f"debian-{base.release}-*.sif")) - {cached}:
+                older.unlink(missing_ok=True)
+        return Base("localimage", str(cached))
+
+    def _sealed(self, definition: str, stem: str, first_step: str) -> Path:
+        image = self._run(definition, stem, first_step)
+        integrity.seal(image, self.apptainer)
+        return image
+
+    @cached_property
+    def _log(self) -> Path:
+        log = ibstack_home() / "logs" / time.strftime(f"build-%Y%m%d-%H%M%S-{os.getpid()}.log")
+        log.parent.mkdir(parents=True, exist_ok=True)
+        log.touch(mode=0o600)
+        self.progress(f"Logging to {log}")
+        return log
+
+    @cached_property
+    def _options(self) -> list[str]:
+        shutil.copy(find_micromamba(ibstack_home() / "cache"), self.context / "containers/micromamba")
+        write_site_folder(self.context / "site", self.recipe.settings.debian_mirror)
+        options = Bind(str(self.context / "site"), MOUNT_POINT, read_only=True).arguments()
+        if os.geteuid() != 0 and (has_subordinate_ids() or self.apptainer.flavour != "apptainer"):
+            options.append("--fakeroot")
+        if self.apptainer.at_least(apptainer=(1, 4)):
+            options += ["--mksquashfs-args", _PACKING]
+        return options
+
+    def _run(self, definition: str, stem: str, step: str) -> Path:
+        file, image = self.context / f"{stem}.def", self.context / f"{stem}.sif"
+        file.write_text(definition)
+        first_step, lines = step, list[str]()
+        with self._log.open("a", buffering=1) as log:
+            self.progress(step)
+            try:
+                with self.apptainer.building(file, image, self._options, self.context) as output:
+                    for line in output:
+                        log.write(line)
+                        if stem != "debian" and (next_step := build_log.step_in(line)):
+                            step, lines = next_step, []
+                            self.progress(step)
+                        else:
+                            lines.append(line)
+            except subprocess.CalledProcessError as error:
+                at_base = step == first_step
+                raise (_BaseFailed if at_base else IbstackError)(
+                    f"the build failed at: {step}. No image was made.",
+                    build_log.hint_for(lines) or ("try another --base or --from." if at_base else "see the log."),
+                    self._log,
+                    build_log.lines_that_matter(lines),
+                ) from error
+        return image

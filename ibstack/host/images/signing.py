@@ -1,0 +1,69 @@
+"""Signatures made and checked with PEM keys, offline."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from ibstack.core.errors import IbstackError, InputError
+from ibstack.host.apptainer import Apptainer
+from ibstack.host.images import integrity
+from ibstack.host.images.sif import Sif
+
+
+def _require_pem_support(apptainer: Apptainer) -> None:
+    if not apptainer.at_least(apptainer=(1, 2), singularity=(3, 11)):
+        raise InputError(
+            f"{apptainer} cannot sign or verify with PEM keys.", "use Apptainer 1.2 or SingularityCE 3.11, or later."
+        )
+
+
+def _read_key(name: str | Path, kind: str) -> tuple[Path, bytes]:
+    path = Path(name).expanduser().absolute()
+    hint = (
+        "make a pair: `openssl genpkey -algorithm ed25519 -out key.pem; openssl pkey -in key.pem -pubout -out pub.pem`."
+    )
+    try:
+        text = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read the key {path}: {error.strerror}.", hint) from error
+    if f"{kind.upper()} KEY-----".encode() not in text:
+        raise InputError(f"{path} is not a {kind} key in PEM form.", hint)
+    return path, text
+
+
+def write_signed_copy(image: Path, copy: Path, key: Path, apptainer: Apptainer) -> None:
+    _require_pem_support(apptainer)
+    key, _ = _read_key(key, "private")
+    shutil.copyfile(image, copy)
+    # Apptainer's check of one key fails on a signature by another.
+    for signature in reversed(Sif.open(copy).signatures):
+        apptainer.run("sif", "del", str(signature.id), copy)
+    apptainer.run("sign", "--key", key, copy, may_ask=True)
+
+
+def check_signature(image: Path, keys: Sequence[str | Path], apptainer: Apptainer, *, afresh: bool = False) -> None:
+    """Raises unless one of the keys signed the image as it is now."""
+    _require_pem_support(apptainer)
+    loaded = dict(_read_key(key, "public") for key in keys)
+    hint = "use an image that your site has published, or have this one signed with `ibstack images sign`."
+    if image.is_dir() or not Sif.open(image).signatures:
+        raise InputError(f"the image {image} is not signed, and a signature is required.", hint)
+
+    def verify() -> None:
+        complaint = ""
+        for key in loaded:
+            try:
+                apptainer.run("verify", "--key", key, image)
+                return
+            except IbstackError as error:
+                complaint = error.excerpt
+        trusted = ", ".join(map(str, loaded))
+        raise InputError(f"the image {image} has no valid signature by {trusted}.", hint, excerpt=complaint)
+
+    if afresh:
+        verify()
+    else:
+        integrity.once(image, "signed by " + hashlib.sha256(b"\0".join(loaded.values())).hexdigest(), verify)
