@@ -1,6 +1,7 @@
 """Send arrays straight to the workers, compute on them there, and fetch the result.
 
-Start several copies to have several clients at once: apptainer exec IMAGE python examples/scatter.py
+With several clients at once: ibstack run --workers 8 --clients 3 examples/scatter.py
+On a run that is up:           apptainer exec IMAGE python examples/scatter.py
 """
 
 import numpy as np

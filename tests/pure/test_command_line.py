@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -59,3 +60,47 @@ def test_a_verb_with_no_run_says_how_to_get_one(python, verb):
     assert result.returncode == 2
     assert "there is no run" in result.stderr
     assert "ibstack submit" in result.stderr
+
+
+def test_bash_completes_verbs_flags_choices_profiles_and_runs(python, tmp_path):
+    (tmp_path / "ibstack.yaml").write_text("profiles: {gpu: {}, debug: {}}")
+    (tmp_path / ".ibstack/runs/brisk-otter").mkdir(parents=True)
+    (tmp_path / ".ibstack/runs/brisk-otter/run.json").touch()
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/ibstack").write_text(f'#!/bin/sh\nexec {sys.executable} -m ibstack "$@"\n')
+    (tmp_path / "bin/ibstack").chmod(0o755)
+    script = """
+        ibstack --install-completion >&2 && source ~/.bash_completions/ibstack.sh
+        for line; do
+            read -ra COMP_WORDS <<<"ibstack $line"
+            COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
+            _ibstack_completion ibstack
+            echo "${COMPREPLY[*]}"
+        done
+    """
+    expected = {
+        "sub": "submit",
+        "submit --workers-": "--workers-per-node",
+        "submit --protocol tl": "tls-ucx tls",
+        "run --profile g": "gpu",
+        "config --set scheduler.m": "scheduler.memory=",
+        "stop br": "brisk-otter",
+    }
+    variables = {"HOME": str(tmp_path), "PATH": f"{tmp_path}/bin:/usr/bin:/bin", "PYTHONPATH": str(REPOSITORY)}
+    answers = subprocess.check_output(["bash", "-c", script, "bash", *expected], cwd=tmp_path, env=variables, text=True)
+    assert dict(zip(expected, answers.splitlines(), strict=True)) == expected
+
+
+def test_a_missing_script_is_refused_before_slurm_is_needed(python):
+    result = python("-m", "ibstack", "run", "absent.py", "--workers", "2")
+    assert (result.returncode, "absent.py does not exist" in result.stderr) == (2, True)
+
+
+def test_connect_names_the_versions_that_differ(python, tmp_path):
+    record = {"name": "old", "token": "0", "user": "me", "created": 0, "image": "", "workdir": "", "groups": []}
+    record |= {"scheduler_time": 60, "versions": {"python": "3.9.1", "dask": "2024.1.0", "distributed": "2024.1.0"}}
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    error = python("-c", f"import ibstack; ibstack.Cluster.attach({str(tmp_path)!r}).connect()").stderr
+    assert f"dask {metadata.version('dask')} here, 2024.1.0 there" in error
+    assert "3.9 there" in error
+    assert "ibstack exec" in error
