@@ -9,9 +9,11 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
+import select
 import weakref
 from collections import deque
 from collections.abc import Coroutine, Generator, Iterable
+from contextlib import suppress
 from functools import cache, partial
 from ssl import SSLError
 from typing import Any, NoReturn
@@ -36,8 +38,8 @@ DEFAULT_THRESHOLD = 256 * 1024
 _HANDSHAKE_KEY = "tls-ucx"
 _UNSPLIT = 2**62
 _JOINED_BYTES = 2**17
-# After the commit, frames are at most in this end's own queue.
-_COMMITTED_SECONDS = 30
+# Frames that the sender has seen through are at most in this end's own queue.
+_QUEUED_SECONDS = 30
 
 Frames = list[Any]
 
@@ -69,6 +71,8 @@ class TlsUcx(TLS):
         self._greeting_heard = asyncio.Event()
         self._turn_to_read = asyncio.Lock()
         self._is_receiving = False
+        self._next_prefix = b""
+        self._peer_lost: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._inbox: deque[Frames] = deque()
         self._outbox: deque[tuple[Frames, list[int]]] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -162,8 +166,8 @@ class TlsUcx(TLS):
                 isinstance(error, FatalCommClosedError) or not isinstance(error, StreamClosedError)
             ):
                 logger.warning("Closing the connection to %s: %s", self.peer_address, error)
-            self._lose_peer()
             super().abort()
+            self._lose_peer()
 
     async def _send_queued(self) -> None:
         while self._outbox:
@@ -179,7 +183,6 @@ class TlsUcx(TLS):
             self._put(record, apart)
             if transfer:
                 await transfer.wait()
-                self._put(records.COMMIT)
             self._outbox.popleft()
 
     def _greet(self) -> None:
@@ -244,7 +247,10 @@ class TlsUcx(TLS):
         stream = self.stream
         if stream is None:
             raise CommClosedError()
-        kind, count, size = records.parse_prefix(await stream.read_bytes(records.PREFIX.size))
+        prefix, self._next_prefix = self._next_prefix or await stream.read_bytes(records.PREFIX.size), b""
+        kind, count, size = records.parse_prefix(prefix)
+        if kind == records.FAREWELL:
+            raise StreamClosedError()
         body = await self._read_buffer(stream, size)
         if kind != records.MESSAGE:
             self._hear_greeting(kind, body)
@@ -262,30 +268,42 @@ class TlsUcx(TLS):
         return buffer
 
     async def _read_awaited(self, stream: Any, frames: Frames, awaited: list[tuple[int, int, int]]) -> None:
-        large = {index: host_array(size) for index, place, size in awaited if place == records.BY_UCX}
-        if large and not self._channel:
-            raise records.BadRecord("frames for UCX before a greeting")
-        transfer = self._channel.receive(list(large.values())) if large and self._channel else None
+        large = {index: size for index, place, size in awaited if place == records.BY_UCX}
+        transfer = None
+        if large:
+            if not self._channel:
+                raise records.BadRecord("frames for UCX before a greeting")
+            for index, size in large.items():
+                frames[index] = current_station().buffers.take(size)
+            transfer = self._channel.receive([frames[index] for index in large])
         self._is_receiving = True
         try:
             for index, _, size in awaited:
-                frames[index] = large[index] if index in large else await self._read_buffer(stream, size)
+                if index not in large:
+                    frames[index] = await self._read_buffer(stream, size)
             if transfer:
-                transfer.done.add_done_callback(partial(_close_on_failure, stream, transfer))
-                if await stream.read_bytes(1) != records.COMMIT:
-                    raise records.BadRecord("a message without its commit")
-                await (
-                    transfer.wait() if transfer.done.done() else asyncio.wait_for(transfer.wait(), _COMMITTED_SECONDS)
-                )
+                await self._await_frames(stream, transfer)
         finally:
             self._is_receiving = False
         if self._closed:
             self._lose_peer()
 
+    async def _await_frames(self, stream: Any, transfer: Transfer) -> None:
+        if not transfer.done.done():
+            await asyncio.wait([transfer.done, self._peer_lost], return_when=asyncio.FIRST_COMPLETED)
+        # A peer that gives up closes its socket before it frees the frames. One that saw them through writes on.
+        if _has_hung_up(stream):
+            self._next_prefix = await stream.read_bytes(records.PREFIX.size)
+            await asyncio.wait([transfer.done], timeout=_QUEUED_SECONDS)
+        if not transfer.done.done() or transfer.failed:
+            raise (transfer.failed and transfer.done.result()) or UcxError("the peer's frames never came")
+
     def _lose_peer(self) -> None:
         """What has arrived in full can still be read."""
         self._closed = True
         self._outbox.clear()
+        if not self._peer_lost.done() and not self._peer_lost.get_loop().is_closed():
+            self._peer_lost.set_result(None)
         if self._sender:
             self._sender.cancel()
         if self._channel and not self._is_receiving:
@@ -295,7 +313,7 @@ class TlsUcx(TLS):
         self.abort()
         if isinstance(error, StreamClosedError | SSLError):
             convert_stream_closed_error(self, error)
-        if isinstance(error, UcxError | records.BadRecord | asyncio.TimeoutError):
+        if isinstance(error, UcxError | records.BadRecord):
             raise CommClosedError(f"in {self}: {error!r}") from error
         raise error
 
@@ -307,6 +325,9 @@ class TlsUcx(TLS):
             self._in_background(self._read_ahead(until=asyncio.Event()))
             yield asyncio.ensure_future(asyncio.wait([self._sender]))
         try:
+            if self._channel and not self._closed:
+                with suppress(StreamClosedError):
+                    self._put(records.control_record(records.FAREWELL, b""))
             yield super().close()
         finally:
             self.abort()
@@ -325,6 +346,10 @@ class TlsUcx(TLS):
         self._lose_peer()
 
 
-def _close_on_failure(stream: Any, transfer: Transfer, _: object) -> None:
-    if transfer.failed:
-        stream.close(transfer.done.result())
+def _has_hung_up(stream: Any) -> bool:
+    """Asks the kernel, since the loop may not have looked yet."""
+    if stream.closed():
+        return True
+    socket = select.poll()
+    socket.register(stream.socket, select.POLLRDHUP)
+    return bool(socket.poll(0))

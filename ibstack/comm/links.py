@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ibstack.comm import libucp, paths
+from ibstack.comm.buffers import BufferPool
 from ibstack.comm.paths import Way
 from ibstack.comm.records import Hello
 from ibstack.comm.ucx_worker import Transfer, UcxWorker
@@ -27,6 +28,7 @@ class Station:
     def __init__(self, loop: asyncio.AbstractEventLoop):
         self.loop = loop
         self.name = _random_number()
+        self.buffers = BufferPool(loop)
         self.links: dict[tuple[int, Way], Link] = {}
         self.endpoints_made: Counter[int] = Counter()
         """Over the network, by peer."""

@@ -109,7 +109,7 @@ def _settings(way: Way, wanted: str) -> dict[str, str]:
     # The TLS socket tells of a peer's death, so UCX needs no timer for it.
     tuning = {"KEEPALIVE_INTERVAL": "inf"} | ({"CMA_SEG_SIZE": "8M"} if "cma" in chosen else {})
     if "cma" in chosen:
-        # UCX shuns cma under error handling, since a sender cannot take its memory back. The commit covers that.
+        # UCX shuns cma under error handling, since a sender cannot take its memory back. The TLS socket tells.
         needed["CMA_MEMORY_INVALIDATE"] = "y"
     if way is not Way.NETWORK:
         queue = chosen[0].upper()

@@ -1,8 +1,8 @@
 """What tls-ucx writes to its TLS socket after Dask's handshake. Pure.
 
 A record is a prefix (kind, frame count, body size) and a body. A message's body is a table with the place and size of
-each frame, and then its packed frames. Frames with a buffer of their own follow in line. If any went over UCX, a
-commit byte ends the message: the sender still held their memory when the receiver had them all.
+each frame, and then its packed frames. Frames with a buffer of their own follow in line. If any go over UCX, the
+sender writes nothing more until the receiver has them. So the next record, if only a farewell, vouches for them.
 """
 
 from __future__ import annotations
@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 FORMAT = 1
 PREFIX = struct.Struct("<4sIQ")
-MESSAGE, HELLO, REFUSAL = b"ibsM", b"ibsH", b"ibsR"
-COMMIT = b"\x06"
+MESSAGE, HELLO, REFUSAL, FAREWELL = b"ibsM", b"ibsH", b"ibsR", b"ibsF"
 PACKED, APART, BY_UCX = range(3)
 
 _PLACE_SHIFT = 62
@@ -80,6 +79,8 @@ def parse_prefix(data: bytes) -> tuple[bytes, int, int]:
     kind, count, size = PREFIX.unpack(data)
     if kind == MESSAGE:
         fits = count and 8 * count <= size <= (8 + _LARGEST_PACKED) * count
+    elif kind == FAREWELL:
+        fits = not count and not size
     else:
         fits = kind in (HELLO, REFUSAL) and not count and 0 < size <= _LARGEST_GREETING
     if not fits:

@@ -80,7 +80,7 @@ async def serve_echo(keys):
     async with listen("tls-ucx://127.0.0.1", echo, deserialize=False, **keys.get_listen_args("scheduler")) as server:
         print(server.contact_address, flush=True)
         os.dup2(2, 1)
-        await asyncio.Event().wait()
+        await asyncio.to_thread(sys.stdin.buffer.read)  # ends with the test, however that ends
 
 
 if __name__ == "__main__":

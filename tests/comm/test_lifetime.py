@@ -13,7 +13,7 @@ import pytest
 from distributed.comm import CommClosedError
 
 from ibstack.comm.links import current_station
-from tests.comm.peers import MIB, block, dial, echo, echo_process, exchange, listener
+from tests.comm.peers import MIB, block, carrying, dial, echo, echo_process, exchange, listener, pair
 
 
 def has_ucx(process):
@@ -120,3 +120,33 @@ def test_several_event_loops_in_one_process():
 
     for _ in range(2):
         assert asyncio.run(host()) == [("shared memory", None)] * 4
+
+
+async def test_frames_that_the_sender_gave_up_are_never_delivered():
+    async with pair() as (near, far):
+        await near.write(carrying(block(MIB)))
+        await far.read()
+        array = block(8 * MIB)
+        await near.write(carrying(array))
+        await asyncio.sleep(0)  # it has been announced, and not fetched
+        near.abort()
+        array[:] = 0  # as the next owner of that memory might
+        with pytest.raises(CommClosedError):
+            await far.read()
+
+
+async def test_a_buffer_is_used_again_only_once_it_is_free_and_is_not_kept_for_long():
+    async with pair() as (near, far):
+
+        async def send(seed):
+            await near.write(carrying(block(MIB, seed)))
+            return (await far.read())[0]
+
+        kept, dropped = (await send(1))[10:20], await send(2)
+        address, memory = dropped.ctypes.data, weakref.ref(dropped.base)
+        del dropped
+        assert (await send(3)).ctypes.data == address
+        assert (kept == block(MIB, 1)[10:20]).all()
+        assert memory() is not None
+        await asyncio.sleep(1)
+        assert memory() is None
