@@ -4,7 +4,7 @@
 
 started=$(date +%s.%N)
 host=${SLURMD_NODENAME:-$HOSTNAME}
-stage=prologue scratch='' cancelled=false
+stage=prologue scratch='' cancelled=false runtime='' failure=0 disk_full=false
 # shellcheck source=slurm/settings.example.sh
 source "${run:?}/slurm/settings.sh"
 
@@ -12,42 +12,62 @@ echo "Job ${SLURM_JOB_ID:-} starts on $host"
 
 say() { echo "ibstack: $*" >&2; }
 
-# Slurm's variables for this job would leak into the next one.
+# Jobs that this one submits must inherit neither its shape from Slurm nor what its prologue sets.
+slurm_environment=()
+for name in $(compgen -e); do
+    case $name in
+    SLURM_CONF | SLURM_CONF_SERVER | SLURM_JWT | SBATCH_WCKEY) ;;
+    SLURM* | SBATCH_* | SQUEUE_* | SCANCEL_* | CUDA_VISIBLE_DEVICES | SHELLOPTS | BASHOPTS) continue ;;
+    esac
+    slurm_environment+=("$name=${!name}")
+done
+
 call_slurm() (
     trap - EXIT TERM
-    for name in $(compgen -e); do
-        case $name in SLURM_CONF | SLURM_CONF_SERVER | SLURM_JWT) ;; SLURM* | SBATCH_* | SQUEUE_* | SCANCEL_*) unset "$name" ;; esac
-    done
+    for name in $(compgen -e); do export -n "${name?}"; done
+    export "${slurm_environment[@]}"
     exec timeout 120 "$@" </dev/null 3>&- 4>&-
 )
 
 # publish FILE TEXT: the first writer wins, and readers see all of it or nothing.
 publish() {
     local partial=${1%/*}/.$host.$$.part
-    if printf '%s\n' "$2" >"$partial"; then ln "$partial" "$1" 2>/dev/null; fi
+    if printf '%s\n' "$2" >"$partial"; then ln "$partial" "$1"; else disk_full=true; fi 2>/dev/null
     rm -f "$partial"
 }
 
-end_run() { publish "$run/end.json" "{\"state\": \"$1\", \"reason\": \"$2\", \"log\": \"${3:-}\", \"time\": $(date +%s)}"; }
+# end_run STATE REASON [LOG]. The reserve holds room for this on a full disk.
+end_run() {
+    local reason=$2 _
+    for _ in first again; do
+        if [ -e "$run/end.json" ]; then return; fi
+        publish "$run/end.json" "{\"state\": \"$1\", \"reason\": \"$reason\", \"log\": \"${3:-}\", \"time\": $(date +%s)}"
+        if $disk_full; then
+            rm -f "$run/reserve"
+            reason="$2, and the run directory's disk is full"
+        fi
+    done
+}
+
+# For the EXIT trap. Slurm signals a job's processes in any order, so the runtime's death may be known first.
+await_cancellation() {
+    trap 'cancelled=true' TERM
+    if [ "$1" != 0 ] && ! $cancelled; then sleep 0.3; fi
+    trap '' TERM
+}
 
 record_exit() {
     publish "$run/exits/$1.json" "{\"status\": $2, \"stage\": \"$stage\", \"cancelled\": $cancelled, \"host\": \"$host\"}"
 }
 
-# True only if Slurm answers and has no such job.
-scheduler_is_gone() {
-    local jobs
-    jobs=$(call_slurm "${list_scheduler[@]}") && [ -z "$jobs" ]
-}
-
-# Keeps trying while slurmctld is down.
+# Keeps trying while slurmctld is down, for two minutes in all: the job holds its node meanwhile.
 insist() {
-    local _
-    for _ in {1..30}; do
-        if call_slurm "$@"; then return; fi
-        sleep 5
+    until call_slurm "$@"; do
+        case $? in 126 | 127) return 1 ;; esac
+        : "${insist_until:=$((SECONDS + 120))}"
+        if [ $SECONDS -ge "$insist_until" ]; then return 1; fi
+        sleep 2
     done
-    return 1
 }
 
 # Expands $NAME and ${NAME} and nothing else. Fails if one is unset.
@@ -70,12 +90,14 @@ before_prologue() {
         exit 1
     fi
     environment_before=$(env -0 | base64)
-    trap 'say "the prologue failed on $host"; exit 1' ERR
+    # Bash puts this trap back when a function that has removed it returns, so it looks at the stage.
+    trap 'failure=$?; if [ "$stage" = prologue ]; then say "the prologue failed on $host"; exit $failure; fi' ERR
 }
 
 after_prologue() {
-    trap - ERR
+    # Whatever the prologue has changed.
     set +eu
+    trap finish EXIT
     stage=scratch
     local root
     root=$(TMPDIR=${TMPDIR:-/tmp} expand "$scratch_root") && mkdir -p "$root" && scratch=$(mktemp -d "$root/ibstack.XXXXXX") || exit 1
@@ -89,12 +111,12 @@ after_prologue() {
     fi
     if [ ! -x "${container[0]}" ]; then container[0]=${container[0]##*/}; fi
     case $scratch in
-    *[:,]*) container+=(--mount "type=bind,\"source=$scratch\",\"destination=$scratch\"") ;;
+    *[:,\"]*) container+=(--mount "type=bind,\"source=${scratch//\"/\"\"}\",\"destination=${scratch//\"/\"\"}\"") ;;
     *) container+=(--bind "$scratch") ;;
     esac
     # Bound without --contain, the devices would be nodev and could not be opened.
     if $contain && [ -d /dev/infiniband ]; then container+=(--bind /dev/infiniband); fi
-    if [ -n "${CUDA_VISIBLE_DEVICES:-}" ] && $gpu_image; then container+=(--nv); fi
+    if $gpu_image && [[ -n ${CUDA_VISIBLE_DEVICES:-} || ${group:-} = gpu ]]; then container+=(--nv); fi
 }
 
 # Starts the runtime. It reads lines from descriptor 3, and ends when that closes; it answers on 4.
@@ -102,14 +124,30 @@ start_runtime() {
     mkfifo "$scratch/to-runtime" "$scratch/to-shell" || exit 1
     exec 3<>"$scratch/to-runtime" 4<>"$scratch/to-shell"
     (
-        trap - EXIT TERM
-        exec 3>&-
-        "${container[@]}" "$image" "$python" -I -m ibstack.runtime "$1" "$run" "$scratch" "${@:2}" <"$scratch/to-runtime" 4>&-
-        echo "exit $?" >&4
+        trap - EXIT
+        trap 'kill $! 2>/dev/null' TERM
+        exec <"$scratch/to-runtime" 3>&-
+        "${container[@]}" "$image" "$python" -I -m ibstack.runtime "$1" "$run" "$scratch" "${@:2}" <&0 4>&- 5>&- &
+        wait $! 2>/dev/null
+        status=$?
+        if kill -0 $! 2>/dev/null; then wait $! 2>/dev/null; fi
+        echo "exit $status" >&4
+        # The script itself was killed, and could not tidy up.
+        if ! kill -0 $$ 2>/dev/null; then rm -rf "$scratch"; fi
+        exit $status
     ) &
+    runtime=$!
 }
 
+runtime_is_running() { [ -n "$runtime" ] && kill -0 "$runtime" 2>/dev/null; }
+
 remove_scratch() {
+    local _
     exec 3>&-
+    # A runtime that is still there could write to the folder again.
+    if runtime_is_running; then kill "$runtime"; fi
+    for _ in {1..10}; do
+        if runtime_is_running; then sleep 0.1; fi
+    done
     if [ -n "$scratch" ]; then rm -rf "$scratch"; fi
 }

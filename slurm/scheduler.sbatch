@@ -1,44 +1,78 @@
 #!/bin/bash
 # scheduler.sbatch RUN: runs the scheduler, calls Slurm for it, and cancels the run's other jobs when it ends.
+# shellcheck disable=SC2317  # it does not see that the trap calls finish
 run=$1
 # shellcheck source=slurm/common.sh
 source "$run/slurm/common.sh"
-calls=()
+calls=() frozen=false
+
+explain_end() {
+    local status=$1 how due
+    if $cancelled; then
+        # While a job is ending, squeue does not say why. Slurm's line in the log does.
+        due=$(tail -n 100 "$run/logs/scheduler.log" | grep -oE 'CANCELLED AT [^ ]+ DUE TO [A-Z ]+')
+        case $due in
+        *PREEMPTION* | *REQUEUE*) end_run failed "the scheduler's job on $host was pre-empted" ;;
+        *NODE\ FAILURE*) end_run failed "the scheduler's job lost its node, $host" ;;
+        *TIME\ LIMIT*) end_run stopped "the scheduler's job reached its time limit" ;;
+        *) end_run stopped "the scheduler's job was cancelled" ;;
+        esac
+        return
+    fi
+    case $stage:$status in
+    prologue:*) how="failed in its prologue: its script exited with status $status" ;;
+    scratch:*) how="failed while making its scratch folder" ;;
+    *:255 | *:126 | *:127) how="failed because its container did not start" ;;
+    *:137) how="was killed (signal 9); if it ran out of memory, raise scheduler.memory" ;;
+    *:129 | *:1[3-5]?) how="died of signal $((status - 128))" ;;
+    *) how="exited with status $status" ;;
+    esac
+    end_run failed "the scheduler on $host $how" scheduler.log
+}
 
 finish() {
     local status=$? _
-    trap '' TERM
-    if $cancelled; then
-        end_run stopped "the scheduler's job was cancelled"
-    else
-        end_run failed "the scheduler on $host ended in its $stage step with status $status" scheduler.log
-    fi
+    await_cancellation "$status"
+    explain_end "$status"
+    remove_scratch
     # An sbatch that is under way must land before the cancelling.
     if [ ${#calls[@]} -gt 0 ]; then wait "${calls[@]}" 2>/dev/null; fi
-    remove_scratch
     insist "${cancel_pending_workers[@]}"
     # Workers that the scheduler has closed end by themselves, and should count as completed.
     if [ "$status" = 0 ] && ! $cancelled; then
         for _ in 1 2 3 4 5; do
             sleep 1
-            if [ -z "$(call_slurm "${list_workers[@]}")" ]; then break; fi
+            if [ -z "$(call_slurm "${list_workers[@]}" --all)" ]; then break; fi
         done
     fi
     insist "${cancel_workers[@]}"
     insist "${cancel_clients[@]}"
     if $frozen; then insist "${cancel_scheduler[@]}"; fi
 }
-frozen=false
 trap finish EXIT
 trap 'cancelled=true; exit 0' TERM
 if [ -e "$run/end.json" ]; then exit 0; fi
 
 # Slurm would notice the met dependency only in its next pass, half a minute from now. An update starts one.
+# A dependency that the user has set stays.
 release_waiting_jobs() {
-    local job
-    for job in $(call_slurm "${list_waiting[@]}" | sort -u); do call_slurm "${release[@]}" "JobId=$job" Dependency=; done
+    local job dependency
+    call_slurm "${list_waiting[@]}" --all --format=%F,%E | sort -u | while IFS=, read -r job dependency; do
+        if [[ $dependency =~ ^(after:$SLURM_JOB_ID(\([a-z]+\))?|\(null\))?$ ]]; then
+            call_slurm "${release[@]}" "JobId=$job" Dependency=
+        fi
+    done
 }
 release_waiting_jobs 2>/dev/null &
+
+# A prologue or a mount can hang. A line on descriptor 5 calls this off.
+watch_start() {
+    read -r -t "$startup_timeout"
+    if [ $? -le 128 ]; then return; fi
+    end_run failed "the scheduler on $host did not come up within $startup_timeout s (startup_timeout)" scheduler.log
+    insist "${cancel_scheduler[@]}"
+}
+exec 5> >(watch_start)
 
 before_prologue
 # shellcheck source=/dev/null
@@ -53,19 +87,17 @@ call_for_runtime() {
     echo "answer $1 $?" >&3
 }
 
-heard=$SECONDS up=false
-while :; do
-    if read -r -t 2 -u 4 word argument; then
-        heard=$SECONDS up=true
-        case $word in
-        exit) exit "$argument" ;;
-        call)
-            call_for_runtime "$argument" &
-            calls[argument % 8]=$! ;;
-        esac
-    elif { $up && [ $((SECONDS - heard)) -gt "$grace" ]; } || [ $((SECONDS - heard)) -gt $((grace + startup_timeout)) ]; then
+read -r -u 4 word argument
+(echo up >&5) 2>/dev/null
+while [ "$word" != exit ]; do
+    if [ "$word" = call ]; then
+        call_for_runtime "$argument" &
+        calls[argument % 8]=$!
+    fi
+    if ! read -r -t "$grace" -u 4 word argument; then
         end_run failed "the scheduler on $host froze: it gave no sign for $grace s (scheduler.grace)" scheduler.log
         frozen=true
         exit 1
     fi
 done
+exit "$argument"

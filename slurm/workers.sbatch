@@ -1,11 +1,11 @@
 #!/bin/bash
 # workers.sbatch RUN ARRAY GROUP TASKS NODES_PER_TASK WORKERS: one container on each node of an array task.
 # shellcheck disable=SC2317  # it does not see that the trap calls finish
-run=$1 array=$2 nodes_per_task=$5
+run=$1 array=$2 group=$3 nodes_per_task=$5
 if [ "$nodes_per_task" -gt 1 ] && [ "${7:-}" != on-node ]; then
-    # Some versions of srun do not inherit the CPU count.
+    # Some versions of srun do not inherit the CPU count. If one node fails, the others still have data to hand over.
     exec srun --export=ALL --nodes="$nodes_per_task" --ntasks="$nodes_per_task" --ntasks-per-node=1 --wait=0 \
-        ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} --mpi=none --kill-on-bad-exit=1 \
+        ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} --mpi=none --kill-on-bad-exit=0 --propagate=NONE \
         bash "$run/slurm/workers.sbatch" "$@" on-node
 fi
 # shellcheck source=slurm/common.sh
@@ -13,27 +13,50 @@ source "$run/slurm/common.sh"
 node=$((${SLURM_ARRAY_TASK_ID:-0} * nodes_per_task + ${SLURM_NODEID:-0}))
 lost_scheduler=3
 
-# One task does this for all, so that a thousand do not call Slurm at once. The others end by themselves.
+# take_turn JOB: true for one task of the run in each ten seconds, so that a thousand do not call Slurm at once.
+take_turn() {
+    local turn
+    turn=$run/exits/.$1.$(($(date +%s) / 10))
+    mkdir "$turn" 2>/dev/null || [ ! -d "$turn" ]
+}
+
+# True only if Slurm answers and has no such job.
+scheduler_is_gone() {
+    local jobs
+    jobs=$(call_slurm "${list_scheduler[@]}" --all) && [ -z "$jobs" ] || return
+    if [ -e "$run/logs/scheduler.log" ]; then
+        end_run failed "the scheduler's job was killed or lost its node" scheduler.log
+    else
+        end_run failed "the scheduler's job was cancelled before it started"
+    fi
+}
+
 cancel_the_run() {
-    if ! mkdir "$run/cancelling" 2>/dev/null && [ -d "$run/cancelling" ]; then return; fi
+    trap exit TERM
     insist "${cancel_pending_workers[@]}"
     insist "${cancel_clients[@]}"
-    if grep -q '"failed"' "$run/end.json"; then insist "${cancel_scheduler[@]}"; fi
-    rmdir "$run/cancelling"
+    if grep -qs '"failed"' "$run/end.json"; then insist "${cancel_scheduler[@]}"; fi
     insist "${cancel_workers[@]}"
 }
 
 finish() {
-    local status=$?
-    trap '' TERM
+    local status=$? pause
+    await_cancellation "$status"
     remove_scratch
     record_exit "$array.$node" "$status"
     if [ "$status" = 0 ] || $cancelled; then return; fi
-    if [ ! -e "$run/end.json" ] && scheduler_is_gone; then
-        end_run failed "the scheduler's job has ended or was cancelled without notice" scheduler.log
-        cancel_the_run
-    elif [ -e "$run/end.json" ] && [ "$status" = "$lost_scheduler" ]; then
-        cancel_the_run
+    trap exit TERM
+    if [ "$status" != "$lost_scheduler" ]; then
+        if [ ! -e "$run/end.json" ] && take_turn crashed && scheduler_is_gone; then cancel_the_run; fi
+    elif take_turn cancelling; then
+        # The scheduler's own script knows better what happened, and Slurm needs a moment to see that it is gone.
+        for pause in 1 2 4 8; do
+            if [ ! -e "$run/end.json" ]; then sleep $pause; fi
+            if [ -e "$run/end.json" ] || scheduler_is_gone; then
+                cancel_the_run
+                return
+            fi
+        done
     fi
 }
 trap finish EXIT
@@ -44,16 +67,10 @@ before_prologue
 # shellcheck source=/dev/null
 source "$run/slurm/prologue.sh"
 after_prologue
-start_runtime agent "$array" "$3" "$4" "$5" "$6" "$node"
+start_runtime agent "$array" "$group" "$4" "$5" "$6" "$node"
 
 # Slurm also releases this job when the scheduler's is cancelled while pending.
-pause=5
-until read -r -t "$pause" -u 4 _ status; do
-    if [ -e "$run/scheduler.json" ]; then
-        read -r -u 4 _ status
-        break
-    fi
-    if scheduler_is_gone; then exit $lost_scheduler; fi
-    pause=$((pause < 30 ? pause + 5 : 30))
+while ! read -r -t 4 -u 4 _ && runtime_is_running && [ ! -e "$run/scheduler.json" ]; do
+    if [ -e "$run/end.json" ] || { take_turn waiting && scheduler_is_gone; }; then exit $lost_scheduler; fi
 done
-exit "$status"
+wait "$runtime"

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shlex
 import sys
 import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ibstack.cli.gpu_table import gpu_table
 from ibstack.cli.options import JsonFlag, RunArgument
 from ibstack.cli.output import complain, print_json, table
-from ibstack.core.errors import IbstackError
+from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.units import format_duration, parse_duration, plural
 
 if TYPE_CHECKING:
     from ibstack.host.status import Status
 
-_WATCH_SECONDS = 5
+_WATCH_SECONDS = 2
 
 
 def status(
@@ -33,8 +38,12 @@ def status(
     Example: ibstack status --watch
     """
     from ibstack.host import lifecycle
-    from ibstack.host.status import all_statuses, current_status
+    from ibstack.host.status import all_statuses, status_of
 
+    chosen = [name for name, on in (("RUN", run), ("--all", every), ("--prune", prune)) if on]
+    if len(chosen) > 1 or (watch and (every or prune)):
+        words = " and ".join([*chosen, "--watch"][:2])
+        raise InputError(f"{words} do not go together.", "--all and --prune concern all runs, and take only --json.")
     if prune is not None:
         removed = lifecycle.prune(parse_duration(prune))
         print_json({"removed": removed}) if as_json else print(f"Removed {plural(len(removed), 'run')}.")
@@ -43,13 +52,27 @@ def status(
         statuses = all_statuses()
         print_json([status.to_json() for status in statuses]) if as_json else print(_listing(statuses))
         return
-    directory = lifecycle.select_run(run)
+    directory, answer = lifecycle.select_and_ask(run)
+    if not watch:
+        current = status_of(directory, answer)
+        print_json(current.to_json()) if as_json else print(_description(current))
+        return
+    queue = lifecycle.QueueWatch(directory, answer)
+    with suppress(KeyboardInterrupt):
+        _watch(lambda: status_of(directory, queue.latest()), as_json)
+
+
+def _watch(look: Callable[[], Status], as_json: bool) -> None:
+    """Redraws a terminal. Elsewhere it prints each change; as JSON, on one line."""
+    redraw, shown = sys.stdout.isatty() and not as_json, None
     while True:
-        current = current_status(directory)
-        if watch and sys.stdout.isatty():
-            print("\033[H\033[2J", end="")
-        print_json(current.to_json()) if as_json else print(_description(current), flush=True)
-        if not watch or current.state in ("stopped", "failed"):
+        current = look()
+        if redraw:
+            print(f"\033[H\033[2J{_description(current)}", flush=True)
+        elif replace(current, time_left=None) != shown:
+            print(json.dumps(current.to_json()) if as_json else _description(current) + "\n", flush=True)
+        shown = replace(current, time_left=None)
+        if current.state in ("stopped", "failed"):
             return
         time.sleep(_WATCH_SECONDS)
 
@@ -83,9 +106,8 @@ def _description(status: Status) -> str:
     if status.nodes:
         rows = [(n.host, n.address, n.workers, n.restarts, n.transport) for n in status.nodes]
         parts.append(table([("NODE", "ADDRESS", "WORKERS", "RESTARTS", "TRANSPORT"), *rows]))
-    if gpu_workers := [{"node": node.host} | worker for node in status.nodes for worker in node.gpu_workers]:
-        columns = list(gpu_workers[0])
-        parts.append(table([[c.upper() for c in columns], *([w.get(c, "") for c in columns] for w in gpu_workers)]))
+    if gpu_workers := gpu_table(status):
+        parts.append(gpu_workers)
     if status.notes:
         parts.append("\n".join(f"Note: {note}" for note in status.notes))
     return "\n\n".join(parts)
@@ -107,9 +129,10 @@ def logs(
 
     wanted = LogFilter.checked(role, node, errors)
     directory, printed = select_run(run), False
-    for source, line in read_logs(directory, wanted, follow=follow):
-        print(f"{source}| {line}", flush=follow)
-        printed = True
+    with suppress(KeyboardInterrupt):
+        for source, line in read_logs(directory, wanted, follow=follow):
+            print(f"{source}| {line}", flush=follow)
+            printed = True
     if not printed:
         complain(f"Run {directory.name} has logged nothing {'of that kind' if role or node or errors else 'yet'}.")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,6 +27,12 @@ def table(rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
+def _reason(status: Status) -> str:
+    if status.reason or status.workers <= status.expected_workers:
+        return status.reason
+    return next((note for note in status.notes if "to retire stay" in note), "workers are handing over their data")
+
+
 @contextmanager
 def worker_progress() -> Iterator[Callable[[Status], None]]:
     """A progress bar, or in a pipe a line for each change of reason and each further quarter."""
@@ -33,23 +40,26 @@ def worker_progress() -> Iterator[Callable[[Status], None]]:
         shown: list[object] = []
 
         def print_change(status: Status) -> None:
-            stage = [status.reason, 4 * status.workers // max(status.expected_workers, 1)]
-            if stage != shown and status.reason:
+            reason = _reason(status)
+            # Slurm's estimate moves with each of its passes.
+            stage = [re.sub(r"\d\d:\d\d:\d\d", "", reason), 4 * status.workers // max(status.expected_workers, 1)]
+            if stage != shown and reason:
                 shown[:] = stage
-                complain(f"{status.workers}/{status.expected_workers} workers: {status.reason}")
+                complain(f"{status.workers}/{status.expected_workers} workers: {reason}")
 
         yield print_change
         return
 
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+    from rich.table import Column
 
     columns = (
         BarColumn(20),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
-        TextColumn("{task.description}", markup=False),
+        TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold")),
     )
     with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
         bar = progress.add_task("")
-        yield lambda s: progress.update(bar, completed=s.workers, total=s.expected_workers, description=s.reason)
+        yield lambda s: progress.update(bar, completed=s.workers, total=s.expected_workers, description=_reason(s))

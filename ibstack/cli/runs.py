@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ibstack.cli.options import RUN_KEYS, JsonFlag, RunArgument, takes_settings
 from ibstack.cli.output import complain, print_json, worker_progress
+from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.units import format_duration, format_size, plural
 
 if TYPE_CHECKING:
@@ -40,13 +43,10 @@ def submit(
         )
         return
     run = start(submission)
-    if not as_json:
-        print(f"Submitted run {run.name}.", flush=True)
-    try:
+    with _left_running_on_interrupt(run):
+        if not as_json:
+            print(f"Submitted run {run.name}.", flush=True)
         status = await_workers(run) if wait else status_of(run, [])
-    except KeyboardInterrupt:
-        complain(f"\nRun {run.name} goes on. End it with `ibstack stop {run.name}`.")
-        raise typer.Exit(130) from None
     if as_json:
         print_json(status.to_json())
     else:
@@ -56,12 +56,21 @@ def submit(
             print(readiness_summary(run, status))
 
 
+@contextmanager
+def _left_running_on_interrupt(run: RunDirectory) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        complain(f"\nRun {run.name} goes on. End it with `ibstack stop {run.name}`.")
+        raise typer.Exit(130) from None
+
+
 def _remark(submission: Submission) -> None:
     for group in submission.plan.groups:
         nodes = sum(array.nodes for array in submission.plan.arrays if array.group == group.name)
         complain(
             f"{plural(group.workers, 'GPU worker' if group.gres else 'worker')} on {plural(nodes, 'node')}, each with "
-            f"{plural(group.threads, 'thread')} and {format_size(group.memory_per_worker)}, "
+            f"{plural(group.threads, 'CPU' if group.gres else 'thread')} and {format_size(group.memory_per_worker)}, "
             f"for {format_duration(submission.record.spec.time)}."
         )
     for note in submission.notes:
@@ -82,11 +91,11 @@ def start(submission: Submission) -> RunDirectory:
     return run
 
 
-def await_workers(run: RunDirectory) -> Status:
+def await_workers(run: RunDirectory, exactly: int | None = None) -> Status:
     from ibstack.host.readiness import wait_until_ready
 
     with worker_progress() as show:
-        status = wait_until_ready(run, None, None, show)
+        status = wait_until_ready(run, exactly, None, show, exactly=exactly is not None)
     for note in status.notes:
         complain(f"Note: {note}")
     return status
@@ -110,7 +119,7 @@ def readiness_summary(run: RunDirectory, status: Status) -> str:
 def scale(
     workers: Annotated[str, typer.Argument(help="The number of workers to have.", metavar="WORKERS")],
     run: RunArgument = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Return when new workers are ready.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Return when the run has that many.")] = False,
 ) -> None:
     """Grow a run by new jobs, or shrink it by retiring nodes with their data moved first.
 
@@ -124,7 +133,10 @@ def scale(
     when = "" if request_size(directory, workers) else " once its scheduler has started"
     print(f"Run {directory.name} is going to {plural(parse_count(workers), 'worker')}{when}.", flush=True)
     if wait:
-        await_workers(directory)
+        others = sum(group.workers for group in directory.record.groups[1:])
+        with _left_running_on_interrupt(directory):
+            status = await_workers(directory, parse_count(workers) + others)
+        print(f"{plural(status.workers, 'worker')} ready.")
 
 
 def stop(
@@ -138,14 +150,27 @@ def stop(
     from ibstack.core.rundir import all_runs
     from ibstack.host import lifecycle
 
+    if run and every:
+        raise InputError("RUN and --all do not go together.", "name one run, or stop them all.")
+    if every:
+        lifecycle.sweep()
     chosen = [r for r in all_runs() if not r.swept_file.exists()] if every else [lifecycle.select_run(run)]
+    errors = []
     for directory in chosen:
         earlier = directory.ending()
-        lifecycle.stop(directory)
+        try:
+            lifecycle.stop(directory)
+        except IbstackError as error:  # One run's trouble must not keep the others up.
+            errors.append(error)
+            continue
         print(
-            f"Run {directory.name} had already {earlier.state}: {earlier.reason}."
+            f"Run {directory.name} had already {earlier.state}: {earlier.reason.rstrip('.')}."
             if earlier
             else f"Stopped run {directory.name}."
         )
     if not chosen:
         print("No run is live.")
+    for failure in errors[:-1]:
+        complain(f"Error: {failure}")
+    if errors:
+        raise errors[-1]

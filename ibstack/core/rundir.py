@@ -5,8 +5,10 @@ Each file has one writer and is written by rename, but for end.json, where the f
 
 from __future__ import annotations
 
+import json
 import os
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -76,12 +78,15 @@ class RunDirectory:
         self.state_file = path / "state.json"
         self.end_file = path / "end.json"
         self.swept_file = path / "swept"
+        self.reserve_file = path / "reserve"
+        self.awaited_file = path / "awaited"
         self.key_file = path / "tls.pem"
         self.dask_config_file = path / "dask.yaml"
         self.exits = path / "exits"
         self.logs = path / "logs"
         self.nodes = path / "nodes"
         self.requests = path / "requests"
+        self._marked_at = 0.0
 
     @property
     def name(self) -> str:
@@ -101,7 +106,7 @@ class RunDirectory:
         except (KeyError, TypeError) as error:
             raise IbstackError(
                 f"{self.record_file} is missing or damaged.",
-                "look for the run's jobs with `squeue --me`, cancel them, and remove the folder.",
+                f"end it with `ibstack stop {self.name}`, and remove the folder.",
             ) from error
 
     def state(self) -> dict[str, Any]:
@@ -112,28 +117,51 @@ class RunDirectory:
         silence = time.time() - state.get("time", time.time())
         return bool(silence > self.record.spec.scheduler.grace + 2 * STATE_INTERVAL)
 
+    def shows_life(self) -> bool:
+        """Whether the scheduler has reported just now."""
+        return bool(time.time() - self.state().get("time", 0) < 3 * STATE_INTERVAL)
+
+    def mark_awaited(self) -> None:
+        """Somebody who waits for the workers keeps the run from being idle."""
+        if time.monotonic() - self._marked_at >= 1:
+            self._marked_at = time.monotonic()
+            with suppress(OSError):
+                self.awaited_file.touch()
+
+    def disk_is_full(self) -> bool:
+        try:
+            return os.statvfs(self.path).f_bavail == 0
+        except OSError:
+            return False
+
     def first_arrays(self) -> list[Array] | None:
         """The arrays that submit queued, or None while it is still at work."""
         jobs = read_json(self.jobs_file)
         return [from_dict(Array, array) for array in jobs["arrays"]] if "arrays" in jobs else None
 
     def ending(self) -> Ending | None:
-        values = read_json(self.end_file)
-        if "state" in values and "reason" in values:
-            return from_dict(Ending, values)
-        return Ending("failed", "its end.json is damaged") if self.end_file.exists() else None
+        try:
+            return from_dict(Ending, json.loads(self.end_file.read_bytes()))
+        except OSError:  # absent, or out of reach for a moment
+            return None
+        except (ValueError, TypeError, AttributeError):
+            return Ending("failed", "its end.json is damaged")
 
     def end(self, state: str, reason: str, hint: str = "", log: str = "") -> Ending:
         """Record how the run ended, unless that is known already. A full disk must not stop the clean-up."""
         ending = Ending(state, reason, hint, log, time.time())
-        try:
-            write_json_once(self.end_file, asdict(ending))
-        except OSError:
-            return self.ending() or ending
+        with suppress(OSError):
+            try:
+                write_json_once(self.end_file, asdict(ending))
+            except OSError:
+                self.reserve_file.unlink(missing_ok=True)
+                write_json_once(self.end_file, asdict(ending))
         return self.ending() or ending
 
     def error_for(self, ending: Ending) -> IbstackError:
         log = self.logs / ending.log if ending.log else None
+        if log and not tail(log):
+            log = None
         verb = "failed" if ending.state == "failed" else "has stopped"
         return IbstackError(
             f"run {self.name} {verb}: {ending.reason.rstrip('.')}.",
@@ -159,6 +187,13 @@ def all_runs() -> list[RunDirectory]:
     return [RunDirectory(path) for _, path in sorted(dated)]
 
 
+def _may_be_live(run: RunDirectory) -> bool:
+    try:
+        return not run.is_stale(run.state())
+    except IbstackError:
+        return run.shows_life()
+
+
 def find_run(name: str | os.PathLike[str] | None = None) -> RunDirectory:
     """The run of this name or path; else IBSTACK_RUN's; else the only live one; else the latest."""
     wanted = os.fspath(name or os.environ.get("IBSTACK_RUN", ""))
@@ -180,7 +215,7 @@ def find_run(name: str | os.PathLike[str] | None = None) -> RunDirectory:
         )
     live = [run for run in runs if not run.end_file.exists()]
     if len(live) > 1:
-        live = [run for run in live if not run.is_stale(run.state())] or live[-1:]
+        live = [run for run in live if _may_be_live(run)] or live[-1:]
     if len(live) > 1:
         raise InputError(
             f"{len(live)} runs are live: {', '.join(run.name for run in live)}.",

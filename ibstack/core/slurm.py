@@ -42,6 +42,7 @@ _REASONS = {
     "ReqNodeNotAvail": "nodes that it needs are down or reserved",
     "Reservation": "its reservation has not begun",
     "JobLaunchFailure": "Slurm could not start the job script",
+    "RaisedSignal": "its script was killed by a signal",
     "NonZeroExitCode": "its script exited with an error",
 }
 _HOPELESS = {
@@ -83,8 +84,17 @@ class QueueRow:
         per_job = re.fullmatch(r"(QOS|Assoc)(Max\w+Per(Job|Node)(Limit)?|Min\w+)", self.reason)
         return self.pending and (self.reason in _HOPELESS or per_job is not None)
 
+    @property
+    def slurm_id(self) -> str:
+        return self.job_id if self.task is None else f"{self.job_id}_{self.task}"
+
+    @property
+    def holds_on(self) -> bool:
+        """It has or awaits an allocation, and is not on its way out."""
+        return not self.ended and self.state != "COMPLETING"
+
     def why(self) -> str:
-        code = self.reason.partition(",")[0]
+        code = re.split("[,:]", self.reason)[0]
         words = _HOPELESS.get(code) or _REASONS.get(code)
         if not words and code.startswith(("QOS", "Assoc")):
             words = "it is over a limit of its " + ("QOS" if code.startswith("QOS") else "account")
@@ -93,8 +103,12 @@ class QueueRow:
         return words if code == "None" else f"{words} ({self.reason})"
 
     def ending(self) -> str:
-        words = _ENDINGS.get(self.state, f"is in Slurm's state {self.state}")
+        words = ending_words(self.state)
         return f"{words}: {self.why()}" if self.state == "FAILED" and self.reason != "None" else words
+
+
+def ending_words(state: str) -> str:
+    return _ENDINGS.get(state, f"is in Slurm's state {state}")
 
 
 def command(program: Sequence[str], arguments: Iterable[str]) -> list[str]:
@@ -116,6 +130,7 @@ def queue_arguments(user: str, job_names: Iterable[str]) -> list[str]:
     names = ",".join(job_names)
     return [
         "--noheader",
+        "--all",  # or jobs in hidden partitions would seem to be gone
         "--array",
         "--states=all",
         f"--user={user}",
@@ -131,7 +146,8 @@ def parse_queue(output: str) -> list[QueueRow]:
             job_id, task, state, left, start, nodes, name, reason = fields
             index = int(task) if task.isdigit() else None
             start = start if start[:1].isdigit() else ""
-            rows.append(QueueRow(job_id, index, state, slurm_seconds(left), start, nodes, name, reason))
+            seconds = 0 if left == "INVALID" else slurm_seconds(left)  # as Slurm shows a job that is over its time
+            rows.append(QueueRow(job_id, index, state, seconds, start, nodes, name, reason))
     return rows
 
 
@@ -143,4 +159,5 @@ def parse_job_id(output: str) -> str | None:
 
 def is_outage(message: str) -> bool:
     """Whether an error means that slurmctld did not answer, so that trying again can help."""
-    return bool(re.search(r"unable to contact|timed out|connection refused|try again|zero bytes", message, re.I))
+    signs = r"unable to contact|timed out|connection (refused|reset|closed)|no route|try again|temporarily|zero bytes"
+    return bool(re.search(signs, message, re.I))

@@ -27,6 +27,7 @@ def wait_for_state(
             )
         if state and satisfied(state):
             return state
+        run.mark_awaited()
         waited = time.monotonic() - start
         if timeout is not None and waited >= timeout:
             stage = (

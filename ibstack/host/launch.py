@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 
 from ibstack.core.errors import IbstackError, InputError
@@ -20,14 +20,16 @@ from ibstack.host.slurm import Slurm, SlurmDown
 from ibstack.host.submission import Submission
 
 _DEPENDENCY = "--dependency=after:"
+# Given up when the disk is full, so that the run's end can still be recorded.
+_RESERVE_BYTES = 32768
 
 
 def launch(submission: Submission) -> RunDirectory:
     adapter = Slurm(submission.record.spec.slurm)
     with _interruptions_held() as interrupted:
         run = _create_directory(submission)
+        ids: list[str] = []
         try:
-            ids: list[str] = []
             for job in submission.jobs:
                 waiting = _DEPENDENCY + SCHEDULER_ID
                 argv = [_DEPENDENCY + ids[0] if word.strip("'") == waiting else word for word in job.argv]
@@ -38,7 +40,15 @@ def launch(submission: Submission) -> RunDirectory:
             arrays = [asdict(replace(job.array, job_id=job_id)) for job, job_id in queued if job.array]
             write_json(run.jobs_file, {"scheduler": ids[0], "arrays": arrays})
         except BaseException as error:
-            _withdraw(run, adapter, certain=not isinstance(error, SlurmDown))
+            # Ctrl-C also reaches an ssh, whose sbatch may go on.
+            unsure = isinstance(error, SlurmDown) or bool(interrupted and isinstance(error, IbstackError))
+            withdrawn = _withdraw(run, adapter, certain=not unsure)
+            if not withdrawn and ids:
+                raise IbstackError(
+                    f"run {run.name} was not submitted in full, and its queued jobs could not be cancelled.",
+                    f"they end as soon as they start. When `sinfo` works, `ibstack stop {run.name}` cancels them.",
+                    excerpt=getattr(error, "message", ""),
+                ) from error
             if interrupted:
                 raise KeyboardInterrupt from None
             if type(error) is IbstackError:
@@ -79,6 +89,7 @@ def _create_directory(submission: Submission) -> RunDirectory:
             (partial / folder).mkdir()
         for name, text in submission.files.items():
             write_text(partial / name, text)
+        write_text(RunDirectory(partial).reserve_file, os.urandom(_RESERVE_BYTES // 2).hex())
         partial.rename(path)
         if link != path:
             link.symlink_to(path)
@@ -108,10 +119,13 @@ def _set_aside(old: RunDirectory) -> None:
         (runs_index() / kept.name).symlink_to(kept)
 
 
-def _withdraw(run: RunDirectory, adapter: Slurm, *, certain: bool) -> None:
+def _withdraw(run: RunDirectory, adapter: Slurm, *, certain: bool) -> bool:
     """Unless it is certain that no job is left, the directory stays, so that a later command can cancel it."""
     run.end("failed", "its submission did not complete")
-    with suppress(IbstackError):
+    try:
         lifecycle.cancel_all(run, adapter)
-        if certain:
-            lifecycle.remove(run)
+    except IbstackError:
+        return False
+    if certain:
+        lifecycle.remove(run)
+    return True

@@ -11,7 +11,7 @@ from pathlib import Path
 from ibstack.core.fabric import natural_order
 from ibstack.core.rundir import RunDirectory
 from ibstack.core.settings.kinds import choice
-from ibstack.host.status import current_status
+from ibstack.host.lifecycle import QueueWatch
 
 _TROUBLE = re.compile(r"\b(WARN(ING)?|ERROR|CRITICAL|FATAL|Traceback)\b|\w*(Error|Warning|error):|^Hint:|^ibstack: ")
 # Each job script opens its log with this line.
@@ -25,7 +25,6 @@ _EXPLANATIONS = {
         "dask-cuda wanted cores that Slurm did not give this job; the worker stays on those it has."
     ),
 }
-_STATUS_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class _Cursor:
 def read_logs(run: RunDirectory, wanted: LogFilter, *, follow: bool) -> Iterator[tuple[str, str]]:
     """Each line with the name of its log."""
     cursors: dict[Path, _Cursor] = {}
-    checked = time.monotonic()
+    queue = QueueWatch(run) if follow else None
     while True:
         last_pass = not follow or run.ending() is not None
         if last_pass and follow:
@@ -88,6 +87,5 @@ def read_logs(run: RunDirectory, wanted: LogFilter, *, follow: bool) -> Iterator
         if last_pass:
             return
         time.sleep(1)
-        if time.monotonic() - checked > _STATUS_SECONDS:
-            checked = time.monotonic()
-            current_status(run)  # notices a run that has died without a word
+        if queue:
+            queue.latest()  # notices a run that has died without a word

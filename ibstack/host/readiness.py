@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.rundir import RunDirectory
-from ibstack.core.slurm import QueueRow
-from ibstack.core.units import format_duration
+from ibstack.core.units import format_duration, plural
 from ibstack.host import lifecycle
-from ibstack.host.slurm import SlurmDown
 from ibstack.host.status import Status, status_of
-
-_SLOWEST_POLL = 30
 
 
 def wait_until_ready(
@@ -21,35 +18,40 @@ def wait_until_ready(
     workers: int | None,
     timeout: float | None,
     show: Callable[[Status], None] = lambda _: None,
+    *,
+    exactly: bool = False,
 ) -> Status:
-    """Files are cheap, and read often. Slurm is asked less and less."""
-    start = time.monotonic()
-    rows: list[QueueRow] = []
-    poll_at = start + 1
-    can_poll = lifecycle.adapter_for(run).is_installed  # not so in a container
+    """Until that many workers are there, or by default until the run is ready. Files are cheap, and read often."""
+    start, queue = time.monotonic(), lifecycle.QueueWatch(run)
     while True:
-        now = time.monotonic()
-        if can_poll and now >= poll_at:
-            try:
-                rows = lifecycle.poll(run)
-            except SlurmDown:
-                rows = []
-            poll_at = time.monotonic() + min(1 + (now - start) / 3, _SLOWEST_POLL)
+        answer, resizing = queue.latest(), any(run.requests.glob("*.request"))
+        status = status_of(run, answer)
         if ending := run.ending():
-            if can_poll:
+            with suppress(IbstackError):  # why it ended matters more
                 lifecycle.stop(run)
             raise run.error_for(ending)
-        status = status_of(run, rows)
         show(status)
-        wanted = workers or min(run.record.spec.min_workers or status.expected_workers, status.expected_workers)
-        if status.address and status.workers >= wanted and (workers or status.state == "running"):
-            return status
-        if timeout is not None and now - start > timeout:
+        expected = status.expected_workers
+        wanted = min(run.record.spec.min_workers or expected, expected) if workers is None else workers
+        if status.address and not resizing:
+            enough = status.workers == wanted if exactly else status.workers >= wanted
+            if enough and (workers is not None or status.state == "running"):
+                return status
+            if wanted > expected and (exactly or not run.record.spec.adapt):
+                raise IbstackError(
+                    f"run {run.name} will have only {expected:,} of {plural(wanted, 'worker')}.",
+                    f"`ibstack scale {wanted} {run.name}` asks for the rest.",
+                    excerpt="\n".join(status.notes[-3:]),
+                )
+        waited = time.monotonic() - start
+        if timeout is not None and waited > timeout:
+            reason = f": {status.reason}" if status.reason else ""
             raise IbstackError(
-                f"run {run.name} has {status.workers} of {wanted} workers after {format_duration(timeout)}: {status.reason}.",
+                f"run {run.name} has {status.workers} of {wanted} workers after {format_duration(timeout)}{reason}.",
                 f"it goes on; end it with `ibstack stop {run.name}`.",
             )
-        time.sleep(min(0.05 + (now - start) / 100, 1))
+        run.mark_awaited()
+        time.sleep(min(0.05 + waited / 100, 1))
 
 
 def startup_times(run: RunDirectory) -> dict[str, float]:

@@ -19,7 +19,13 @@ def request_size(run: RunDirectory, workers: int | str) -> bool:
     if ending := run.ending():
         raise run.error_for(ending)
     request = run.requests / f"{time.time_ns()}-{os.getpid()}.request"
-    write_json(request, {"workers": size})
+    try:
+        write_json(request, {"workers": size})
+    except OSError as error:
+        raise IbstackError(
+            f"cannot write to the run directory {run.path}: {error.strerror}.",
+            "free some space there, and ask again. The run keeps its size.",
+        ) from error
     if not run.state():
         return False
     deadline, reply_file = time.monotonic() + _REPLY_SECONDS, request.with_suffix(".reply")

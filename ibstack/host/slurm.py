@@ -24,7 +24,10 @@ class SlurmDown(IbstackError):
 
 
 def clean_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name in _KEPT or not _LEAKS.fullmatch(name)}
+    kept = {name: value for name, value in os.environ.items() if name in _KEPT or not _LEAKS.fullmatch(name)}
+    if "SLURM_JOB_ID" in os.environ:  # Slurm sets it for jobs that have GPUs, and leaves it alone in others.
+        kept.pop("CUDA_VISIBLE_DEVICES", None)
+    return kept
 
 
 class Slurm:

@@ -57,22 +57,25 @@ class Status:
 
 
 def current_status(run: RunDirectory) -> Status:
-    try:
-        return status_of(run, lifecycle.poll(run))
-    except IbstackError as error:
-        return status_of(run, [], f"Slurm could not be asked: {error.message}")
+    return status_of(run, lifecycle.ask(run) if lifecycle.adapter_for(run).is_installed else [])
 
 
-def status_of(run: RunDirectory, rows: Sequence[QueueRow], *notes: str) -> Status:
+def status_of(run: RunDirectory, answer: lifecycle.Answer) -> Status:
+    """`answer` is Slurm's list of the run's jobs, or why there is none."""
     record, ending = run.record, run.ending()
+    rows, notes = ([], [answer.message]) if isinstance(answer, IbstackError) else (answer, [])
     last = run.state()
     state = {} if ending else last
     nodes = sorted(state.get("nodes", ()), key=lambda node: natural_order(node["node"]))
     silence = time.time() - state.get("time", time.time())
     if silence > 3 * STATE_INTERVAL:
-        notes += (f"The scheduler last reported {format_duration(silence)} ago.",)
+        notes.append(f"The scheduler last reported {format_duration(silence)} ago.")
+    if not ending and run.disk_is_full():
+        notes.append("The run directory's disk is full: the logs and this status cannot be kept up to date.")
     expected = state.get("expected", sum(group.workers for group in record.groups))
     word, reason = (ending.state, ending.reason) if ending else _progress(run, state, rows, expected)
+    if ending and ending.hint:
+        notes.append(ending.hint[0].upper() + ending.hint[1:])
     return Status(
         name=run.name,
         state=word,
@@ -104,7 +107,9 @@ def _progress(run: RunDirectory, state: dict[str, Any], rows: Sequence[QueueRow]
     if not state:
         if scheduler and not scheduler[0].pending:
             return "starting", "the scheduler is starting"
-        return "pending", _waiting("the scheduler's job is", scheduler) if scheduler else "its jobs are being queued"
+        if scheduler:
+            return "pending", _waiting("the scheduler's job is", scheduler)
+        return "pending", "the scheduler has not started" if run.jobs_file.exists() else "its jobs are being queued"
     subject = f"{plural(len(pending), 'worker job')} {'is' if len(pending) == 1 else 'are'}"
     reason = _waiting(subject, pending) if pending else ""
     if state["ready"]:
@@ -116,15 +121,17 @@ def _progress(run: RunDirectory, state: dict[str, Any], rows: Sequence[QueueRow]
 
 def _waiting(subject: str, rows: Sequence[QueueRow]) -> str:
     estimate = max((row.start for row in rows), default="").replace("T", " ")
-    return f"{subject} pending: {rows[0].why()}; " + (
+    # Only the first in line is told the real reason; those behind it wait for Priority.
+    first = min(rows, key=lambda row: row.reason in ("Priority", "None"))
+    return f"{subject} pending: {first.why()}; " + (
         f"Slurm expects a start at {estimate}" if estimate else "Slurm has no estimate yet"
     )
 
 
 def all_statuses() -> list[Status]:
-    lifecycle.sweep()
+    answers = lifecycle.sweep()
     statuses = []
     for run in all_runs():
         with suppress(IbstackError):  # one damaged run must not hide the others
-            statuses.append(status_of(run, []) if run.ending() else current_status(run))
+            statuses.append(status_of(run, answers.get(run.path, [])))
     return statuses

@@ -40,7 +40,7 @@ class AgentLink:
         try:
             comm = await connect(address, _CONNECT_SECONDS, **security.get_connection_args("worker"))
             await comm.write(report)
-            for name, plugin in (await comm.read())["plugins"].items():
+            for name, plugin in (await asyncio.wait_for(comm.read(), patience))["plugins"].items():
                 await self.plugin_add(plugin, name)
             self._supervisor.start()
             while True:

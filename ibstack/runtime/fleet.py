@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import os
 import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+
+from distributed.core import Status
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.files import read_json
@@ -18,13 +19,16 @@ from ibstack.core.slurm import QueueRow
 from ibstack.core.units import format_duration, plural
 from ibstack.runtime.dask_scheduler import RunScheduler
 from ibstack.runtime.job_shell import JobShell
+from ibstack.runtime.retirement import Retirements
 from ibstack.runtime.slurm_calls import SlurmCalls
-from ibstack.runtime.worker_jobs import Outcome, WorkerJob, outcome_of
+from ibstack.runtime.worker_jobs import EXPIRED, Outcome, WorkerJob, logged_state, outcome_of
 
 logger = logging.getLogger("ibstack.scheduler")
 # How long a job that has fallen silent may wait for Slurm to say why.
 _SILENCE_SECONDS = 20
-_LAST_SECONDS = 4
+# How long the sound nodes of a broken job have to hand over their data.
+_SALVAGE_SECONDS = 60
+_STRAY_SECONDS = 4
 
 
 class Fleet:
@@ -32,21 +36,25 @@ class Fleet:
         self.run, self.scheduler, self.hub = run, scheduler, scheduler.hub
         self.spec = run.record.spec
         self.slurm = SlurmCalls(run, shell)
+        self.retirements = Retirements(scheduler)
         self.scheduler_deadline = scheduler_deadline
         self.jobs: list[WorkerJob] = []
         self.client_rows: list[QueueRow] = []
         self.notes: deque[str] = deque(maxlen=20)
         self.ready_at = 0.0
         self.ending: Ending | None = None
+        self.has_given_up = False
+        """A broken job went without a replacement."""
         self._adopted = False
         self._replaced = 0
         self._owed: dict[str, int] = {}
         self._retry_at = 0.0
         self._last_outcome: tuple[Outcome, str] | None = None
         self._read_exits: set[str] = set()
-        self._retirements: set[asyncio.Task[None]] = set()
+        self._strays: dict[str, float] = {}
 
     def note(self, text: str) -> None:
+        text = text[0].upper() + text[1:]
         if text not in self.notes:
             logger.warning("%s", text)
             self.notes.append(text)
@@ -64,8 +72,8 @@ class Fleet:
     def _workers_of(self, job: WorkerJob) -> int:
         return job.array.workers_of(job.task) - sum(len(self.hub.retired[node]) for node in job.nodes)
 
-    def _addresses(self, job: WorkerJob) -> list[str]:
-        return [address for node in job.nodes for address in self.hub.workers[node]]
+    def _is_complete(self, job: WorkerJob) -> bool:
+        return sum(len(self.hub.workers[node]) for node in job.nodes) >= self._workers_of(job)
 
     def _staying(self, group: str) -> list[WorkerJob]:
         return [job for job in self.jobs if job.array.group == group and not job.leaving and not job.successors]
@@ -83,21 +91,23 @@ class Fleet:
     def check_ready(self) -> None:
         expected = self.expected()
         enough = len(self.scheduler.workers) >= min(self.spec.min_workers or expected, expected)
-        if not self.ready_at and enough and not self._last_outcome_ends_run():
+        if not self.ready_at and enough and not self.ending and not self._last_outcome_ends_run():
             self.ready_at = time.time()
 
     def ends_at(self) -> float:
         deadlines = [job.deadline for job in self.jobs]
-        if self.spec.renew or self.spec.adapt or not deadlines or 0 in deadlines:
+        if self.spec.renew or self.spec.adapt or not any(deadlines):
             return self.scheduler_deadline
         return min(max(deadlines), self.scheduler_deadline)
 
     async def tend(self) -> None:
-        now = time.time()
         self._read_exit_records()
         for job in self.jobs:
-            self._observe(job, now)
+            self._observe(job, time.time())
         await self._poll()
+        if self.scheduler.status != Status.running:
+            return  # It has sent the workers away, which is not why the run ends.
+        now = time.time()
         for job in list(self.jobs):
             await self._judge(job, now)
         await self._renew(now)
@@ -105,8 +115,11 @@ class Fleet:
         await self._submit_owed(now)
         if self._last_outcome and self._last_outcome_ends_run():
             outcome, log = self._last_outcome
-            failed = outcome.kind in ("crashed", "lost")
-            self.end("failed" if failed else "stopped", outcome.reason, outcome.hint, log if failed else "")
+            if outcome.kind in ("crashed", "lost"):
+                self.end("failed", outcome.reason, outcome.hint, log)
+            else:
+                reason = "its worker jobs were cancelled" if outcome.kind == "cancelled" else outcome.reason
+                self.end("stopped", reason, outcome.hint)
 
     def _last_outcome_ends_run(self) -> bool:
         if not self._last_outcome or self.jobs or any(self._owed.values()):
@@ -117,16 +130,21 @@ class Fleet:
         with suppress(OSError):
             new = {name for name in os.listdir(self.run.exits) if name[0].isdigit()} - self._read_exits
             for job in self.jobs if new else ():
-                for name in new.intersection(f"{node}.json" for node in job.nodes):
-                    job.exits.append(read_json(self.run.exits / name))
-                    self._read_exits.add(name)
+                for node in job.nodes:
+                    if f"{node}.json" in new and (record := read_json(self.run.exits / f"{node}.json")):
+                        job.exits[node] = record
+                        self._read_exits.add(f"{node}.json")
 
     def _observe(self, job: WorkerJob, now: float) -> None:
         reports = [self.hub.reports[node] for node in job.nodes if node in self.hub.reports]
         if reports and not job.deadline:
             job.deadline = min(report["job_started"] for report in reports) + self.spec.time
-        gone = any(node in self.hub.reports and node not in self.hub.nodes for node in job.nodes)
-        if (gone or job.exits) and not job.silent_since:
+        job.was_complete |= self._is_complete(job)
+        # One node of several may end in good order, when its workers have retired.
+        gone = any(n in self.hub.reports and n not in self.hub.nodes and n not in job.exits for n in job.nodes)
+        if not gone and not job.was_signalled:
+            job.silent_since = 0
+        elif not job.silent_since:
             job.silent_since = now
             self.slurm.hurry()
 
@@ -135,44 +153,57 @@ class Fleet:
         if rows is None:
             return
         now, record = time.time(), self.run.record
-        by_task = {(row.job_id, row.task or 0): row for row in rows}
+        by_task = {(row.job_id, row.task or 0): row for row in rows if row.name == record.job_name("workers")}
         self.client_rows = [row for row in rows if row.name == record.job_name("clients")]
         for row in rows:
             if row.name == record.job_name("scheduler") and row.time_left is not None:
                 self.scheduler_deadline = now + row.time_left
         for job in self.jobs:
-            found = by_task.get((job.array.job_id, job.task))
+            found = by_task.pop(job.key, None)
             job.row, job.forgotten = found or job.row, found is None
             if found and found.state == "RUNNING":
                 job.running_since = job.running_since or now
                 job.deadline = now + found.time_left if found.time_left is not None else float("inf")
+        for job in self.retirements.jobs:
+            by_task.pop(job.key, None)
+        await self._cancel_strays([row.slurm_id for row in by_task.values() if row.holds_on], now)
+
+    async def _cancel_strays(self, job_ids: list[str], now: float) -> None:
+        """Jobs that should have ended, or whose sbatch or scancel was lost in an outage."""
+        if set(job_ids) - self._strays.keys():
+            self.slurm.hurry()
+        self._strays = {job_id: self._strays.get(job_id, now) for job_id in job_ids}
+        await self.slurm.cancel([job_id for job_id, since in self._strays.items() if now - since > _STRAY_SECONDS])
 
     async def _judge(self, job: WorkerJob, now: float) -> None:
         row = job.row
-        # Only Slurm can tell a cancelled job from one that was pre-empted or timed out.
-        self_explained = any(record.get("status") for record in job.exits) or (job.leaving and job.exits)
-        has_joined = all(node in self.hub.reports for node in job.nodes)
-        if job.forgotten or (row and row.ended) or self_explained:
+        if job.was_signalled:  # Only Slurm can tell a cancelled job from one that was pre-empted or timed out.
+            explained = job.leaving or bool(logged_state(job, self.run))
+        else:
+            explained = job.failure is not None or len(job.exits) == len(job.nodes)
+        silent = job.silent_since and now - job.silent_since > _SILENCE_SECONDS
+        late = job.running_since and not job.was_complete and now - job.running_since > self.spec.startup_timeout
+        if job.forgotten or (row and row.ended) or explained or silent:
             self._settle(job, outcome_of(job, self.run))
         elif row and row.hopeless:
             await self.slurm.cancel([job.slurm_id])
-            self._settle(
-                job,
-                Outcome("crashed", f"worker job {job.slurm_id} can never start: {row.why()}"),
-                replace=False,
-            )
-        elif job.silent_since and now - job.silent_since > _SILENCE_SECONDS:
-            await self.slurm.cancel([job.slurm_id])
-            self._settle(job, outcome_of(job, self.run))
-        elif row and job.running_since and not has_joined and now - job.running_since > self.spec.startup_timeout:
-            await self.slurm.cancel([job.slurm_id])
-            late = f"did not report within {format_duration(self.spec.startup_timeout)} (startup_timeout)"
-            self._settle(job, Outcome("crashed", f"worker job {job.slurm_id} on {row.nodes} {late}"))
+            reason = f"worker job {job.slurm_id} can never start: {row.why()}"
+            self._settle(job, Outcome("crashed", reason, "change the request, and submit again."), replace=False)
+        elif row and late and not job.leaving:
+            limit = format_duration(self.spec.startup_timeout)
+            reason = f"worker job {job.slurm_id} on {row.nodes} was not ready within {limit} (startup_timeout)"
+            self._settle(job, Outcome("crashed", reason))
 
     def _settle(self, job: WorkerJob, outcome: Outcome, *, replace: bool = True) -> None:
         self.jobs.remove(job)
-        if job.leaving or job.successors:
-            return
+        if not job.leaving and not job.successors:
+            self._make_up_for(job, outcome, replace)
+        over = job.forgotten or job.was_signalled or (job.row and not job.row.holds_on)
+        job.deadline = min(job.deadline, time.time() + _SALVAGE_SECONDS)
+        self.retirements.retire_job(job, dead=[node for node in job.nodes if over or node not in self.hub.nodes])
+        self.slurm.hurry()
+
+    def _make_up_for(self, job: WorkerJob, outcome: Outcome, replace: bool) -> None:
         self._last_outcome = outcome, job.log_name
         if outcome.kind == "crashed" and not self.ready_at and not self._can_do_without():
             self.end("failed", outcome.reason, outcome.hint, job.log_name)
@@ -184,8 +215,11 @@ class Fleet:
                 self._owe(job)
                 sequel = f"replacing it ({self._replaced} of {self.spec.max_replacements})"
             else:
+                self.has_given_up = True
                 sequel = "not replacing it" + (" (max_replacements)" if replace else "")
             self.note(f"{outcome.reason.rstrip('.')}; {sequel}.")
+        elif outcome.kind == "cancelled":
+            self.note("Worker jobs were cancelled with scancel, and are not replaced.")
 
     def _can_do_without(self) -> bool:
         return self.spec.min_workers is not None and self.expected() >= self.spec.min_workers
@@ -219,6 +253,7 @@ class Fleet:
                     self.note(f"Could not renew {plural(workers, 'worker')}: {error.message}")
                     self._retry_at = time.time() + 10
                     return
+                logger.info("Renewing %s", plural(workers, "worker"))
                 for job in due:
                     job.successors = successors
 
@@ -227,35 +262,20 @@ class Fleet:
         for place, job in enumerate(self.jobs):
             # In turn, so that data has somewhere to go and does not all move at once.
             turn = margin * (1.5 - (place + 1) / len(self.jobs) / 2)
-            relieved = job.successors and all(len(self._addresses(s)) >= self._workers_of(s) for s in job.successors)
+            relieved = job.successors and all(new.leaving or self._is_complete(new) for new in job.successors)
             if job.deadline and not job.leaving and (relieved or now > job.deadline - turn):
                 if not job.successors and self.spec.renew and job.deadline < self.scheduler_deadline:
                     self._owe(job)
-                self._last_outcome = (
-                    Outcome("expired", "the worker jobs reached their time limit", "raise time, or set renew."),
-                    "",
-                )
-                self._retire(job)
+                self._last_outcome = EXPIRED, ""
+                self._retire(job, work_on=True)
 
-    def _retire(self, job: WorkerJob) -> None:
+    def _retire(self, job: WorkerJob, *, work_on: bool = False) -> None:
+        logger.info("Retiring worker job %s", job.slurm_id)
         job.leaving = True
-        task = asyncio.create_task(self._hand_over(job))
-        self._retirements.add(task)
-        task.add_done_callback(self._retirements.discard)
-
-    async def _hand_over(self, job: WorkerJob) -> None:
-        """A worker whose data has no taker works on, and tries again, until its job's last seconds."""
-        while (addresses := self._addresses(job)) and time.time() < job.deadline - _LAST_SECONDS:
-            await self.scheduler.retire_workers(addresses, close_workers=True)
-            if self._addresses(job):
-                self.note("Some workers stay for now: no other worker can take their data.")
-                await asyncio.sleep(2)
-        await self.hub.dismiss(job.nodes)
-        if not all(node in self.hub.reports for node in job.nodes):
-            await self.slurm.cancel([job.slurm_id])
+        self.retirements.retire_job(job, work_on=work_on)
 
     async def scale(self, workers: int, *, exactly: bool) -> None:
-        """With `exactly`, single workers retire where whole jobs do not add up to the difference."""
+        """With `exactly`, busy jobs retire too, and single workers where whole jobs do not add up to the difference."""
         group = self.run.record.groups[0].name
         self._last_outcome = None
         if workers < self.size():
@@ -264,29 +284,32 @@ class Fleet:
             logger.info("Growing to %s", plural(workers, "worker"))
             self.adopt(await self.slurm.submit(group, workers - self.size()))
             return
-        logger.info("Shrinking to %s", plural(workers, "worker"))
-        states = self.scheduler.workers
-        staying = self._staying(group)
-        # Queued jobs go first, then those with the least data.
-        staying.sort(key=lambda job: (bool(self._addresses(job)), sum(states[a].nbytes for a in self._addresses(job))))
-        surplus, queued = self.size() - workers, []
+        staying = sorted(self._staying(group), key=self._cost_of_leaving)
+        surplus, chosen = self.size() - workers, []
         for job in staying:
-            if self._workers_of(job) <= surplus:
+            if self._workers_of(job) <= surplus and (exactly or not self._cost_of_leaving(job)[1]):
                 surplus -= self._workers_of(job)
-                if self._addresses(job):
-                    self._retire(job)
-                else:
-                    job.leaving = True
-                    queued.append(job.slurm_id)
-        await self.slurm.cancel(queued)
+                chosen.append(job)
         if exactly and surplus:
-            await self._trim(next(job for job in staying if not job.leaving), surplus)
+            job = next(job for job in staying if job not in chosen)
+            if self._is_complete(job):
+                self.retirements.retire_some(job, surplus)
+            else:
+                self._owed[group] = self._workers_of(job) - surplus
+                chosen.append(job)
+        await self._give_up(chosen)
 
-    async def _trim(self, job: WorkerJob, surplus: int) -> None:
-        if self._addresses(job):
-            await self.scheduler.retire_workers(self._addresses(job)[:surplus], close_workers=True)
-        else:
-            smaller = self._workers_of(job) - surplus
-            job.leaving = True
-            await self.slurm.cancel([job.slurm_id])
-            self.adopt(await self.slurm.submit(job.array.group, smaller))
+    def _cost_of_leaving(self, job: WorkerJob) -> tuple[bool, int, int]:
+        """Queued jobs go first, then idle ones, then those with the least data."""
+        workers = self.retirements.workers_on(job.nodes)
+        return bool(workers), sum(len(w.processing) for w in workers), sum(w.nbytes for w in workers)
+
+    async def _give_up(self, jobs: list[WorkerJob]) -> None:
+        unstarted = [job for job in jobs if not job.deadline or not self.retirements.workers_on(job.nodes)]
+        for job in jobs:
+            if job in unstarted:
+                job.leaving = True
+                self.jobs.remove(job)
+            else:
+                self._retire(job)
+        await self.slurm.cancel([job.slurm_id for job in unstarted])

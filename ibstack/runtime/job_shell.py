@@ -53,4 +53,5 @@ class JobShell:
             return Answer(1, "", str(error))
         finally:
             for path in (request, output, errors):
-                path.unlink(missing_ok=True)
+                with suppress(OSError):
+                    path.unlink()

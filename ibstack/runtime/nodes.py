@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -48,6 +49,7 @@ class NodeHub(SchedulerPlugin):
         self.retired: defaultdict[str, set[str]] = defaultdict(set)
         """Names of workers that were sent away on purpose, by node."""
         self.nanny_plugins: dict[str, bytes] = {}
+        self.clients_seen = 0
 
     async def start(self, scheduler: Scheduler) -> None:
         self.nanny_plugins = scheduler.nanny_plugins
@@ -72,6 +74,9 @@ class NodeHub(SchedulerPlugin):
         self.workers[node_of(name)].add(worker)
         self.retired[node_of(name)].discard(str(name))
 
+    def add_client(self, scheduler: Scheduler, client: str) -> None:
+        self.clients_seen += 1
+
     def note_departure(self, worker: WorkerState | None, *, expected: bool) -> None:
         if worker:
             self.workers[node_of(worker.name)].discard(worker.address)
@@ -94,8 +99,18 @@ class NodeHub(SchedulerPlugin):
         return {worker.address: replies[node_of(worker.name)] for worker in workers}
 
     async def dismiss(self, names: Iterable[str]) -> None:
-        await asyncio.gather(*(self.nodes[name].tell({"op": "leave"}) for name in names if name in self.nodes))
+        telling = asyncio.gather(*(self.nodes[name].tell({"op": "leave"}) for name in names if name in self.nodes))
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(telling, 5)
+
+    def drop(self, names: Iterable[str]) -> None:
+        """For nodes that are known to be dead, though their connections may look open."""
+        for name in names:
+            if node := self.nodes.pop(name, None):
+                node.comm.abort()
 
     async def before_close(self) -> None:
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self.dismiss(list(self.nodes)), 5)
+        # Dask would log a traceback for each connection that is still busy, though the end is in good order.
+        for muted in (*logging.getLogger("distributed").handlers, logging.getLogger("asyncio")):
+            muted.setLevel(logging.CRITICAL)
+        await self.dismiss(list(self.nodes))

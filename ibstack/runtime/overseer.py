@@ -12,7 +12,7 @@ from distributed.core import Status
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.files import read_json, write_json
-from ibstack.core.rundir import STATE_INTERVAL, RunDirectory
+from ibstack.core.rundir import STATE_INTERVAL, Ending, RunDirectory
 from ibstack.core.units import format_duration, plural
 from ibstack.runtime.adaptive import Adapter
 from ibstack.runtime.dask_scheduler import RunScheduler
@@ -22,6 +22,8 @@ from ibstack.runtime.job_shell import JobShell
 logger = logging.getLogger("ibstack.scheduler")
 _SUBMIT_SECONDS = 300
 _CLOSING_SECONDS = 10
+_MISSING_SECONDS = 5
+_STUCK = "Some workers that are to retire stay for now: no other worker can take over from them."
 
 
 class Overseer:
@@ -30,7 +32,8 @@ class Overseer:
         self.spec = run.record.spec
         self.fleet = Fleet(run, scheduler, shell, facts["started"] + run.record.scheduler_time)
         self.adapter = Adapter(self.spec, run.record.groups[0].workers_per_node) if self.spec.adapt else None
-        self.last_used = time.monotonic()
+        self.last_used = self.directory_seen = time.monotonic()
+        self.visits = 0, 0
         self.published: dict[str, Any] = {}
         self.published_at = 0.0
 
@@ -63,26 +66,30 @@ class Overseer:
         for path in sorted(self.run.requests.glob("*.request")):
             reply = {}
             workers = read_json(path).get("workers")
-            with suppress(OSError):
-                path.unlink()
-            if not isinstance(workers, int):
-                continue
-            if self.adapter:
-                self.adapter = None
-                self.fleet.note("Scaling by hand has switched adapt off.")
             try:
-                await self.fleet.scale(workers, exactly=True)
+                await self._scale_by_hand(workers)
             except IbstackError as error:
                 reply = {"error": error.message, "hint": error.hint}
+                self.fleet.note(f"Could not scale: {error.message}")
             self._publish()
             with suppress(OSError):
+                path.unlink()
                 write_json(path.with_suffix(".reply"), reply | {"time": time.time()})
+
+    async def _scale_by_hand(self, workers: object) -> None:
+        if not isinstance(workers, int) or workers < 0:
+            raise IbstackError("a request for another size was damaged.", "ask again.")
+        if self.adapter:
+            self.adapter = None
+            self.fleet.note("Scaling by hand has switched adapt off.")
+        await self.fleet.scale(workers, exactly=True)
 
     async def _adapt(self) -> None:
         if self.adapter and self.adapter.is_due(time.monotonic()):
             size = self.fleet.size()
             target = self.adapter.target(self.scheduler.adaptive_target(), size, time.monotonic())
-            if target != size:
+            # Growing would replace broken jobs without end.
+            if target < size or (target > size and not self.fleet.has_given_up and not self.fleet.ending):
                 try:
                     await self.fleet.scale(target, exactly=False)
                 except IbstackError as error:
@@ -90,12 +97,29 @@ class Overseer:
                     self.adapter.pause(time.monotonic())
 
     def _clients(self) -> int:
-        return sum(
-            not name.startswith(("fire-and-forget", "Client-worker-", "published-"))
-            for name in self.scheduler.client_comms
-        )
+        connected = self.scheduler.client_comms.keys() & self.scheduler.clients.keys()
+        return sum(not name.startswith("Client-worker-") for name in connected)
 
-    def _own_ending(self) -> Any:
+    def _was_visited(self) -> bool:
+        """Since the last look, a client came, or somebody was waiting for the workers."""
+        before, awaited = self.visits, 0
+        with suppress(OSError):
+            awaited = self.run.awaited_file.stat().st_mtime_ns
+        self.visits = self.scheduler.hub.clients_seen, awaited
+        return self.visits != before
+
+    def _directory_is_gone(self, now: float) -> bool:
+        """With it goes every way to reach or stop the run."""
+        try:
+            self.run.exits.stat()
+        except FileNotFoundError:
+            return now - self.directory_seen > _MISSING_SECONDS
+        except OSError:
+            pass
+        self.directory_seen = now
+        return False
+
+    def _own_ending(self) -> Ending | None:
         fleet, now = self.fleet, time.monotonic()
         if self.scheduler.status in (Status.closing, Status.closed):
             fleet.end(
@@ -108,9 +132,11 @@ class Overseer:
                 "the scheduler's job reached its time limit",
                 "set scheduler.time for a longer run.",
             )
-        awaited = not self.scheduler.workers and fleet.size() > 0
+        if self._directory_is_gone(now):
+            fleet.end("failed", "its run directory was removed")
+        awaited = not self.scheduler.workers and fleet.expected() > 0
         busy = self._clients() or any(worker.processing for worker in self.scheduler.workers.values())
-        if awaited or busy or self._client_jobs_remain():
+        if self._client_jobs_remain() or self._was_visited() or awaited or busy:
             self.last_used = now
         elif self.spec.idle_timeout and now - self.last_used > self.spec.idle_timeout:
             fleet.end("stopped", f"it had no client for {format_duration(self.spec.idle_timeout)} (idle_timeout)")
@@ -145,7 +171,7 @@ class Overseer:
             "ready": bool(fleet.ready_at),
             "ready_at": fleet.ready_at,
             "ends_at": round(fleet.ends_at()),
-            "notes": list(fleet.notes),
+            "notes": [*fleet.notes, *[_STUCK] * bool(fleet.retirements.stuck)],
             "nodes": nodes,
         }
 

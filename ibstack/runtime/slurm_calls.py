@@ -12,6 +12,8 @@ from ibstack.core.rundir import RunDirectory
 from ibstack.runtime.job_shell import JobShell
 
 _SLOWEST_POLL = 60
+# The exit status of timeout(1).
+_TIMED_OUT = 124
 
 
 class SlurmCalls:
@@ -50,19 +52,22 @@ class SlurmCalls:
         planned = jobs.split(group, workers, self._next_number)
         self.know(planned)
         queued: list[jobs.Array] = []
+        self.hurry()
         for array in planned:
             command = jobs.array_command(self._settings, self._run.path, record.job_name("workers"), group, array)
             answer = await self._shell.call(command)
             job_id = slurm.parse_job_id(answer.output) if answer.status == 0 else None
-            self.is_down = slurm.is_outage(answer.errors)
+            self.is_down = answer.status == _TIMED_OUT or slurm.is_outage(answer.errors)
             if not job_id:
                 await self.cancel([array.job_id for array in queued])
+                complaint = " ".join(answer.errors.replace("sbatch: error: ", "").split()) or "it gave no job id"
                 raise IbstackError(
-                    f"sbatch failed on the scheduler's node: {' '.join(answer.errors.split())}",
-                    "if your site forbids submitting from compute nodes, set slurm.submit_command: ssh LOGIN sbatch.",
+                    f"sbatch failed on the scheduler's node: {complaint}",
+                    "try again when `sinfo` works."
+                    if self.is_down
+                    else "if your site forbids submitting from compute nodes, set slurm.submit_command: ssh LOGIN sbatch.",
                 )
             queued.append(replace(array, job_id=job_id))
-        self.hurry()
         return queued
 
     async def cancel(self, job_ids: Sequence[str]) -> None:

@@ -99,6 +99,9 @@ class Supervisor:
         message = forkserver.receive(self._channel)
         if message is None:
             asyncio.get_running_loop().remove_reader(self._channel)
+            for slot in self.slots:
+                if slot.pid:
+                    forkserver.kill_group(slot.pid)
             self._fail(IbstackError("the fork server died."))
             return
         slot = self.slots[message["slot"]]
