@@ -1,0 +1,85 @@
+"""Workers, agents and nodes die, and the computation still ends right."""
+
+import re
+
+import psutil
+
+from tests.lab import faults
+from tests.lab.cluster import eventually
+from tests.lab.faults import Computation, assert_nothing_is_left, nodes
+
+
+def test_killed_and_swollen_workers_are_restarted(alice):
+    alice.submit("--workers", "2", "--memory-per-worker", "600MB")
+    computation = Computation(alice)
+    faults.workers(alice)[0].kill()
+    computation.assert_right()
+    result = alice.client("""
+        def swell_once():
+            if not os.path.exists("swollen"):
+                open("swollen", "w").close()
+                ballast = b"x" * 700_000_000
+                time.sleep(60)
+            return "done"
+
+        answer(client.submit(swell_once).result())
+    """)
+    assert result == "done"
+    eventually(lambda: faults.wait_for_workers(alice, 2)["nodes"][0]["restarts"] == 2)
+    errors = alice.ibstack("logs", "--errors").stdout
+    assert "died of signal 9 (Killed); restarting it" in errors
+    assert re.search(r"was killed because it used \S+ MiB, too near its memory limit; restarting it", errors)
+
+
+def test_crash_loop_stops_with_its_cause(alice):
+    alice.write("crash.py", "import os\ndef dask_setup(worker): os.abort()")
+    result = alice.ibstack("submit", "--wait", "--set", "preload=crash.py", check=False)
+    assert re.search(r"on n\d failed: worker \S+ died 5 times in a row; it died of signal 6", result.stderr)
+    assert_nothing_is_left(alice)
+
+
+def test_lost_nodes_are_replaced_up_to_the_limit(alice, lab):
+    alice.submit(*nodes(2), "--set", "max_replacements=3")
+    alice.client("client.run(lambda: __import__('subprocess').Popen(['sleep', '600']).pid); answer(0)")
+    computation = Computation(alice)
+
+    agent = faults.runtimes(alice, "agent")[0]
+    family = faults.job_script(agent).children(recursive=True)
+    assert "sleep" in [process.name() for process in family]
+    agent.kill()
+    assert "its agent died of signal 9" in faults.wait_for_note(alice, "replacing it (1 of 3)")
+    assert psutil.wait_procs(family, 30)[1] == []
+    faults.wait_for_workers(alice, 2)
+
+    node = max(faults.jobs(alice, "workers").items())[1]
+    faults.preempt(alice, node)
+    assert f"on {node} was pre-empted" in faults.wait_for_note(alice, "replacing it (2 of 3)")
+    faults.wait_for_workers(alice, 2)
+
+    node = min(faults.jobs(alice, "workers").items())[1]
+    with faults.node_down(lab, node):
+        assert f"on {node} lost its node" in faults.wait_for_note(alice, "replacing it (3 of 3)")
+    faults.wait_for_workers(alice, 2)
+    computation.assert_right()
+
+    faults.runtimes(alice, "agent")[0].kill()
+    faults.wait_for_note(alice, "not replacing it (max_replacements)")
+    faults.wait_for_workers(alice, 1)
+    faults.runtimes(alice, "agent")[0].kill()
+    assert_nothing_is_left(alice)
+    status = alice.status()
+    assert status["state"] == "failed"
+    assert "its agent died of signal 9" in status["reason"]
+
+
+def test_renew_carries_data_and_work_past_the_time_limit(alice):
+    alice.submit(*nodes(1, 2), "--time", "1m", "--renew")
+    (first,) = faults.jobs(alice, "workers")
+    # Scattered data cannot be computed again, so it has to be handed over.
+    alice.client("client.publish_dataset(numbers=client.scatter(list(range(10)))); answer(0)")
+    computation = Computation(alice)
+    eventually(lambda: first not in faults.jobs(alice, "workers"), 90)
+    computation.assert_right()
+    assert alice.client("answer(sum(client.gather(client.get_dataset('numbers'))))") == 45
+    assert "JobState=COMPLETED" in alice.run("scontrol", "show", "job", first).stdout
+    assert not re.search("ERROR|Traceback|slurmstepd", alice.ibstack("logs").stdout)
