@@ -66,6 +66,7 @@ class Agent:
         self.warnings = preflight(network)
         configure_job(self.run)
         from ibstack.runtime.preload import preload
+        from ibstack.runtime.rehearsal import rehearse
         from ibstack.runtime.security import RunSecurity
         from ibstack.runtime.worker import WorkerTemplate
 
@@ -86,6 +87,7 @@ class Agent:
             gc.enable()
             return asyncio.run(self._supervise_gpus(gpus, network, security, state, imported))
         template = WorkerTemplate(self.spec, self.group, state["address"], network, security, self.scratch, setups)
+        rehearse(self.spec.protocol, security)
         # Frozen objects are never visited by the collector, so their pages stay shared.
         gc.freeze()
         channel = forkserver.start(template.run)
