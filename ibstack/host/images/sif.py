@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -77,11 +78,10 @@ class Sif:
     def labels(self) -> dict[str, str] | None:
         """None if the runtime that built the image kept them only inside its file system."""
         for part in self.parts:
-            if part.kind == _JSON and part.name == "inspect-metadata.json":
-                try:
-                    return dict(json.loads(self._read(part))["data"]["attributes"].get("labels") or {})
-                except (ValueError, KeyError, TypeError) as error:
-                    raise Damaged(self.path, "its labels cannot be read") from error
+            if part.kind == _JSON:
+                # An image from a registry has other JSON too.
+                with suppress(ValueError, KeyError, TypeError):
+                    return dict(json.loads(self._read(part))["data"]["attributes"]["labels"])
         return None
 
     def _read(self, part: Part) -> bytes:

@@ -193,7 +193,7 @@ class Store:
         if link.exists() and not link.is_symlink():
             raise InputError(f"{link} is a file that ibstack did not publish.", "move it away, or use another name.")
         if (old := self.target(link)) and old.parent == self.by_hash and old.exists():
-            with suppress(PermissionError):
+            with suppress(OSError):  # removing a name has to work on a full disk
                 write_text(old.with_suffix(".released"), "", mode=0o644)
 
     @contextmanager

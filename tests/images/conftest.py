@@ -1,0 +1,1 @@
+from tests.images.people import alice, bob, carol, place  # noqa: F401
