@@ -70,7 +70,7 @@ install_dev() {
 }
 
 install_lab() {
-    debian_packages debootstrap fakeroot fuse3 gcc git iproute2 libc6-dev munge procps python3-venv slurm-wlm uidmap
+    debian_packages debootstrap fakeroot fuse3 gcc git iproute2 libc6-dev munge openssh-server procps python3-venv slurm-wlm uidmap
     install_host
     conda_program apptainer apptainer apptainer=1.4
 }
