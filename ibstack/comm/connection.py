@@ -36,6 +36,7 @@ from ibstack.comm.ucx_worker import Transfer
 logger = logging.getLogger(__name__)
 DEFAULT_THRESHOLD = 256 * 1024
 _HANDSHAKE_KEY = "tls-ucx"
+_FAREWELL = records.control_record(records.FAREWELL, b"")
 _UNSPLIT = 2**62
 _JOINED_BYTES = 2**17
 # Frames that the sender has seen through are at most in this end's own queue.
@@ -57,6 +58,7 @@ def _on_stream_closed(reference: weakref.ref[TlsUcx]) -> None:
 class TlsUcx(TLS):
     stream: Any
     _is_closing = False
+    _channel: Channel | None = None
 
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
@@ -66,7 +68,6 @@ class TlsUcx(TLS):
         self._way: paths.Way | None = None
         self._obstacle = "the peer speaks only TLS"
         self._threshold: float = math.inf
-        self._channel: Channel | None = None
         self._has_greeted = False
         self._greeting_heard = asyncio.Event()
         self._turn_to_read = asyncio.Lock()
@@ -162,9 +163,7 @@ class TlsUcx(TLS):
     def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            if not self._closed and (
-                isinstance(error, FatalCommClosedError) or not isinstance(error, StreamClosedError)
-            ):
+            if not self._closed and not isinstance(error, StreamClosedError):
                 logger.warning("Closing the connection to %s: %s", self.peer_address, error)
             super().abort()
             self._lose_peer()
@@ -327,12 +326,16 @@ class TlsUcx(TLS):
         try:
             if self._channel and not self._closed:
                 with suppress(StreamClosedError):
-                    self._put(records.control_record(records.FAREWELL, b""))
+                    self._put(_FAREWELL)
             yield super().close()
         finally:
             self.abort()
 
     def closed(self) -> bool:
+        # Tornado stops watching an idle socket once a byte is unread, and so would miss the end that follows.
+        is_idle = self._channel and self.stream and not self._inbox and not self._turn_to_read.locked()
+        if is_idle and self.stream._read_buffer == _FAREWELL:
+            self.abort()
         return self._closed or self._is_closing
 
     def abort(self) -> None:

@@ -144,7 +144,18 @@ async def test_a_closed_connection_refuses_at_both_ends(way, ending):
         assert near.closed() and far.closed()
 
 
-async def test_a_forgotten_connection_is_closed(caplog):
+async def test_an_idle_connection_knows_that_its_peer_has_closed(way):
+    """Dask's pool asks before it uses one again."""
+    async with pair() as (near, far):
+        await near.write(carrying(block(MIB)))
+        await far.read()
+        assert not far.closed()
+        await near.close()
+        await asyncio.sleep(0.2)
+        assert far.closed()
+
+
+async def test_a_forgotten_connection_is_closed():
     accepted = asyncio.Queue()
     async with listener(accepted.put) as server:
         near, far = await dial(server.contact_address), await accepted.get()
