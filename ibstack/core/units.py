@@ -34,7 +34,7 @@ _TIME_UNITS = {
 _SURELY_BYTES = 2**26
 
 
-def _tidy(text: str) -> str:
+def tidy(text: str) -> str:
     """Plain spaces and digits. A superscript or a fraction stays, so that 10² is not read as 102."""
     plain = (c if unicodedata.category(c) == "No" else unicodedata.normalize("NFKC", c) for c in text[:200])
     return "".join(plain).strip().lower() + text[200:]
@@ -45,7 +45,7 @@ def _ungrouped(number: str) -> str:
 
 
 def parse_count(text: str) -> int:
-    number = _ungrouped(_tidy(text).removeprefix("+"))
+    number = _ungrouped(tidy(text).removeprefix("+"))
     if re.fullmatch(r"\d{1,3}\.\d{3}", number):
         whole = number.replace(".", "")
         raise InputError(f"{text!r} can be read as {whole} or as {float(number):g}.", "write digits only.")
@@ -57,7 +57,7 @@ def parse_count(text: str) -> int:
 
 def parse_size(text: str) -> int:
     """Bytes. GB is decimal and GiB binary; a bare G is binary, as in Slurm."""
-    match = re.fullmatch(r"([\d.,_ '\u2019]+(?:e\+?\d{1,2})?) *([a-z]*)", _tidy(text))
+    match = re.fullmatch(r"([\d.,_ '\u2019]+(?:e\+?\d{1,2})?) *([a-z]*)", tidy(text))
     if not match or (match[2] and match[2] not in _SIZE_UNITS):
         raise InputError(f"{text!r} is not a size.", "write a number and a unit, such as 2GB or 1.5GiB.")
     number, unit = match[1].strip(), match[2]
@@ -85,24 +85,24 @@ def parse_size(text: str) -> int:
 
 def parse_duration(text: str) -> int:
     """Seconds, from 90m, 1h30m, or Slurm's H:M:S, D-H, D-H:M and D-H:M:S."""
-    tidy = _tidy(text)
-    if tidy == "0":
+    typed = tidy(text)
+    if typed == "0":
         return 0
-    if re.fullmatch(_DECIMAL, tidy):
+    if re.fullmatch(_DECIMAL, typed):
         raise InputError(
             f"{text!r} has no unit: Slurm would read minutes, and Dask seconds.",
-            f"write {tidy}h, {tidy}m or {tidy}s.",
+            f"write {typed}h, {typed}m or {typed}s.",
         )
-    if match := re.fullmatch(r"(\d{1,9}):(\d\d?)", tidy):
+    if match := re.fullmatch(r"(\d{1,9}):(\d\d?)", typed):
         first, second = int(match[1]), int(match[2])
         raise InputError(
             f"{text!r} can be hours and minutes, or as in Slurm minutes and seconds.",
             f"write {first}h{second}m or {first}m{second}s.",
         )
-    if re.fullmatch(r"\d{1,9}:\d\d?:\d\d?|\d{1,9}-\d\d?(:\d\d?){0,2}", tidy):
-        return slurm_seconds(tidy) or 0
+    if re.fullmatch(r"\d{1,9}:\d\d?:\d\d?|\d{1,9}-\d\d?(:\d\d?){0,2}", typed):
+        return slurm_seconds(typed) or 0
     part = rf"({_DECIMAL}) *([a-z]+) *"
-    parts = re.findall(part, tidy) if len(tidy) < 100 and re.fullmatch(f"(?:{part})+", tidy) else []
+    parts = re.findall(part, typed) if len(typed) < 100 and re.fullmatch(f"(?:{part})+", typed) else []
     factors = [_TIME_UNITS.get(unit, 0) for _, unit in parts]
     if not parts or 0 in factors or len(set(factors)) < len(factors):
         raise InputError(f"{text!r} is not a time.", "write it like 90m, 1h30m, 12:00:00 or 1-12.")

@@ -14,6 +14,7 @@ from ibstack.core.settings import kinds
 from ibstack.core.settings.rules import conflicts
 from ibstack.core.settings.schema import from_dict
 from ibstack.core.settings.spec import KEYS, PLAIN_SLURM_KEYS, SETTINGS_FORMAT, Spec
+from ibstack.core.units import tidy
 from ibstack.host import yaml_file
 
 PROJECT_FILE = Path("ibstack.yaml")
@@ -134,7 +135,7 @@ def _from_variables(names: Mapping[str, str]) -> _File:
 
 
 def normal(key: str) -> str:
-    return re.sub(r"[-\s]+", "_", key.strip().lower())
+    return re.sub(r"[-\s]+", "_", tidy(key))
 
 
 def _read_file(path: Path) -> _File:

@@ -61,6 +61,8 @@ def _syntax_error(error: yaml.YAMLError, text: str, path: Path) -> InputError:
     number = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
     line = text.split("\n")[min(number, text.count("\n"))]
     hint = "indent with spaces, not tabs." if "\t" in line else "check the indentation, and quote text with : # * or {."
+    if line.startswith("```"):
+        hint = "remove the ``` lines that came with the pasted text."
     problem = getattr(error, "problem", None) or getattr(error, "reason", "bad syntax")
     return InputError(f"{path}, line {number + 1}: this is not valid YAML: {problem}.", hint, excerpt=line[:200])
 

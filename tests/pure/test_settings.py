@@ -49,6 +49,7 @@ VARIANTS = {
     "days": CLEAN.replace("12h", "0-12"),
     "empty values": CLEAN + "threads:\nqos: ~\nname: None\nreservation: ''\nbind: []\nucx:\nmin_workers: ''\n",
     "off as false": CLEAN.replace('"off"', "false"),
+    "full-width": CLEAN.replace("off", "\uff4f\uff46\uff46"),
     "tab after colon": CLEAN.replace(": ", ":\t"),
     "no-break spaces": CLEAN.replace(" ", "\xa0"),
     "plain slurm keys": CLEAN.replace("  partition: compute\n", "") + "partition: [compute]\n",
@@ -82,6 +83,7 @@ BOMB = "a0: &a0 [x, x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] 
         ("env: {HOSTS: a,b}", ["b stands alone after a comma", "quotes"]),
         ("{workers: 2,000}", ["000 stands alone"]),
         ("account: \u201cmine\u201d", ["typographic quotes"]),
+        ("```yaml\nworkers: 2\n```", ["line 1", "remove the ``` lines"]),
         ("workers:2", ["a space after the colon"]),
         ("slurm:\n\tpartition: a", ["line 2", "not tabs"]),
         (b"account: f\xfcr", ["line 1", "UTF-8"]),
@@ -184,5 +186,5 @@ def test_only_a_whole_part_of_a_path_is_a_variable(node, monkeypatch):
 
 
 def test_dask_values_are_typed_but_a_time_stays_text(node):
-    settings = node.settings("dask: {a: 0.8, b: false, c: 12:00:00, d: '3', e: 0123}", "--dask", "f=3")
-    assert settings["dask"] == {"a": 0.8, "b": False, "c": "12:00:00", "d": "3", "e": "0123", "f": 3}
+    settings = node.settings("dask: {a: 0.8, b: false, c: 12:00:00, d: '0.7', e: 0123, g: '3.10'}", "--dask", "f=3")
+    assert settings["dask"] == {"a": 0.8, "b": False, "c": "12:00:00", "d": 0.7, "e": "0123", "f": 3, "g": "3.10"}

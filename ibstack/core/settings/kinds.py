@@ -56,7 +56,7 @@ def _word(raw: Any) -> str:
 
 
 def _flag(raw: Any) -> bool:
-    word = _word(raw).lower()
+    word = units.tidy(_word(raw))
     if word not in _YES + _NO:
         raise InputError(f"{word!r} is neither true nor false.", "write true or false.")
     return word in _YES
@@ -108,7 +108,7 @@ def choice(*options: str, no: str = "") -> Kind:
     """`no` is the option that false means: YAML tools rewrite an unquoted off as false."""
 
     def read(raw: Any) -> str:
-        word = _word(raw).lower().removesuffix("://").replace("_", "-")
+        word = units.tidy(_word(raw)).removesuffix("://").replace("_", "-")
         if no and word in _NO:
             return no
         if word not in options:
@@ -166,7 +166,10 @@ def _typed(raw: Any) -> Any:
         return [_typed(item) for item in raw]
     if not isinstance(raw, str | int | float | None):
         raise InputError(f"{raw!r} cannot be saved with a run.", "use text, numbers, lists and dicts.")
-    if not isinstance(raw, Text) or not raw.plain:
+    # Quotes make no difference to a number, unless reading it would lose something, as with "3.10".
+    if not isinstance(raw, Text) or not (
+        raw.plain or re.fullmatch(r"(?i:true|false)|(0|[1-9]\d*)(\.0|\.\d*[1-9])?", raw)
+    ):
         return str(raw) if isinstance(raw, str) else raw
     if raw.lower() in ("true", "false", "yes", "no", "on", "off"):
         return raw.lower() in _YES
