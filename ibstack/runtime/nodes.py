@@ -99,7 +99,7 @@ class NodeHub(SchedulerPlugin):
         return {worker.address: replies[node_of(worker.name)] for worker in workers}
 
     async def dismiss(self, names: Iterable[str]) -> None:
-        telling = asyncio.gather(*(self.nodes[name].tell({"op": "leave"}) for name in names if name in self.nodes))
+        telling = asyncio.gather(*(self.nodes.pop(name).tell({"op": "leave"}) for name in names if name in self.nodes))
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(telling, 5)
 
@@ -111,6 +111,7 @@ class NodeHub(SchedulerPlugin):
 
     async def before_close(self) -> None:
         # Dask would log a traceback for each connection that is still busy, though the end is in good order.
-        for muted in (*logging.getLogger("distributed").handlers, logging.getLogger("asyncio")):
-            muted.setLevel(logging.CRITICAL)
+        for handler in logging.getLogger("distributed").handlers:
+            handler.setLevel(logging.CRITICAL)
+        logging.getLogger("asyncio").setLevel(logging.CRITICAL)
         await self.dismiss(list(self.nodes))
