@@ -148,7 +148,9 @@ def test_a_full_disk_changes_nothing(alice, store, publish, place):
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m,mode=777", "small", store], check=True)
     try:
         before = publish()
-        error = alice.refused("images", "publish", small_image(place, 2**21), "--store", store, "--name", "dask", status=1)
+        error = alice.refused(
+            "images", "publish", small_image(place, 2**21), "--store", store, "--name", "dask", status=1
+        )
         assert "No space left" in error and "prune" in error
         assert alice.path("images", "path", "dask", "--store", store) == before
         assert list(store.rglob("*.part")) == []
@@ -183,7 +185,9 @@ def test_a_prune_leaves_an_image_that_a_publisher_is_about_to_name(alice, store,
 
 
 @pytest.mark.parametrize("in_store", [True, False])
-@pytest.mark.parametrize("damage", [flip_a_bit, lambda path: os.truncate(path, 50000), lambda path: os.truncate(path, 0)])
+@pytest.mark.parametrize(
+    "damage", [flip_a_bit, lambda path: os.truncate(path, 50000), lambda path: os.truncate(path, 0)]
+)
 def test_damage_is_found_and_is_not_published(alice, store, publish, place, damage, in_store):
     source = small_image(place)
     path = publish(image=source) if in_store else source

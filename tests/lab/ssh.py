@@ -14,6 +14,8 @@ def ssh_server(session, host="login"):
     accounts.require("sshd", "ssh-keygen")
     key, log = session.folder / "key", session.folder / "sshd.log"
     session.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
+    session.variables["PATH"] = f"{session.folder}/bin:{session.lab.variables['PATH']}"
+    variables = accounts.checkout_variables() | session.variables
     server = session.write(
         "sshd_config",
         f"""
@@ -23,13 +25,12 @@ def ssh_server(session, host="login"):
         PasswordAuthentication no
         StrictModes no
         PidFile none
-        SetEnv SLURM_CONF={session.lab.folder}/slurm.conf
+        SetEnv SLURM_CONF={session.lab.folder}/slurm.conf {" ".join(f"{k}={v}" for k, v in variables.items())}
         """,
     )
     known = session.write("known_hosts", f"lab {key.with_suffix('.pub').read_text()}")
     options = f"-F none -p 2222 -i {key} -o BatchMode=yes -o HostKeyAlias=lab -o UserKnownHostsFile={known}"
-    folder = session.write("bin/ssh", f'#!/bin/bash\nexec /usr/bin/ssh {options} "$@"\n', 0o755).parent
-    session.variables["PATH"] = f"{folder}:{session.lab.variables['PATH']}"
+    session.write("bin/ssh", f'#!/bin/bash\nexec /usr/bin/ssh {options} "$@"\n', 0o755)
     place = [] if host == "login" else ["srun", f"--nodelist={host}", "--job-name=other", "--mem=100"]
     process = session.start(*place, "/usr/sbin/sshd", "-D", "-f", server, "-E", log)
     try:
