@@ -97,5 +97,6 @@ if [ -s pip.txt ] || [ -s conda.txt ] || [ -e hashed-0.txt ]; then
     add_pip_packages
 fi
 
-stack_checksums | diff "$TMPDIR/stack" - >&2 || fail "a package has replaced files of the image's UCX or rdma-core."
+replaced=$(stack_checksums | sort - "$TMPDIR/stack" | uniq -u | awk '{print $2}' | sort -u | xargs)
+if [ -n "$replaced" ]; then fail "a package has replaced files of the image's UCX or rdma-core: $replaced"; fi
 finish ""

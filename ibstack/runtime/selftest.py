@@ -57,10 +57,11 @@ def _compute() -> None:
 
 def problems() -> Iterator[str]:
     try:
-        yield from stack_problems()
+        of_the_stack = list(stack_problems())
     except OSError as error:
-        yield f"UCX does not load: {error}"
-    yield from python_problems()
+        of_the_stack = [f"UCX does not load: {error}"]
+    # Python's packages would only fail for the same reason.
+    yield from of_the_stack or python_problems()
     for library in ("libucp", "libucs", "libibverbs", "librdmacm"):
         if len(copies := ucx_library.loaded_copies(library)) > 1:
             yield f"two stacks are mixed: {', '.join(map(str, sorted(copies)))}"

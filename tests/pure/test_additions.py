@@ -61,7 +61,7 @@ def test_requirements_as_windows_saves_them(write, stage, encoding):
 
 def test_files_that_requirements_name_are_copied_in(write, stage):
     write("a/r.txt", "-r../b/more.txt\n--constraint=c.txt\n-e ./mine[plot]\n-f wheels\ngit+https://h.invalid/x#egg=x\n")
-    write("b/more.txt", "x-1-py3-none-any.whl\n")
+    write("b/more.txt", "x-1-py3-none-any.whl ; os_name == 'posix'\n")
     write("b/x-1-py3-none-any.whl", "wheel")
     write("a/c.txt", "numpy<3\n")
     write("a/wheels/y.whl", "link")
@@ -69,7 +69,7 @@ def test_files_that_requirements_name_are_copied_in(write, stage):
         write(f"a/mine/{name}")
     staged = stage(requirements=["a/r.txt"])
     assert staged.pop("pip.txt").replace(IN_BUILD, "").splitlines() == [
-        "/local/1/x-1-py3-none-any.whl",
+        "/local/1/x-1-py3-none-any.whl ; os_name == 'posix'",
         "-c /sources/2/constraints.txt",
         "/sources/3/project[plot]",
         "-f /sources/4/links",

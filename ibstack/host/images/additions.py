@@ -20,6 +20,7 @@ from ibstack.host.images.ofed import stage_bundle
 _IN_BUILD = Path("/opt/ibstack-build/additions")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 _PATH_OPTION = re.compile(r"(-[rcef]|--(?:requirement|constraint|editable|find-links)(?=[=\s]))[=\s]*(.+)")
+_ENDING = re.compile(r"\s*;\s.*|\s+--hash.*")
 # Anaconda's own channels are never used: the image is conda-forge's, and the two do not mix.
 _IMPLIED_CHANNELS = ("conda-forge", "defaults", "nodefaults")
 _LITTER = shutil.ignore_patterns(".*", "__pycache__", "*.sif", "*.egg-info", "node_modules")
@@ -104,8 +105,9 @@ class Additions:
     def _with_local_files(self, lines: Iterable[str], folder: Path, within: tuple[Path, ...]) -> Iterator[str]:
         """The build cannot see the host's files, so those that a line names are copied in."""
         for line in lines:
-            option = _PATH_OPTION.fullmatch(line)
-            letter, value = (option[1].lstrip("-")[0], option[2].strip("'\"")) if option else ("", line)
+            option, ending = _PATH_OPTION.fullmatch(line), _ENDING.search(line)
+            subject, conditions = (line[: ending.start()], ending[0]) if ending else (line, "")
+            letter, value = (option[1].lstrip("-")[0], option[2].strip("'\"")) if option else ("", subject)
             value = unquote(value.partition("file://")[2]) if "file://" in value else value
             path, extras = re.fullmatch(r"(.*?)(\[[\w, -]*\])?", value).groups("")  # type: ignore[union-attr]
             if "://" in value:
@@ -131,7 +133,7 @@ class Additions:
                 or path.endswith(_ARCHIVES)
                 or re.fullmatch(r"[\w.-]+/.*", path)
             ):
-                yield self._local(_existing(path, "package", folder)) + extras
+                yield self._local(_existing(path, "package", folder)) + extras + conditions
             else:
                 yield line
 
