@@ -12,7 +12,7 @@ from typing import Any
 from ibstack.core.errors import InputError, suggest
 from ibstack.core.settings import kinds
 from ibstack.core.settings.rules import conflicts
-from ibstack.core.settings.schema import from_dict
+from ibstack.core.settings.schema import Key, from_dict
 from ibstack.core.settings.spec import KEYS, PLAIN_SLURM_KEYS, SETTINGS_FORMAT, Spec
 from ibstack.core.units import tidy
 from ibstack.host import yaml_file
@@ -202,8 +202,8 @@ def _convert(content: Mapping[str, Any], origin: str) -> Layer:
                 raise yaml_file.duplicate(written, seen[path])
             seen[path] = written
         key = KEYS[path]
-        if isinstance(raw, str) and not raw.strip() and key.kind.name in ("text", "shell") and not key.default:
-            layer[path] = key.default, place  # the way to take back what a weaker layer has set
+        if _takes_back(raw, key):
+            layer[path] = key.default, place
             continue
         try:
             if not _is_empty(raw, key.kind):
@@ -211,6 +211,16 @@ def _convert(content: Mapping[str, Any], origin: str) -> Layer:
         except InputError as error:
             raise InputError(f"{place}: {path}: {error.message}", error.hint) from None
     return layer
+
+
+def _takes_back(raw: Any, key: Key) -> bool:
+    """Empty quotes for text, and auto for what ibstack can work out, undo what a weaker layer has set."""
+    word = tidy(raw) if isinstance(raw, str) else None
+    if word == "auto":
+        return bool(key.unset) and (
+            key.kind.name in ("number", "size", "time", "true | false") or key.path == "interface"
+        )
+    return word == "" and key.kind.name in ("text", "shell") and not key.default
 
 
 def _is_empty(raw: Any, kind: kinds.Kind) -> bool:
@@ -252,10 +262,23 @@ def _expanded(path: str, origin: str) -> str:
     return path if os.path.exists(path) else _VARIABLE_PART.sub(value, path)
 
 
+def _make_way(layer: Layer, values: dict[str, Any], origins: dict[str, str]) -> None:
+    """--adapt and a GPU profile set aside the sizes of a weaker layer that they leave no room for."""
+    outdated = []
+    if "adapt" in layer and "workers" in values:
+        least, most = layer["adapt"][0]
+        outdated += ["workers"] * (not least <= values["workers"] <= most)
+    if layer.get("gpus_per_node", (None,))[0] and "workers_per_node" in values and "cpu_workers" not in values | layer:
+        outdated.append("workers_per_node")
+    for key in outdated:
+        del values[key], origins[key]
+
+
 def _resolve(layers: list[Layer], *, expand: bool = True) -> Settings:
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     for layer in layers:
+        _make_way(layer, values, origins)
         for key, (value, place) in layer.items():
             earlier = values.get(key)
             adds = earlier and (key in _ACCUMULATING or (isinstance(earlier, dict) and isinstance(value, dict)))

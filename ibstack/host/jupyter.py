@@ -24,7 +24,7 @@ def install_kernel(run: str | None) -> Path:
         "argv": [sys.executable, "-m", "ibstack", "exec", *(["--run", run] if run else []), "--", *kernel],
         "display_name": f"ibstack ({name})" if name else "ibstack",
         "language": "python",
-        # A signal would go to the whole process group, and end the helper that holds the image mounted.
+        # Jupyter's child is Apptainer; a message goes straight to the kernel.
         "interrupt_mode": "message",
         # A JupyterHub's server has loaded no modules.
         "env": {key: os.environ[key] for key in ("PATH", "IBSTACK_HOME", "SLURM_CONF") if key in os.environ},

@@ -33,7 +33,7 @@ def _has_memory(shape: NodeShape) -> bool:
 
 
 class NodeFit:
-    """For up to `workers`. `scheduler` is what it takes of one of the partition's nodes, if it runs there."""
+    """For up to `workers`. `scheduler` is what it takes of one of their nodes, if it has to run there."""
 
     def __init__(self, spec: Spec, partition: Partition | None, workers: int, scheduler: Share | None, *, is_gpu: bool):
         self._spec, self._partition, self._workers = spec, partition, workers
@@ -171,9 +171,7 @@ class NodeFit:
 
         empty = Share(0, 0)
         room = sum(shape.count * jobs_on(shape, empty) for shape in self._shapes)
-        # Where the partition has other nodes, the scheduler can take one of those.
-        scheduler = self._scheduler if len(self._shapes) == len(self._partition.shapes) else None
-        if scheduler:
+        if scheduler := self._scheduler:
             room -= min(jobs_on(shape, empty) - jobs_on(shape, scheduler) for shape in self._shapes)
         if room * fullest < needed:
             raise InputError(

@@ -76,6 +76,9 @@ class _SchedulerJob:
         self.spec = spec
         self.partition_names = spec.scheduler.partition or spec.cpu_partition or spec.slurm.partition
         self.qos = spec.scheduler.qos or spec.slurm.qos
+        # Some sites reject any job without a constraint, and others mark their InfiniBand nodes with one.
+        inherited = spec.slurm.constraint if self.partition_names == spec.slurm.partition else None
+        self.constraint = spec.scheduler.constraint or inherited
         self.partition = limits.find_partition(site, self.partition_names)
         self.quotas = site.quotas(self.partition, spec.slurm.account, self.qos)
         self.share = Share(spec.scheduler.cpus, spec.scheduler.memory or 4 * GIB + 2 * MIB * spec.most_workers)
@@ -119,7 +122,7 @@ class _SchedulerJob:
         return (
             *("--nodes=1", "--ntasks=1", f"--cpus-per-task={cpus}", *jobs.memory_options(how, memory, cpus)),
             f"--time={slurm_time(time)}",
-            *_placement(spec, self.partition_names, self.qos, spec.scheduler.constraint),
+            *_placement(spec, self.partition_names, self.qos, self.constraint),
         )
 
 
@@ -141,7 +144,8 @@ class _GroupPlanner:
         if self.is_gpu:  # ucx:// and the nanny keep a core busy
             spec = replace(spec, threads=spec.gpu.cpus_per_worker or spec.threads + 1)
         limits.check_time("time", spec.time, limits.time_limit(spec, self.partition, self.quotas))
-        beside = self.scheduler.share if self.scheduler.partition == self.partition else None
+        same_nodes = (self.scheduler.partition, self.scheduler.constraint) == (self.partition, spec.slurm.constraint)
+        beside = self.scheduler.share if same_nodes else None
         fit = NodeFit(spec, self.partition, self.most, beside, is_gpu=self.is_gpu)
         options = [f"--time={slurm_time(spec.time)}"]
         options += _placement(spec, self.partition_names, spec.slurm.qos, spec.slurm.constraint)

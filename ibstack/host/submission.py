@@ -204,4 +204,7 @@ def _in_bash(value: str | int | bool | list[str]) -> str:
 def _replay_script(queued: Sequence[Job]) -> str:
     first, *rest = (shlex.join(job.argv) for job in queued)
     lines = ["#!/bin/bash", "# The commands that queued this run.", f"scheduler=$({first})"]
-    return "\n".join(lines + [line.replace(SCHEDULER_ID, "'\"${scheduler%;*}\"'") for line in rest]) + "\n"
+    return (
+        "\n".join(lines + [line.replace(f"=after:{SCHEDULER_ID}", "=after:'\"${scheduler%;*}\"'", 1) for line in rest])
+        + "\n"
+    )

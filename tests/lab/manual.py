@@ -52,7 +52,11 @@ def ibstack_calls(line):
 
 
 # Lines that need more than the lab has. They are parsed all the same, and their tiers test what they do.
-_NOT_IN_THE_LAB = re.compile(r"pip install|scripts/|ibstack build")
+_NOT_IN_THE_LAB = re.compile(r"pip install|scripts/|ibstack build|gpus-per-node|--profile|sudo ")
+
+
+def lab_lines(block):
+    return [line for line in block.lines if block.language == "bash" and not _NOT_IN_THE_LAB.search(line)]
 
 
 def follow(page, session):
@@ -63,7 +67,6 @@ def follow(page, session):
     for block in blocks(page):
         if block.file_name:
             session.write(block.file_name, block.text)
-        for line in block.lines if block.language == "bash" else ():
-            if not _NOT_IN_THE_LAB.search(line):
-                output += f"$ {line}\n" + session.run("bash", "-ec", line, env=own).stdout
+        for line in lab_lines(block):
+            output += f"$ {line}\n" + session.run("bash", "-ec", line, env=own).stdout
     return output

@@ -94,6 +94,7 @@ BOMB = "a0: &a0 [x, x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] 
         ("protocol: ucx\nucx: {tcp: false}", ["ucx.tcp (ibstack.yaml, line 2)", "ucx.rdmacm: true"]),
         ("slurm: {options: [-t 10]}", ["use the time setting"]),
         ("slurm: {options: [--part=a]}", ["use the slurm.partition setting"]),
+        ("slurm: {options: [--dependency=afterok:7]}", ["scheduler.options"]),
         ("slurm: {omit: [-t]}", ["long name"]),
         ("env: {UCX_TLS: rc}", ["ucx.env"]),
         ("runs_dir: $NOWHERE/runs", ["line 1: runs_dir", "$NOWHERE, which is not set"]),
@@ -169,6 +170,14 @@ def test_a_profile_beats_what_is_weaker_than_the_place_that_asks_for_it(node):
     assert (by_file["slurm"]["partition"], by_file["time"]) == ("gpu", 7200)
     assert node.settings("")["slurm"]["partition"] == "cpu"
     assert "did you mean gpu?" in node.refusal("config", "--profile", "gpus")
+
+
+def test_a_stronger_layer_can_undo_sizes(node):
+    file = "workers: 32\nworkers_per_node: 16\nmemory_per_worker: 1GB"
+    assert node.settings(file, "--memory-per-worker", "Auto")["memory_per_worker"] is None
+    assert [node.settings(file, "--adapt", span)["workers"] for span in ("2:10", "2:100")] == [2, 32]
+    assert node.settings(file, "--gpus-per-node", "4")["workers_per_node"] is None
+    assert "outside adapt's range" in node.refusal("config", "--adapt", "2:10", "--workers", "32")
 
 
 def test_only_the_site_can_change_its_trusted_keys(node):

@@ -89,6 +89,7 @@ def test_a_real_sites_limits_are_kept(node, real_site):
         ({}, "--memory-per-worker=2TB", "offer 128 CPUs and 250 GiB"),
         ({}, "--gpus-per-node=8", "has 8 GPUs: the most is 4"),
         ({}, "--set=scheduler.memory=2TB", "fit no node"),
+        ({}, "--workers=256 --constraint=fat", "beside the scheduler partition main has room for 3"),
         ({}, "--workers=40000", "has room for 300 such nodes"),
         ({}, "--constraint=fat --workers=8 --workers-per-node=1 --nodes-per-job=8", "partition main has 4"),
         ({"partition": "MaxCPUsPerNode=32"}, "--workers=64 --workers-per-node=64", "offer 32 CPUs"),
@@ -118,7 +119,7 @@ def test_workers_fit_the_partitions_commonest_node(node):
     assert shape() == ("0-9", "128")
     assert shape("--threads=4") == ("0-39", "128")
     assert shape("--memory-per-worker=6GB") == ("0-29", "43")
-    assert shape("--workers=200", "--constraint=ib&fat") == ("0-3", "50")
+    assert shape("--workers=150", "--constraint=ib&fat") == ("0-2", "50")
     site(node, partition="MaxMemPerCPU=1000")
     assert int(worker_jobs(node, "--workers=1280")[0]["--mem"][:-1]) <= 128_000
 
@@ -130,6 +131,18 @@ def test_arrays_are_split_at_the_limit(node, config):
     site(node, config=config)
     jobs = worker_jobs(node, "--workers=250", "--workers-per-node=1")
     assert [job["--array"] for job in jobs] == ["0-100", "0-100", "0-47"]
+
+
+def test_the_scheduler_has_its_own_resources_and_the_sites_terms(node):
+    def scheduler(*words):
+        return set(node.json("submit", "--dry-run", *words)["jobs"][0]["argv"])
+
+    terms = ["--account=a", "--qos=q", "--reservation=r", "--constraint=ib", "--partition=main"]
+    assert set(terms) <= scheduler(*terms, "--exclusive") >= {"--cpus-per-task=2", "--mem=4098M", "--time=02:00:00"}
+    node.write("ibstack.yaml", "scheduler: {partition: small, cpus: 8, memory: 16G, options: --account=b}")
+    own = scheduler(*terms, "--exclusive")
+    assert own >= {"--partition=small", "--cpus-per-task=8", "--mem=16384M", "--account=b", "--qos=q"}
+    assert not own & {"--account=a", "--constraint=ib", "--exclusive"}
 
 
 def test_a_site_without_arrays_gets_plain_jobs(node):

@@ -23,10 +23,11 @@ _RESERVED = {
     ("--qos", "-q"): "slurm.qos",
     ("--constraint", "-C"): "slurm.constraint",
     ("--reservation",): "slurm.reservation",
+    ("--dependency", "-d"): "scheduler.options",
     ("--wrap", "--wait", "-W", "--test-only", "--clusters", "-M"): "",
 }
-# Sites often charge CPU and GPU nodes to different accounts.
-_FREE_FOR_SCHEDULER = ("slurm.account", "slurm.reservation")
+# Sites often charge CPU and GPU nodes to different accounts. Workers already depend on the scheduler.
+_FREE_FOR_SCHEDULER = ("slurm.account", "slurm.reservation", "scheduler.options")
 
 
 class Conflict(NamedTuple):

@@ -14,7 +14,7 @@ class SlurmSettings:
     partition: str | None = setting(k.PARTITIONS, None, "Slurm partition.", unset="the site's default")
     account: str | None = setting(k.WORD, None, "Account to charge.")
     qos: str | None = setting(k.WORD, None, "Quality of service.")
-    constraint: str | None = setting(k.WORD, None, "Node features that workers need.")
+    constraint: str | None = setting(k.WORD, None, "Node features that the jobs need.")
     reservation: str | None = setting(k.WORD, None, "Reservation to run in.")
     exclusive: bool = setting(k.FLAG, False, "Give worker jobs whole nodes.")
     memory_request: str = setting(
@@ -41,7 +41,9 @@ class SchedulerSettings:
     )
     partition: str | None = setting(k.PARTITIONS, None, "Its partition.", unset="slurm.partition")
     qos: str | None = setting(k.WORD, None, "Its quality of service.", unset="slurm.qos")
-    constraint: str | None = setting(k.WORD, None, "Its node features.")
+    constraint: str | None = setting(
+        k.WORD, None, "Its node features.", unset="slurm.constraint, in the workers' partition"
+    )
     options: tuple[str, ...] = setting(k.OPTIONS, (), "More sbatch options for it, and for client jobs.")
     port: int = setting(k.count(0, 65535), 0, "Port to try first; 0 takes any free one.")
     grace: int = setting(k.duration(10), 300, "How long it may be unresponsive before the run fails.")

@@ -1,0 +1,102 @@
+"""ibstack.Cluster on the login node and in a container, and `exec` for people."""
+
+import json
+import sys
+
+from tests.lab.accounts import REPOSITORY, TOOLS
+
+
+def host_python(session, code, program=TOOLS / "host/bin/python", **options):
+    script = session.write("host_side.py", code)
+    return json.loads(session.run(program, script, **options).stdout.splitlines()[-1])
+
+
+def test_a_cluster_from_submitting_to_the_end_of_its_block(alice, lab):
+    facts = host_python(
+        alice,
+        """
+        import json, subprocess, ibstack
+        facts = {}
+        try:
+            with ibstack.Cluster(name="api", workers=2, workers_per_node=2, slurm={"partition": "batch"}) as cluster:
+                facts["ready"] = cluster.wait(timeout="2m").workers
+                with ibstack.Cluster.attach("api") as attached:
+                    attached.scale(3)
+                facts["grown"] = cluster.wait(timeout=120).workers
+                facts["shown"] = [repr(cluster), "<td>3 of 3</td>" in cluster._repr_html_()]
+                try:
+                    cluster.connect()
+                except ibstack.IbstackError as error:
+                    facts["no dask"] = str(error)
+                raise ZeroDivisionError
+        except ZeroDivisionError:
+            facts["after"] = cluster.status().state
+        print(json.dumps(facts))
+        """,
+    )
+    assert "dask is not installed" in facts.pop("no dask")
+    shown = ["<ibstack.Cluster api: running, 3 of 3 workers>", True]
+    assert facts == {"ready": 2, "grown": 3, "shown": shown, "after": "stopped"}
+    assert lab.jobs() == []
+
+
+def test_the_image_serves_a_shell_python_and_jupyter(alice, lab):
+    name = alice.submit("--workers", "2")["name"]
+
+    shell = alice.ibstack("exec", input="echo $IBSTACK_RUN; command -v sbatch; exit 3", check=False)
+    assert (shell.returncode, shell.stdout) == (3, f"{alice.status()['directory']}\n")
+
+    # The image has no Slurm, and yet a run can be watched, resized and used from it.
+    inside = alice.write(
+        "inside.py",
+        """
+        import ibstack
+        cluster = ibstack.Cluster.attach()
+        cluster.scale(3)
+        with cluster.connect(timeout="2m") as client:
+            print(cluster.name, cluster.status().state, len(client.nthreads()))
+        try:
+            ibstack.Cluster()
+        except ibstack.InputError as error:
+            print(error)
+        """,
+    )
+    first, *refusal = alice.ibstack("exec", "python", inside).stdout.splitlines()
+    assert first == f"{name} running 3"
+    assert "outside any container" in " ".join(refusal)
+
+    typed = "from distributed import Client\nClient().submit(sum, [40, 2]).result()\n"
+    own = f"IPYTHONDIR={alice.folder}/.ipython"
+    assert "Out[2]: 42" in alice.ibstack("exec", "env", own, "ipython", "--simple-prompt", input=typed).stdout
+
+    data = {"JUPYTER_DATA_DIR": alice.folder / "jupyter", "PYTHONPATH": REPOSITORY}
+    alice.ibstack("exec", "--install-kernel", env=data)
+    replies = host_python(
+        alice,
+        f"""
+        import json, time
+        from jupyter_client.manager import start_new_kernel
+        manager, kernel = start_new_kernel(kernel_name="ibstack", startup_timeout=90)
+
+        def reply():
+            while (message := kernel.get_shell_msg(timeout=60))["msg_type"] != "execute_reply":
+                pass
+            content = message["content"]
+            return content.get("ename") or content["user_expressions"]["it"]["data"]["text/plain"]
+
+        kernel.execute("import time; print('asleep', flush=True); time.sleep(600)")
+        while kernel.get_iopub_msg(timeout=60)["msg_type"] != "stream":
+            pass
+        manager.interrupt_kernel()
+        replies = [reply()]
+        time.sleep(1)  # a kernel passes over requests that come right after an error
+        kernel.execute({typed!r}, user_expressions={{"it": "_"}})
+        replies.append(reply())
+        manager.shutdown_kernel()
+        print(json.dumps(replies))
+        """,
+        program=sys.executable,
+        env=data,
+    )
+    assert replies == ["KeyboardInterrupt", "42"]
+    assert lab.processes("ipykernel_launcher") == []
