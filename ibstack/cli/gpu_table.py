@@ -10,7 +10,7 @@ from ibstack.core.units import format_size
 if TYPE_CHECKING:
     from ibstack.host.status import Status
 
-_HEADINGS = ("WORKER", "NODE", "GPU", "MEMORY", "SPILLS AT", "RMM", "UCX_TLS", "UCX_NET_DEVICES")
+_HEADINGS = ("WORKER", "NODE", "GPU", "MEMORY", "SPILLS AT", "RMM", "SENDS FROM", "UCX_TLS", "UCX_NET_DEVICES")
 
 
 def gpu_table(status: Status) -> str:
@@ -29,6 +29,7 @@ def _row(host: str, worker: dict[str, Any]) -> tuple[str, ...]:
         f"{_size(worker['memory_used'])} of {_size(worker['memory_total'])}",
         _size(worker["device_memory_limit"]),
         f"{_size(worker['pool_size'])} {allocator}" if worker["pool_size"] else allocator,
+        "GPU" if worker["sends_gpu_memory"] else "host",
         worker["ucx_tls"] or "-",
         worker["ucx_net_devices"] or "-",
     )

@@ -15,24 +15,26 @@ _ALL = ("cuda", "dask", "pickle", "error")
 
 
 @cache
-def install(*, moves_gpu_memory: bool) -> None:
+def moves_gpu_memory() -> bool:
+    """Asked of the running UCX: one that has lost its CUDA module would take a GPU's address for the host's."""
+    import ucxx
+
+    return "cuda_copy" in ucxx.get_active_transports()
+
+
+@cache
+def install() -> None:
     from distributed_ucxx.ucxx import UCXXConnector, UCXXListener
 
     stock: Any = UCXXConnector.comm_class
 
     class MixedComm(stock):
         def handshake_info(self) -> dict[str, Any]:
-            return {**super().handshake_info(), _KEY: moves_gpu_memory}
+            return {**super().handshake_info(), _KEY: moves_gpu_memory()}
 
         async def write(self, msg: Any, serializers: Collection[str] | None = None, on_error: str = "message") -> Any:
-            if not (moves_gpu_memory and self.remote_info.get(_KEY)):
+            if not (self.local_info.get(_KEY) and self.remote_info.get(_KEY)):
                 serializers = [name for name in serializers or _ALL if name != "cuda"]
             return await super().write(msg, serializers, on_error)
 
     UCXXConnector.comm_class = UCXXListener.comm_class = MixedComm
-
-
-def has_cuda_transport(transports: str) -> bool:
-    """Whether UCX can move GPU memory under this UCX_TLS."""
-    named = {"cuda", "cuda_copy"}.intersection(transports.removeprefix("^").split(","))
-    return not named if transports.startswith("^") else bool(named) or transports == "all"

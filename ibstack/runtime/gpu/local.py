@@ -45,7 +45,7 @@ def start_cluster(spec: Spec) -> Any:
 
     dask.config.set(dotted(spec.dask))
     process.initialize(spec, gpu=True)
-    return LocalCUDACluster(
+    cluster = LocalCUDACluster(
         CUDA_VISIBLE_DEVICES=[gpu.device for gpu in gpus],
         protocol=spec.protocol,
         host=_HOST,
@@ -58,6 +58,11 @@ def start_cluster(spec: Spec) -> Any:
         seating=Seating(spec, seats),
         **arguments,
     )
+    # dask-cuda would return a cluster without the workers that failed.
+    if failure := next((nanny.failure for nanny in cluster.workers.values() if nanny.failure), None):
+        cluster.close()
+        raise failure
+    return cluster
 
 
 def cluster_arguments(spec: Spec) -> dict[str, Any]:

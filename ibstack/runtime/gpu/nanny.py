@@ -18,13 +18,6 @@ from ibstack.runtime.gpu.worker import GpuWorkerPlugin, worker_class
 
 FAILURE_FILE = "failure.json"
 _FAILED_STARTS = 3
-# For these Dask would close the nanny too, and a GPU would stand idle for the rest of the job.
-_UNPLANNED = (
-    "scheduler-remove-worker",
-    "worker-handle-scheduler-connection-broken",
-    "worker-heartbeat-error",
-    "worker-heartbeat-missing",
-)
 
 
 @dataclass(frozen=True)
@@ -40,7 +33,7 @@ def record_failure(reports: Path, error: IbstackError) -> None:
 
 
 class GpuNanny(Nanny):
-    def __init__(self, *args: Any, seating: Seating, env: dict[str, str], plugins: Any, data: Any, **options: Any):
+    def __init__(self, *args: Any, seating: Seating, env: dict[str, str], plugins: Any, **options: Any):
         from dask_cuda.plugins import CPUAffinity
 
         spec = seating.spec
@@ -49,12 +42,11 @@ class GpuNanny(Nanny):
         self._reports = seating.reports
         self._plugin = GpuWorkerPlugin(spec, seat.gpu, seating.reports)
         self._starts = self._failed_starts = 0
+        self.failure: IbstackError | None = None
         others = [plugin for plugin in plugins if not isinstance(plugin, CPUAffinity)]
-        if spec.gpu.log_spilling and isinstance(data, tuple):
-            data = data[0], data[1] | {"log_spilling": True}
         options["worker_class"] = worker_class(spec)
-        plugins = (CPUAffinity(seat.cpus), *others, self._plugin)
-        super().__init__(*args, **options | {"env": env | seat.variables, "plugins": plugins, "data": data})
+        options.update(env=env | seat.variables, plugins=(CPUAffinity(seat.cpus), *others, self._plugin))
+        super().__init__(*args, **options)
 
     async def instantiate(self) -> Status:
         self._plugin.restarts = self._starts
@@ -73,13 +65,10 @@ class GpuNanny(Nanny):
     def _note_failed_start(self, why: str) -> None:
         """Dask would try again for ever."""
         self._failed_starts += 1
+        hint = "check the gpu and preload settings, and whether another process holds the GPU's memory."
+        self.failure = IbstackError(f"GPU worker {self.name} could not start: {why}.", hint)
         if self._reports and (self._starts == 1 or self._failed_starts >= _FAILED_STARTS):
-            hint = "check the gpu and preload settings, and whether another process holds the GPU's memory."
-            record_failure(self._reports, IbstackError(f"GPU worker {self.name} could not start: {why}.", hint))
-
-    def close_gracefully(self, reason: str = "nanny-close-gracefully") -> None:
-        if reason not in _UNPLANNED:
-            super().close_gracefully(reason)
+            record_failure(self._reports, self.failure)
 
 
 def root_cause(error: BaseException) -> str:

@@ -51,7 +51,7 @@ def initialize(spec: Spec, *, gpu: bool) -> None:
     # On ucx://, distributed-ucxx makes the context just before it starts UCX, and warns if there already is one.
     initialize_dask_cuda(create_cuda_context=spec.protocol != "ucx")
     if spec.protocol == "ucx":
-        use_gpu_comms()
+        comm.install()
         if (pool := spec.gpu.client_pool_size // _RMM_ALIGNMENT * _RMM_ALIGNMENT) and not _has_own_allocator():
             dask.config.set({"distributed-ucxx.rmm.pool-size": pool})
 
@@ -60,13 +60,13 @@ def client_variables(run: RunDirectory) -> dict[str, str]:
     """With these, a bare Client() calls `initialize`."""
     if not run.record.spec.gpus_per_node:
         return {}
-    own = run_config(run).get("distributed.client.preload") or []
+    config = run_config(run)
+    own = config.get("distributed.client.preload") or []
     preloads = ["ibstack.runtime.gpu.client_preload", *([own] if isinstance(own, str) else own)]
-    return {"DASK_DISTRIBUTED__CLIENT__PRELOAD": repr(preloads)}
-
-
-def use_gpu_comms() -> None:
-    comm.install(moves_gpu_memory=comm.has_cuda_transport(os.environ.get("UCX_TLS", "all")))
+    variables = {"DASK_DISTRIBUTED__CLIENT__PRELOAD": repr(preloads)}
+    if not any(key.startswith(("logging", "distributed.logging")) for key in config):
+        variables["DASK_DISTRIBUTED__LOGGING"] = repr({"distributed.preloading": "warning"})
+    return variables
 
 
 def _has_own_allocator() -> bool:

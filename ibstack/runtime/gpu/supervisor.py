@@ -84,6 +84,8 @@ class GpuSupervisor:
         self._variables = seats[0].variables | {
             "CUDA_VISIBLE_DEVICES": ",".join(gpu.device for gpu in gpus),
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+            # Python reports the semaphores of each worker that was killed, and then removes them.
+            "PYTHONWARNINGS": ",".join(filter(None, [os.environ.get("PYTHONWARNINGS"), "ignore:resource_tracker"])),
         }
 
     def start(self) -> None:
@@ -128,19 +130,22 @@ class GpuSupervisor:
                     os.kill(report["pid"], signal.SIGKILL)
 
     def wind_down(self) -> None:
+        """The scheduler closes the workers. A signal now would close the nannies that they have yet to tell."""
         self._winding_down = True
-        if self._process:
-            self._process.terminate()
-        else:
+        if not self._process:
             self._check()
 
     def close(self) -> None:
         """An orderly end takes the nannies' semaphores out of /dev/shm."""
-        if self._process:
-            self._process.terminate()
+        if not self._process:
+            return
+        for patience, end in (
+            (_CLOSING_SECONDS * self._winding_down, self._process.terminate),
+            (_CLOSING_SECONDS, self._process.kill),
+        ):
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_CLOSING_SECONDS)
-            self._process.kill()
+                self._process.wait(patience)
+            end()
 
 
 def make_log_directory(path: Path | None) -> None:

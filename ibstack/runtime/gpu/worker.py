@@ -10,16 +10,26 @@ from pathlib import Path
 from typing import Any
 
 from distributed import Worker, WorkerPlugin
+from distributed.core import Status
+from distributed.sizeof import safe_sizeof
 from distributed.utils import import_term
 from tornado.ioloop import PeriodicCallback
+from zict import Buffer
 
 from ibstack.core.files import write_json
 from ibstack.core.settings.spec import Spec
+from ibstack.core.units import format_size
+from ibstack.runtime.gpu import comm
 from ibstack.runtime.gpu.devices import Gpu, memory_of
-from ibstack.runtime.gpu.process import use_gpu_comms
 from ibstack.runtime.preload import SetupPlugin, preload
 
 _REPORT_SECONDS = 3
+_UNPLANNED = (
+    "scheduler-remove-worker",
+    "worker-handle-scheduler-connection-broken",
+    "worker-heartbeat-error",
+    "worker-heartbeat-missing",
+)
 
 
 def worker_class(spec: Spec) -> Any:
@@ -29,8 +39,19 @@ def worker_class(spec: Spec) -> Any:
 def _make_worker(protocol: str, class_name: str | None, /, **options: Any) -> Any:
     """The first code of ours that runs once the process has its own variables, and before it has a comm."""
     if protocol == "ucx":
-        use_gpu_comms()
-    return (import_term(class_name) if class_name else Worker)(**options)
+        comm.install()
+    base: Any = import_term(class_name) if class_name else Worker
+
+    class GpuWorker(base):
+        async def close(self, *args: Any, **options: Any) -> Any:
+            # Dask would close the nanny too, and the GPU would stand idle for the rest of the job.
+            if options.get("reason") in _UNPLANNED and self.status != Status.closing_gracefully:
+                options["nanny"] = False
+            # A thread of Dask's can trip over its own closed queue as the process ends.
+            logging.getLogger("distributed.nanny").addFilter(lambda line: "died unexpectedly" not in str(line.msg))
+            return await super().close(*args, **options)
+
+    return GpuWorker(**options)
 
 
 class GpuWorkerPlugin(WorkerPlugin):
@@ -46,7 +67,7 @@ class GpuWorkerPlugin(WorkerPlugin):
         if setups := preload(self._spec.protocol, self._spec.preload):
             await worker.plugin_add(SetupPlugin(setups), catch_errors=False)
         if self._spec.gpu.log_spilling:
-            _show_spilling(worker)
+            _log_spilling(worker)
         if self._reports:
             report = partial(self._report, worker, self._reports / f"{worker.name}.json")
             worker.periodic_callbacks[self.name] = PeriodicCallback(report, _REPORT_SECONDS * 1000)
@@ -58,16 +79,22 @@ class GpuWorkerPlugin(WorkerPlugin):
             write_json(file, report)
 
 
-def _show_spilling(worker: Any) -> None:
-    """dask-cuda logs it among Dask's routine lines, which a run hides."""
+def _log_spilling(worker: Any) -> None:
+    """dask-cuda's own log_spilling is an argument of LocalCUDACluster only, and does nothing there."""
     logger = logging.getLogger("ibstack.spilling")
     logger.setLevel(logging.INFO)
     if not logger.hasHandlers():
         logger.addHandler(logging.StreamHandler())
-    for buffer in (getattr(worker.data, name, None) for name in ("device_buffer", "host_buffer")):
-        if buffer is not None and hasattr(buffer, "set_address"):
-            buffer.set_address(worker.address)
-            buffer.logger = logger
+
+    def log(source: str, target: str, key: object, value: object) -> None:
+        logger.info(
+            "Worker %s moved %s (%s) from %s to %s", worker.name, key, format_size(safe_sizeof(value)), source, target
+        )
+
+    for name, fast, slow in (("device_buffer", "GPU", "host"), ("host_buffer", "host", "disk")):
+        if isinstance(buffer := getattr(worker.data, name, None), Buffer):  # with no limit it is a dict
+            buffer.fast_to_slow_callbacks.append(partial(log, fast, slow))
+            buffer.slow_to_fast_callbacks.append(partial(log, slow, fast))
 
 
 def describe(worker: Any, gpu: Gpu) -> dict[str, Any]:
@@ -86,6 +113,7 @@ def describe(worker: Any, gpu: Gpu) -> dict[str, Any]:
         "allocator": allocator,
         "pool_size": pool_size,
         **_ucx_settings(worker.address),
+        "sends_gpu_memory": worker.address.startswith("ucx:") and comm.moves_gpu_memory(),
     }
 
 

@@ -1,0 +1,184 @@
+"""GPU runs on real Slurm, with the real dask-cuda on the stand-ins of tests/lab/gpus.py. No GPU takes part."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.lab import gpus
+from tests.lab.accounts import REPOSITORY
+from tests.lab.cluster import eventually
+from tests.lab.gpus import gpu_workers, run_client
+
+WITH_GPU = {"CUDA_VISIBLE_DEVICES": "3"}
+
+
+@pytest.fixture(scope="module")
+def cuda_settings(lab):
+    folder = lab.folder / "no-gpu"
+    variables = gpus.make_stand_ins(folder)
+    ask = "from ibstack.runtime.gpu.selftest import offered_options; print(*offered_options())"
+    offered = subprocess.check_output(
+        [sys.executable, "-c", ask], cwd=REPOSITORY, env=os.environ | variables, text=True
+    )
+    image, manifest = gpus.label_as_cuda(lab.image, folder, offered.split())
+    return {"image": str(image), "bind": [manifest, *gpus.binds_into_image(folder)]}
+
+
+@pytest.fixture
+def user(alice, cuda_settings):
+    alice.write("ibstack.yaml", json.dumps(cuda_settings))
+    return alice
+
+
+def test_gpu_and_cpu_workers_under_a_scheduler_with_no_gpu(user, lab):
+    user.write(
+        "start.py",
+        """
+        import ucxx
+
+        def dask_setup(worker):
+            worker.preloaded = True
+            # With no driver UCX has no CUDA transport. These two say that it has; the third is left to find out.
+            if worker.name in ("0.0-0", "1.0-0"):
+                ucxx.get_active_transports = lambda: {"cuda_copy"}
+        """,
+    )
+    settings = ["--set", "gpu.rmm_pool_size=50%", "--set", "gpu.type=a100", "--preload", "start.py"]
+    # Eight processes that each spin a core would starve the other tests. tests/slow keeps the default.
+    for variable in ("UCXPY_PROGRESS_MODE=thread", "UCXPY_ENABLE_PYTHON_FUTURE=1", "UCX_WARN_UNUSED_ENV_VARS=n"):
+        settings += ["--set", f"ucx.env={variable}"]
+    submitted = user.ibstack("submit", "--gpus-per-node", 2, "--workers", 3, "--cpu-workers", 1, *settings, "--wait")
+    assert "no authentication" in submitted.stderr
+    assert sorted(lab.jobs("%b")) == ["N/A", "N/A", "gres:gpu:a100:1", "gres:gpu:a100:2"]
+
+    workers = gpu_workers(user, 3)
+    assert {w["name"]: w["sends_gpu_memory"] for w in workers} == {"0.0-0": True, "0.0-1": False, "1.0-0": True}
+    for worker in workers:
+        assert (worker["pool_size"], worker["device_memory_limit"]) == (20 * 2**30, 32 * 2**30)
+        assert (worker["ucx_tls"], worker["ucx_net_devices"]) == ("sm,tcp,self,cuda", "ib0")
+    assert "20 GiB Pool on Cuda" in user.ibstack("status").stdout
+
+    seen = run_client(
+        user,
+        """
+        def facts(dask_worker=None):
+            import cuda.core, rmm
+            pool = getattr(rmm.mr.get_current_device_resource(), "pool_size", lambda: None)()
+            return [os.environ["UCX_TLS"], cuda.core.contexts[:1], pool, getattr(dask_worker, "preloaded", None)]
+
+        def make():
+            import cupy
+            return cupy.asarray([1, 2, 3])
+
+        names = {name: address for address, name in client.run(lambda dask_worker: dask_worker.name).items()}
+        array = client.submit(make, workers=["0.0-0"])
+        answer({
+            "workers": [client.run(facts)[names[name]] for name in sorted(names)],
+            "scheduler": client.run_on_scheduler(facts),
+            "client": facts(),
+            "by resource": [
+                client.submit(lambda: distributed.get_worker().name, resources={kind: 1}, pure=False).result()[0]
+                for kind in ("GPU", "CPU")
+            ],
+            "between GPUs": [
+                client.submit(lambda array: array.came_by, array, workers=[name], pure=False).result()
+                for name in ("1.0-0", "0.0-1")
+            ],
+            "through the scheduler": array.result().came_by,
+        })
+        """,
+        WITH_GPU,
+    )
+    on_gpu = [["sm,tcp,self,cuda", [{"device": w["device"], "before_ucx": True}], 20 * 2**30, True] for w in workers]
+    assert seen.pop("by resource") in (["0", "2"], ["1", "2"])
+    assert seen == {
+        "workers": [*on_gpu, ["sm,tcp,self", [], None, True]],
+        "scheduler": ["sm,tcp,self", [], None, None],
+        "client": ["sm,tcp,self,cuda", [{"device": "3", "before_ucx": True}], 256 * 2**20, None],
+        "between GPUs": ["gpu memory", "host memory"],
+        "through the scheduler": "host memory",
+    }
+    assert workers[0]["device"] != workers[1]["device"]
+
+    paths = {
+        path["path"]: path for path in json.loads(user.ibstack("verify", "--json", "--size", "1MiB").stdout)["paths"]
+    }
+    assert all(paths[f"CuPy {where}"]["transports"] for where in ("in a node", "between nodes"))
+
+    errors = user.ibstack("logs", "--errors").stdout.splitlines()
+    assert [line for line in errors if "transport 'cuda' is not available" not in line] == []
+
+
+def test_gpu_workers_restart_and_retire_on_tls_ucx(user, lab):
+    user.submit("--gpus-per-node", 2, "--protocol", "tls-ucx", "--exclusive")
+    before = gpu_workers(user, 2)
+    assert [worker["device"] for worker in before] == ["0", "1"]
+    assert run_client(
+        user,
+        """
+        pids = lambda: set(client.run(os.getpid).values())
+        first = pids()
+        client.restart(timeout=90)
+        second = pids()
+        # As the scheduler does with a worker that has missed its heartbeats.
+        async def evict(dask_scheduler):
+            await dask_scheduler.remove_worker(dask_scheduler.aliases["0.0-1"], stimulus_id="test")
+        client.run_on_scheduler(evict)
+        client.wait_for_workers(2, timeout=90)
+        array = client.submit(lambda: __import__("cupy").asarray([1]), workers=["0.0-0"])
+        came_by = client.submit(lambda array: array.came_by, array, workers=["0.0-1"]).result()
+        answer([len(second), len(first & second), len(second & pids()), came_by])
+        """,
+    ) == [2, 0, 1, "host memory"]
+    eventually(lambda: user.status()["nodes"][0]["restarts"] == 3)
+
+    user.ibstack("scale", 1)
+    gpu_workers(user, 1)
+    assert user.status()["workers"] == 1
+
+    user.ibstack("stop")
+    assert lab.jobs() == lab.processes("ibstack.runtime") == lab.processes("multiprocessing") == []
+    assert "died unexpectedly" not in user.ibstack("logs").stdout
+
+
+@pytest.mark.parametrize(
+    ("has_driver", "message"),
+    [
+        (False, "there is no working NVIDIA driver"),
+        (True, "GPU worker 0.0-0 could not start: MemoryError: out of GPU memory"),
+    ],
+)
+def test_a_gpu_job_that_cannot_work_fails_quickly_and_clearly(user, lab, cuda_settings, has_driver, message):
+    if not has_driver:
+        user.write("ibstack.yaml", json.dumps(cuda_settings | {"bind": cuda_settings["bind"][:-1]}))
+    start = time.monotonic()
+    result = user.ibstack("submit", "--gpus-per-node", 1, "--set", "gpu.rmm_pool_size=1TB", "--wait", check=False)
+    assert time.monotonic() - start < 150  # and not after startup_timeout, which is 600 s
+    assert result.returncode == 1
+    assert message in result.stderr
+    assert "\nHint: " in result.stderr
+    lab.wait_until_empty()
+
+
+def test_a_cpu_image_is_refused_before_queueing(alice, lab):
+    result = alice.ibstack("submit", "--gpus-per-node", 1, check=False)
+    assert (result.returncode, lab.jobs()) == (2, [])
+    assert "is a CPU image" in result.stderr
+    assert "ibstack build --cuda" in result.stderr
+
+
+def test_doctor_compares_the_driver_with_the_image(user):
+    def checks(*words):
+        report = json.loads(user.ibstack("doctor", "--json", "--gpus-per-node", 1, *words, check=False).stdout)
+        return {check["name"]: (check["status"], check["detail"]) for check in report["checks"]}
+
+    assert checks()["GPU driver"][0] == "warning"  # as on a login node
+    # The stand-in driver answers only where this variable is set.
+    found = checks("--env", "CUDA_VISIBLE_DEVICES=0,1")
+    assert found["GPU driver"] == ("ok", "host: driver 550.0 (up to CUDA 12.4); image: CUDA 12")
+    assert (found["GPUs"], found["GPUDirect RDMA"][0]) == (("ok", "2 x Stand-in"), "skipped")
+    assert checks("--job")["GPU driver"][0] == "failed"

@@ -1,0 +1,45 @@
+"""Stands in for RMM. It allocates nothing, and keeps the memory resources that it is given."""
+
+from types import SimpleNamespace
+
+
+class CudaMemoryResource:
+    pass
+
+
+class ManagedMemoryResource:
+    pass
+
+
+class CudaAsyncMemoryResource:
+    def __init__(self, initial_pool_size, release_threshold):
+        self.release_threshold = release_threshold
+
+
+class PoolMemoryResource:
+    def __init__(self, upstream_mr, size):
+        if size > 40 * 2**30:
+            raise MemoryError("out of GPU memory")
+        self.upstream_mr, self.pool_size = upstream_mr, lambda: size
+
+
+class LimitingResourceAdaptor:
+    def __init__(self, upstream_mr, allocation_limit=None):
+        self.upstream_mr = upstream_mr
+
+
+class TrackingResourceAdaptor(LimitingResourceAdaptor):
+    pass
+
+
+_resources = [CudaMemoryResource()]
+mr = SimpleNamespace(
+    get_current_device_resource=lambda: _resources[-1],
+    set_current_device_resource=_resources.append,
+    **{name: value for name, value in globals().items() if name.endswith(("Resource", "Adaptor"))},
+)
+
+
+def reinitialize(pool_allocator, managed_memory, initial_pool_size, **_):
+    base = ManagedMemoryResource() if managed_memory else CudaMemoryResource()
+    _resources.append(PoolMemoryResource(base, initial_pool_size) if pool_allocator else base)
