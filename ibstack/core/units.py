@@ -142,7 +142,7 @@ def format_duration(seconds: float) -> str:
 def format_size(size: float) -> str:
     for unit, factor in (("TiB", 2**40), ("GiB", GIB), ("MiB", MIB), ("KiB", 1024)):
         if size >= factor:
-            return f"{float(f'{size / factor:.4g}'):g} {unit}"
+            return f"{size / factor:.4g} {unit}"
     return f"{size:.0f} B"
 
 

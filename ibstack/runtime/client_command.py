@@ -24,6 +24,7 @@ def execute(run: RunDirectory, place: str, command: Sequence[str]) -> NoReturn:
         os.environ["IBSTACK_CLIENT_INDEX"], os.environ["IBSTACK_CLIENT_COUNT"] = place.split("/")
         os.environ.setdefault("PYTHONUNBUFFERED", "1")  # its output is streamed, into a pipe too
     if command[0] == "bash":
+        os.environ.pop("PROMPT_COMMAND", None)  # Apptainer's would set its own prompt
         os.environ["PS1"] = f"({run.name}) \\W \\$ "
     try:
         os.execvp(command[0], list(command))

@@ -2,6 +2,8 @@
 
 import json
 import sys
+from importlib.metadata import version
+from pathlib import Path
 
 from tests.lab.accounts import REPOSITORY, TOOLS
 
@@ -45,6 +47,16 @@ def test_the_image_serves_a_shell_python_and_jupyter(alice, lab):
 
     shell = alice.ibstack("exec", input="echo $IBSTACK_RUN; command -v sbatch; exit 3", check=False)
     assert (shell.returncode, shell.stdout) == (3, f"{alice.status()['directory']}\n")
+
+    prompt = alice.run("script", "--quiet", "--command", "ibstack exec", "/dev/null", input="exit\n").stdout
+    assert f"({name}) " in prompt
+
+    # On the host. The tests' own Dask is not locked to the image's, so it may be one that has to be refused.
+    code = "import ibstack; print(ibstack.Cluster.attach().connect().submit(sum, [40, 2]).result())"
+    on_host = alice.run(sys.executable, "-c", code, env={"PYTHONPATH": REPOSITORY}, check=False)
+    there = json.loads(Path(alice.status()["directory"], "run.json").read_text())["versions"]
+    same = there["distributed"] == version("distributed") and there["python"].startswith(f"3.{sys.version_info[1]}.")
+    assert on_host.stdout == "42\n" if same else "versions differ" in on_host.stderr, on_host.stderr
 
     # The image has no Slurm, and yet a run can be watched, resized and used from it.
     inside = alice.write(
