@@ -13,6 +13,15 @@ PATH=$prefix/bin:$PATH
 pip() { "$python" -I -m pip "$@" 2>&1; }
 installed() { "$python" -I -m pip list --format=freeze | grep -iE "^($1)==" || true; }
 
+conda_remove() {
+    local name
+    for name; do
+        if compgen -G "$prefix/conda-meta/$name-[0-9]*.json" >/dev/null; then
+            "$micromamba" remove --yes --force --prefix "$prefix" "$name"
+        fi
+    done
+}
+
 apt_install() {
     local options=(--quiet --yes -o APT::Sandbox::User=root -o Acquire::Languages=none -o Dpkg::Use-Pty=0) release
     if [ -e /mnt/apt.conf ]; then options+=(--config-file /mnt/apt.conf); fi
@@ -30,17 +39,16 @@ apt_install() {
 add_conda_packages() {
     local channels=(--channel conda-forge) channel record
     if [ -e channels.txt ]; then while read -r channel; do channels+=(--channel "$channel"); done <channels.txt; fi
-    {
-        for record in "$prefix"/conda-meta/{python,ucx,rdma-core}-[0-9]*.json; do
-            if [ -e "$record" ]; then basename "$record" | sed -E 's/-([0-9][^-]*)-[^-]*$/ ==\1/'; fi
-        done
-        sed -nE 's/^dask==/dask-core ==/p; s/^distributed==/distributed ==/p' "$TMPDIR/held.txt"
-    } >"$prefix/conda-meta/pinned"
     mapfile -t wanted <conda.txt
+    # As requests, not pins: micromamba passes over a request that a pin contradicts, and reports success.
+    for record in "$prefix"/conda-meta/{python,ucx,rdma-core}-[0-9]*.json; do
+        if [ -e "$record" ]; then wanted+=("$(basename "$record" | sed -E 's/-([0-9][^-]*)-[^-]*$/==\1/')"); fi
+    done
     "$python" -I "$steps/one_owner.py" before "$TMPDIR/pip-files.json"
-    "$micromamba" install --yes --quiet --no-pyc --always-copy --prefix "$prefix" --override-channels "${channels[@]}" -- "${wanted[@]}"
+    "$micromamba" install --yes --no-pyc --always-copy --prefix "$prefix" --override-channels "${channels[@]}" -- "${wanted[@]}"
     "$python" -I "$steps/one_owner.py" after "$TMPDIR/pip-files.json"
-    rm "$prefix/conda-meta/pinned"
+    # conda-forge may lack the image's Dask. If a dependency brought another, pip puts the right one back.
+    conda_remove dask dask-core distributed
     if [ -e "$ofed_record" ]; then remove_conda_stack; fi
 }
 
@@ -84,7 +92,14 @@ fi
 installed 'dask-cuda|(lib)?rmm-cu[0-9]+|(lib|distributed.)?ucxx-cu[0-9]+|ibstack' >"$TMPDIR/held.txt"
 if [ -s dask.txt ]; then
     step "Installing Dask $(<dask.txt)"
-    pip install --no-compile --constraint "$TMPDIR/held.txt" "dask==$(<dask.txt)" "distributed==$(<dask.txt)"
+    wanted=("dask==$(<dask.txt)" "distributed==$(<dask.txt)")
+    # Those releases came before pandas 3, and declare no upper bound.
+    if [[ $(<dask.txt) == 2025.* ]]; then wanted+=('pandas<3'); fi
+    pip install --no-compile --constraint "$TMPDIR/held.txt" "${wanted[@]}"
+    # Only a scheduler that awaits its dashboard's end can close with a later Bokeh.
+    if ! grep -q stop_async "$prefix"/lib/python3.[0-9][0-9]/site-packages/distributed/node.py; then
+        pip install --no-compile 'bokeh<3.10'
+    fi
 fi
 installed 'dask|distributed' >>"$TMPDIR/held.txt"
 

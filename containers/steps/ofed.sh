@@ -4,11 +4,7 @@ ofed_record=$prefix/etc/ofed-packages.txt
 
 remove_conda_stack() {
     local name
-    for name in ucx rdma-core libnl; do
-        if compgen -G "$prefix/conda-meta/$name-[0-9]*.json" >/dev/null; then
-            "$micromamba" remove --yes --quiet --force --prefix "$prefix" "$name"
-        fi
-    done
+    conda_remove ucx rdma-core libnl
     rm -f "$prefix"/lib/python3.[0-9][0-9]/site-packages/libucxx/lib64/libucp.so.0
     for name in ucx_info ibv_devinfo; do
         if [ -x "/usr/bin/$name" ]; then ln -sf "/usr/bin/$name" "$prefix/bin/"; fi
@@ -59,6 +55,7 @@ Replaces: ${names[*]}
 CONTROL
     IFS=$' \t\n'
     dpkg-deb --build -Znone --root-owner-group "$root" "$TMPDIR/ibstack-ofed.deb"
+    if dpkg --status ibstack-ofed &>/dev/null; then dpkg --purge --force-all ibstack-ofed; fi
     apt_install "$TMPDIR/ibstack-ofed.deb"
     ldconfig
     remove_conda_stack

@@ -4,7 +4,8 @@
 set -euo pipefail
 micromamba=$1 locks=$2 prefix=$3 other_python=${4:-}
 conda_lock=$locks/conda-$(uname -m).lock
-create=("$micromamba" create --yes --quiet --no-pyc --always-copy --prefix "$prefix" --override-channels --channel conda-forge)
+# Not --quiet, which also hides why a request cannot be met.
+create=("$micromamba" create --yes --no-pyc --always-copy --prefix "$prefix" --override-channels --channel conda-forge)
 install=("$prefix/bin/python" -I -m pip install --no-compile --no-cache-dir --progress-bar off --root-user-action ignore
     --disable-pip-version-check)
 

@@ -106,6 +106,12 @@ def test_an_environment_file_gives_conda_pip_and_the_python_version(write, stage
     assert Additions.stage(BuildSettings(environment="e.yml"), tmp_path / "more").python == "3.11"
 
 
+def test_dask_among_conda_packages_chooses_the_images_own(stage):
+    assert stage(conda=["dask", "distributed>=2025"]) == {"pip.txt": "dask>=2025\n"}
+    assert stage(conda=["conda-forge::dask-core=2025.10.0=pyhd8ed1ab_0"]) == {"dask.txt": "2025.10.0\n"}
+    assert stage(conda=["dask=2025.10"], dask="2026.1.0") == {"dask.txt": "2026.1.0\n", "pip.txt": "dask==2025.10.*\n"}
+
+
 def tarball(path, names):
     with tarfile.open(path, "w:gz") as archive:
         for name in names:

@@ -24,7 +24,8 @@ _ENDING = re.compile(r"\s*;\s.*|\s+--hash.*")
 # Anaconda's own channels are never used: the image is conda-forge's, and the two do not mix.
 _IMPLIED_CHANNELS = ("conda-forge", "defaults", "nodefaults")
 _LITTER = shutil.ignore_patterns(".*", "__pycache__", "*.sif", "*.egg-info", "node_modules")
-OLDEST_DASK = (2025, 1)
+# Scheduler.close, which the runtime overrides, took other arguments before.
+OLDEST_DASK = (2025, 5)
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Additions:
     described: list[str] = field(default_factory=list)
     """For the manifest."""
     python: str | None = None
-    """The version that environment.yml asks for."""
+    """The version that the conda packages ask for."""
     _staged: int = 0
 
     @classmethod
@@ -47,7 +48,9 @@ class Additions:
         if settings.dask:
             self._add("dask", [_dask_version(settings.dask)])
         self._add("apt", _names(settings.apt))
-        self._add("conda", settings.conda)
+        for package in settings.conda:
+            self._add_conda(package)
+            self._describe("conda", package)
         if settings.environment:
             self._add_environment(_existing(settings.environment, "environment file"))
         for requirement in settings.pip:
@@ -87,15 +90,28 @@ class Additions:
         for entry in filter(None, dependencies):
             if isinstance(entry, dict) and list(entry) == ["pip"] and isinstance(entry["pip"], list | None):
                 self._add_requirements(map(str, filter(None, entry["pip"] or ())), file.parent)
-            elif not isinstance(entry, str) or entry.startswith("-"):
+            elif not isinstance(entry, str):
                 raise InputError(
                     f"{file}: {entry!r} is not a package.", "list conda packages, and pip's under `- pip:`."
                 )
-            elif entry != "pip":
-                if python := re.match(r"(?:conda-forge::)?python\s*(?:==?\s*)?(3\.\d+(\.\d+)?)", entry):
-                    self.python = python[1]
-                self._append("conda.txt", [entry])
+            else:
+                self._add_conda(entry)
         self._describe("environment", file.name)
+
+    def _add_conda(self, entry: str) -> None:
+        """The image has these already, so a version of Python or Dask among conda's packages is a choice of it."""
+        match = re.fullmatch(r"(?:[\w-]+::)?(\w[\w.-]*)\s*(.*)", entry)
+        if not match:
+            raise InputError(f"{entry!r} is not a conda package.", "write NAME, or NAME=VERSION.")
+        name, exact = match[1].lower(), re.match(r"=*\s*(\d+\.\d+(\.\d+)?)", match[2])
+        if name == "python" and exact:
+            self.python = exact[1]
+        if name not in ("dask", "dask-core", "distributed", "pip"):
+            self._append("conda.txt", [entry])
+        elif name != "pip" and exact and not (self.folder / "dask.txt").exists():
+            self._append("dask.txt", [_dask_version(exact[1])])
+        elif name != "pip" and match[2]:
+            self._append("pip.txt", [f"dask=={_dask_version(exact[1])}" if exact else f"dask{match[2]}"])
 
     def _add_requirements(self, lines: Iterable[str], folder: Path, within: tuple[Path, ...] = ()) -> None:
         staged = list(self._with_local_files(lines, folder, within))

@@ -21,11 +21,12 @@ _HINTS = (
         "(?i)name resolution|could not resolve host|no such host|certificate verify|connection refused|ProxyError",
         "a download failed: set https_proxy, SSL_CERT_FILE, or your pip and conda mirrors.",
     ),
+    ("does not exist .perhaps a typo", "check the name and version."),
     (
-        "ResolutionImpossible|conflicting dependencies|is not installable because|pin on ",
+        "ResolutionImpossible|conflicting dependencies|conflicts with any installable",
         "ibstack holds Python, Dask and UCX in place. Loosen the version, or choose others with --python and --dask.",
     ),
-    ("No matching distribution|does not exist .perhaps a typo|Unable to locate package", "check the name and version."),
+    ("No matching distribution|Unable to locate package", "check the name and version."),
     ("ERROR: (UCX|two stacks|the mlx5|a package has|.* does not import|Dask cannot)", "leave out what you added last."),
 )
 
