@@ -46,6 +46,7 @@ def build(
     """
     from ibstack.host.client_container import signals_as_interrupts
     from ibstack.host.images import build as building
+    from ibstack.host.images import lookup
     from ibstack.host.images.store import Name
 
     if show:
@@ -64,4 +65,7 @@ def build(
     complain(f"{outcome}: {built.name or output}, {format_size(built.image.path.stat().st_size)}, {versions}.")
     for protocol, reason in manifest.unavailable_protocols.items():
         complain(f"It cannot run protocol {protocol}: {reason}.")
+    usual = lookup.try_resolve(settings.spec.image, lookup.search_path(settings.spec))
+    if manifest.flavour == "cpu" and (not usual or usual.path != built.image.path):
+        complain(f"Run it with `ibstack submit --image {built.name or built.image.path}`.")
     print(built.image.path)

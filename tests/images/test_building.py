@@ -100,7 +100,7 @@ def test_bad_input_gets_one_error_before_any_build(alice, place):
         (["--from", "absent", "--pip", "xarray"], "there is no image absent"),
         (["--from", small_image(place, architecture="s390x")], "is an image for s390x"),
         (["--from", parent, "--python", "3.13"], "cannot go with --python"),
-        (["--python", "2.7"], "3.10 or later"),
+        (["--python", "3.10"], "3.11 or later"),
         (["--dask", "2023.1.0"], "cannot run Dask 2023.1.0"),
         (["--cuda", "--dask", "2025.10.0"], "choose --rapids"),
         (["--rapids", "20.02"], "the GPU images are: cuda12"),
