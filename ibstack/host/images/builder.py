@@ -19,8 +19,8 @@ from ibstack.host.images.micromamba import find_micromamba
 from ibstack.host.images.recipe import Recipe
 from ibstack.host.images.site_access import MOUNT_POINT, write_site_folder
 
-# gzip, because older runtimes cannot mount zstd. Its default level takes five times as long.
-_PACKING = "-comp gzip -Xcompression-level 3"
+# gzip, because older runtimes cannot mount zstd. Higher levels take far longer, and save only a few percent.
+_PACKING = "-comp gzip -Xcompression-level 1"
 
 
 class _BaseFailed(IbstackError):
