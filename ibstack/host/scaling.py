@@ -4,13 +4,26 @@ from __future__ import annotations
 
 import os
 import time
+from dataclasses import replace
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.files import read_json, write_json
 from ibstack.core.rundir import RunDirectory
 from ibstack.core.settings.kinds import count
+from ibstack.host.lifecycle import adapter_for
+from ibstack.host.plan import make_plan
+from ibstack.host.site import read_site
 
 _REPLY_SECONDS = 180
+
+
+def _check_against_site(run: RunDirectory, workers: int) -> None:
+    """As submit would: a slip of the finger must not fill the queue with jobs that can never all run."""
+    adapter, group = adapter_for(run), run.record.groups[0]
+    if adapter.is_installed and workers > run.state().get("expected", group.workers):
+        spec = replace(run.record.spec, workers=workers, adapt=None)
+        # The run's own jobs are among the queued ones, and would count twice.
+        make_plan(spec, replace(read_site(adapter), queued_jobs=0))
 
 
 def request_size(run: RunDirectory, workers: int | str) -> bool:
@@ -18,6 +31,7 @@ def request_size(run: RunDirectory, workers: int | str) -> bool:
     size = count(0).read(workers)
     if ending := run.ending():
         raise run.error_for(ending)
+    _check_against_site(run, size)
     request = run.requests / f"{time.time_ns()}-{os.getpid()}.request"
     try:
         write_json(request, {"workers": size})

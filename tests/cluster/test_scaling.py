@@ -18,6 +18,8 @@ GATHER = "answer(sum(client.gather(client.get_dataset('held'))))"
 
 def test_scale_grows_and_shrinks_without_losing_data(alice):
     alice.submit(*nodes(1, 2), "--prologue", "export FROM_PROLOGUE=yes$FROM_PROLOGUE")
+    too_many = alice.ibstack("scale", "600", check=False)
+    assert (too_many.returncode, too_many.stderr.count("has room for 3 such nodes")) == (2, 1)
     assert "6 workers ready." in alice.ibstack("scale", "6", "--wait").stdout
     assert len(faults.jobs(alice, "workers")) == 3
     assert alice.client("answer(list(client.run(os.getenv, 'FROM_PROLOGUE').values()))") == ["yes"] * 6
