@@ -74,6 +74,10 @@ def test_gpu_and_cpu_workers_under_a_scheduler_with_no_gpu(user, lab):
             import cupy
             return cupy.asarray([1, 2, 3])
 
+        async def echo(address, dask_worker):
+            (back,) = await dask_worker.rpc(address).echo(data=[distributed.protocol.to_serialize(make())])
+            return back.came_by
+
         names = {name: address for address, name in client.run(lambda dask_worker: dask_worker.name).items()}
         array = client.submit(make, workers=["0.0-0"])
         answer({
@@ -88,6 +92,7 @@ def test_gpu_and_cpu_workers_under_a_scheduler_with_no_gpu(user, lab):
                 client.submit(lambda array: array.came_by, array, workers=[name], pure=False).result()
                 for name in ("1.0-0", "0.0-1")
             ],
+            "back from verify's echo": [*client.run(echo, names["1.0-0"], workers=[names["0.0-0"]]).values()],
             "through the scheduler": array.result().came_by,
         })
         """,
@@ -100,6 +105,7 @@ def test_gpu_and_cpu_workers_under_a_scheduler_with_no_gpu(user, lab):
         "scheduler": ["sm,tcp,self", [], None, None],
         "client": ["sm,tcp,self,cuda", [{"device": "3", "before_ucx": True}], 256 * 2**20, None],
         "between GPUs": ["gpu memory", "host memory"],
+        "back from verify's echo": ["gpu memory"],
         "through the scheduler": "host memory",
     }
     assert workers[0]["device"] != workers[1]["device"]

@@ -116,19 +116,20 @@ def test_a_scheduler_and_a_client_that_have_gpus_get_a_context_and_a_pool(user, 
     assert seen == {gpu: ["sm,tcp,self,cuda", [{"device": gpu, "before_ucx": True}], 2**28] for gpu in "03"}
 
 
-def test_a_local_cluster_runs_on_ucx(user, stand_ins):
+def test_a_local_cluster_runs_on_ucx_and_keeps_the_clients_pool_from_its_workers(user, stand_ins):
     assert python_with_a_stand_in_gpu(
         user,
         stand_ins,
         """
-        import json, distributed, ibstack, rmm
+        import json, distributed, ibstack
 
         if __name__ == "__main__":
-            with ibstack.local_cuda_cluster() as cluster, distributed.Client(cluster) as client:
-                pool = client.submit(lambda: rmm.mr.get_current_device_resource().pool_size(), resources={"GPU": 1})
-                print(json.dumps({cluster.scheduler_address.split(":")[0]: pool.result()}))
+            allocator = lambda: type(__import__("rmm").mr.get_current_device_resource()).__name__
+            with ibstack.local_cuda_cluster(gpu={"rmm_pool_size": 0}) as cluster, distributed.Client(cluster) as client:
+                on_worker = client.submit(allocator, resources={"GPU": 1}).result()
+                print(json.dumps({cluster.scheduler_address.split(":")[0]: [allocator(), on_worker]}))
         """,
-    ) == {"ucx": 2**30}
+    ) == {"ucx": ["PoolMemoryResource", "CudaMemoryResource"]}
 
 
 def test_the_images_own_dask_cuda_starts_workers_on_stand_ins(user, stand_ins, flavour):

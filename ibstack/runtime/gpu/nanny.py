@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import dask.config
 from distributed import Nanny
 from distributed.core import Status
 
@@ -47,6 +48,8 @@ class GpuNanny(Nanny):
         options["worker_class"] = worker_class(spec)
         options.update(env=env | seat.variables, plugins=(CPUAffinity(seat.cpus), *others, self._plugin))
         super().__init__(*args, **options)
+        # In a local cluster the workers would inherit the client's small pool.
+        self.config: Any = dask.config.merge(self.config, {"distributed-ucxx": {"rmm": {"pool-size": None}}})
 
     async def instantiate(self) -> Status:
         self._plugin.restarts = self._starts

@@ -11,6 +11,7 @@ from typing import Any
 
 from distributed import Worker, WorkerPlugin
 from distributed.core import Status
+from distributed.protocol import to_serialize
 from distributed.sizeof import safe_sizeof
 from distributed.utils import import_term
 from tornado.ioloop import PeriodicCallback
@@ -43,6 +44,10 @@ def _make_worker(protocol: str, class_name: str | None, /, **options: Any) -> An
     base: Any = import_term(class_name) if class_name else Worker
 
     class GpuWorker(base):
+        def echo(self, data: Any = None) -> Any:
+            """For `verify`. Left as it is, a list of arrays would go back pickled, and so through host memory."""
+            return list(map(to_serialize, data)) if isinstance(data, list | tuple) else data
+
         async def close(self, *args: Any, **options: Any) -> Any:
             # Dask would close the nanny too, and the GPU would stand idle for the rest of the job.
             if options.get("reason") in _UNPLANNED and self.status != Status.closing_gracefully:
