@@ -173,19 +173,24 @@ class UcxWorker:
     def _turn(self) -> None:
         if not self._handle:
             return
-        start = time.monotonic()
-        while self._ucp.ucp_worker_progress(self._handle):
-            self._last_progress = time.monotonic()
-            if self._last_progress - start > _TURN_SECONDS:
-                self._wake()
+        start, is_armed = time.monotonic(), False
+        while True:
+            if self._ucp.ucp_worker_progress(self._handle):
+                self._last_progress, is_armed = time.monotonic(), False
+                if self._last_progress - start > _TURN_SECONDS:
+                    self._wake()
+                    break
+            elif is_armed:
+                if self._scheduled:
+                    self._scheduled.cancel()
+                    self._scheduled = None
                 break
-        else:
-            if self._ucp.ucp_worker_arm(self._handle) != libucp.UCS_OK:
+            elif self._ucp.ucp_worker_arm(self._handle) == libucp.UCS_OK:
+                is_armed = True  # Look once more: plain verbs raise no event for what finished just before the arming.
+            else:
                 stalled = start - self._last_progress
                 self._wake(min(stalled / 4, _SLOWEST_RETRY) if stalled > _EAGER_SECONDS and self._scheduled else 0)
-            elif self._scheduled:
-                self._scheduled.cancel()
-                self._scheduled = None
+                break
         self._settle_finished()
 
     def _settle_finished(self) -> None:

@@ -3,9 +3,11 @@
 import asyncio
 import os
 import random
+import time
 
 from distributed.comm import CommClosedError
 
+from ibstack.comm import libucp
 from ibstack.comm.links import current_station
 from tests.comm.peers import MIB, block, dial, echo_process, exchange
 
@@ -45,4 +47,8 @@ async def main():
 
 if __name__ == "__main__":
     os.environ["UCX_TLS"] = "ib"
+    # A completion that falls just before the arming raises no event. This widens that moment.
+    ucp = libucp.functions()
+    arm = ucp.ucp_worker_arm
+    ucp.ucp_worker_arm = lambda worker: time.sleep(0.003) or arm(worker)
     asyncio.run(main())
