@@ -8,6 +8,7 @@
 set -euo pipefail
 dir=${CLUSTER_DIR:?set CLUSTER_DIR to a scratch folder that other users can enter}
 nodes=${NODES:-4} cpus=${CPUS:-128} address=${ADDRESS:-}
+eager=${SCHEDULER_PARAMETERS-sched_interval=1,bf_interval=1,batch_sched_delay=0} # empty for Slurm's defaults
 
 share_network() {
     { echo "127.0.0.1 localhost"; echo "$address login $(seq -s ' ' -f 'n%g' "$nodes")"; } >"$dir/hosts"
@@ -66,7 +67,7 @@ DefMemPerCPU=1000
 SlurmdParameters=config_overrides
 ReturnToService=2
 KillWait=5
-SchedulerParameters=${SCHEDULER_PARAMETERS-sched_interval=1,bf_interval=1,batch_sched_delay=0}
+${eager:+SchedulerParameters=$eager}
 NodeName=n[1-$nodes] Port=[7001-$((7000 + nodes))] CPUs=$cpus Sockets=2 CoresPerSocket=$((cpus / 2)) ThreadsPerCore=1 RealMemory=256000 Gres=gpu:a100:4
 PartitionName=batch Nodes=ALL Default=YES MaxTime=120 State=UP
 PartitionName=urgent Nodes=ALL MaxTime=120 State=UP PriorityTier=10
