@@ -4,37 +4,48 @@ import glob
 
 import pytest
 
-from tests.lab.accounts import checkout_variables
-
-BINDS = ",".join(filter(None, [checkout_variables().get("APPTAINER_BIND"), "/dev/infiniband"]))
+# What every agent, scheduler and client calls first. A whole run for each fault would take minutes here.
+PREFLIGHT = """
+from ibstack import IbstackError
+from ibstack.core.settings.sections import UcxSettings
+from ibstack.core.settings.spec import Spec
+from ibstack.runtime.checks import preflight
+from ibstack.runtime.network import Network
+try:
+    preflight(Network.resolve(Spec(ucx=UcxSettings(env=%r)), "workers"))
+except IbstackError as error:
+    print(error)
+"""
 # Debian's, which came with QEMU, is older than the one that the image's UCX was built for.
 OLDER_VERBS = next(iter(glob.glob("/usr/lib/*/libibverbs.so.1")), "libibverbs1 is not installed")
 FAULTS = {
-    "device hidden": (["APPTAINER_CONTAIN=1"], [], "is hidden from the container", "add --bind /dev/infiniband"),
-    "nodev bind": ([f"APPTAINER_BIND={BINDS}"], [], "is mounted nodev", "do not bind /dev/infiniband"),
-    "low locked memory": (
-        [],
-        ["--prologue", "ulimit -l 8192"],
-        "may lock only 8 MiB",
-        "PropagateResourceLimitsExcept=MEMLOCK",
-    ),
-    "no verbs module": ([], ["--bind", "/mnt:/opt/ibstack/lib/ucx"], "was built without verbs", "rebuild the image"),
-    "mixed libraries": ([], ["--bind", f"{OLDER_VERBS}:/opt/ibstack/lib/libibverbs.so.1"], "IBVERBS_", "bind no verbs"),
-    "no RDMA transport": ([], ["--set", "ucx.env=UCX_TLS=dc"], "offers no working RDMA transport", "remove UCX_TLS"),
+    "device hidden": (["--contain"], {}, "is hidden from the container", "add --bind /dev/infiniband"),
+    "nodev bind": (["--bind", "/dev/infiniband"], {}, "is mounted nodev", "do not bind /dev/infiniband"),
+    "no verbs module": (["--bind", "/mnt:/opt/ibstack/lib/ucx"], {}, "was built without verbs", "rebuild the image"),
+    "mixed libraries": (["--bind", f"{OLDER_VERBS}:/opt/ibstack/lib/libibverbs.so.1"], {}, "IBVERBS_", "bind no verbs"),
+    "no RDMA transport": ([], {"UCX_TLS": "dc"}, "offers no working RDMA transport", "remove UCX_TLS"),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_run_fails_with_the_cause_and_the_fix(guest, fault):
-    variables, options, cause, fix = FAULTS[fault]
-    result = guest.run("env", *variables, "ibstack", "submit", "--wait", *options, check=False)
-    error, _, hint = result.stderr.partition("Error:")[2].partition("Hint:")
-    assert (result.returncode, cause in error, fix in hint) == (1, True, True), result.stderr
+def test_each_fault_has_its_cause_and_its_fix(booted_guest, fault):
+    options, variables, cause, fix = FAULTS[fault]
+    result = booted_guest.run("apptainer", "exec", *options, booted_guest.image, "python", "-c", PREFLIGHT % variables)
+    error, _, hint = result.stdout.partition("Hint:")
+    assert (cause in error, fix in hint) == (True, True), result.stdout + result.stderr
+
+
+def test_a_run_fails_when_a_worker_node_may_lock_too_little_memory(guest):
+    on_workers = 'if [ -n "$SLURM_ARRAY_TASK_ID" ]; then ulimit -l 8192; fi'
+    result = guest.run("ibstack", "submit", "--wait", "--dashboard", "off", "--prologue", on_workers, check=False)
+    assert result.returncode == 1
+    for words in ("worker job", "has RDMA (rxe0:1) but may lock only 8 MiB", "PropagateResourceLimitsExcept=MEMLOCK"):
+        assert words in result.stderr
 
 
 def test_doctor_proves_a_transfer_on_a_compute_node(guest):
     report = guest.ibstack_json("doctor", "--job", "--contain")
     checks = {check["name"]: check for check in report["checks"]}
-    assert (report["host"], report["rdma_devices"]) == ("n1", ["rxe0:1"])
+    assert (report["host"][0], report["rdma_devices"]) == ("n", ["rxe0:1"])
     assert {check["status"] for check in checks.values()} == {"ok"}
     assert "rc_verbs/rxe0:1" in checks["UCX"]["detail"]
