@@ -159,8 +159,9 @@ def time_limit_with_renew(trial: Trial) -> None:
 @fault
 def scaled_while_busy(trial: Trial) -> None:
     computation = trial.start()
+    three_nodes = faults.read_state(trial.session)["workers"] * 3 // 2
     for _ in range(3):
-        trial.session.ibstack("scale", trial.dice.randint(1, 6))
+        trial.session.ibstack("scale", trial.dice.randint(1, three_nodes))
         time.sleep(trial.dice.uniform(0, 3))
     trial.survives(computation)
 
@@ -181,7 +182,7 @@ def client_shutdown(trial: Trial) -> None:
 
 @fault
 def client_killed(trial: Trial) -> None:
-    computation = trial.start("--idle-timeout", "20s")
+    computation = trial.start("--idle-timeout", "30s")
     os.killpg(computation.process.pid, signal.SIGKILL)
     computation.gate.touch()
     trial.ends("stopped", computation)
