@@ -35,7 +35,11 @@ def remove_leftovers(files: list[str], conda: set[str]) -> None:
 
 
 if sys.argv[1] == "before":
-    Path(sys.argv[2]).write_text(json.dumps(files_of_pip()))
+    packages = files_of_pip()
+    Path(sys.argv[2]).write_text(json.dumps(packages))
+    # micromamba keeps a dependency that pip has installed, even in a version that its dependent cannot use.
+    for mark in (file for files in packages for file in files if file.endswith(".dist-info/INSTALLER")):
+        Path(mark).write_text("ibstack\n")
 else:
     owned = files_of_conda()
     for package in json.loads(Path(sys.argv[2]).read_text()):

@@ -142,3 +142,16 @@ def files_that_mention(image, texts, folder):
     shutil.rmtree(root)
     assert found.returncode in (0, 1), found.stderr
     return found.stdout.splitlines()
+
+
+def interrupt(person, arguments, step, signal="INT", env=None):
+    """Signals ibstack a second into a step of its build, and gives its exit status."""
+    script = f"""
+        set -m
+        ibstack {arguments} 2>progress &
+        until grep -qs '{step}' progress; do kill -0 $! || exit 9; sleep 0.1; done
+        sleep 1; kill -{signal} $!; wait $!
+    """
+    status = person.shell(script, env=env, check=False).returncode
+    assert "Traceback" not in (person.folder / "progress").read_text()
+    return status

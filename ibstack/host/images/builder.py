@@ -22,6 +22,13 @@ from ibstack.host.images.site_access import MOUNT_POINT, write_site_folder
 # gzip, because older runtimes cannot mount zstd. Higher levels take far longer, and save only a few percent.
 _PACKING = "-comp gzip -Xcompression-level 1"
 
+# Not from /: the host's /tmp and /var/tmp are mounted during %post, and -xdev does not stop at a mount of the same disk.
+_TIDY_DEBIAN = """%post
+    apt-get clean
+    find /etc /run /usr /var \\( -path /var/tmp -o -path /etc/hosts -o -path /etc/resolv.conf \\) -prune \\
+        -o ! -gid 0 -exec chgrp -h 0 {} + || true
+"""
+
 
 class _BaseFailed(IbstackError):
     """The build failed before any of ibstack's steps ran."""
@@ -61,9 +68,8 @@ class Builder:
         cached = ibstack_home() / "cache" / time.strftime(f"debian-{base.release}-%Y-%m.sif")
         if not cached.exists():
             cached.parent.mkdir(parents=True, exist_ok=True)
-            clean_up = "%post\n    apt-get clean\n    find / -xdev ! -gid 0 -exec chgrp -h 0 {} + || true\n"
             with sibling(cached) as partial:
-                shutil.move(self._run(base.header() + clean_up, "debian", f"Installing {base}"), partial)
+                shutil.move(self._run(base.header() + _TIDY_DEBIAN, "debian", f"Installing {base}"), partial)
                 partial.replace(cached)
             for older in set(cached.parent.glob(f"debian-{base.release}-*.sif")) - {cached}:
                 older.unlink(missing_ok=True)
