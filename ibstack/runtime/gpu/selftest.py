@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
 
+from ibstack.core.files import read_json
 from ibstack.core.gpu_options import EXPLICIT_COMMS
+from ibstack.core.manifest import MANIFEST_FILE
 from ibstack.runtime import ucx_library
 from ibstack.runtime.gpu.devices import image_cuda
 
@@ -26,7 +28,9 @@ def offered_options() -> tuple[str, ...]:
 
 
 def problems() -> Iterator[str]:
-    for package in _PACKAGES:
+    has_ucxx = "ucx" not in read_json(MANIFEST_FILE).get("unavailable_protocols", {})
+    # It comes first, to show that it does not lean on libraries that another has loaded.
+    for package in ("ucxx",) * has_ucxx + _PACKAGES:
         try:
             import_module(package)
         except Exception as error:
