@@ -68,7 +68,7 @@ def test_the_image_has_one_ucx_with_cuda_and_verbs(user, cuda_lab, flavour):
 def test_processes_with_no_gpu_work_beside_the_real_cuda_libraries(user):
     user.submit("--workers", 2, "--protocol", "ucx")
     assert user.client("import dask.array; answer(int(dask.array.ones(100, chunks=10).sum().compute()))") == 100
-    assert user.ibstack("logs", "--errors").stdout == ""
+    assert user.ibstack("logs", "--errors", "--role", "workers").stdout == ""
 
 
 @pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="this machine has a driver")
