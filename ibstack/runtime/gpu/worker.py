@@ -107,6 +107,7 @@ def describe(worker: Any, gpu: Gpu) -> dict[str, Any]:
     used, total = memory_of(gpu)
     allocator, pool_size = _allocator()
     spill_at = getattr(getattr(worker.data, "device_buffer", None), "n", None)
+    jit_unspilling = getattr(worker.data, "manager", None)
     return {
         "name": worker.name,
         "device": gpu.device,
@@ -114,7 +115,7 @@ def describe(worker: Any, gpu: Gpu) -> dict[str, Any]:
         "uuid": gpu.uuid,
         "memory_used": used,
         "memory_total": total,
-        "device_memory_limit": getattr(worker.data, "device_memory_limit", spill_at),
+        "device_memory_limit": getattr(jit_unspilling, "_device_memory_limit", spill_at),
         "allocator": allocator,
         "pool_size": pool_size,
         **_ucx_settings(worker.address),

@@ -1,5 +1,9 @@
 """Stands in for RMM. It allocates nothing, and keeps the memory resources that it is given."""
 
+import sys
+import sysconfig
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
 from types import SimpleNamespace
 
 
@@ -43,3 +47,11 @@ mr = SimpleNamespace(
 def reinitialize(pool_allocator, managed_memory, initial_pool_size, **_):
     base = ManagedMemoryResource() if managed_memory else CudaMemoryResource()
     _resources.append(PoolMemoryResource(base, initial_pool_size) if pool_allocator else base)
+
+
+# An older ucxx is linked against the real RMM, which loads without a GPU. Where it is installed, only these two stand in.
+if (_real := Path(sysconfig.get_path("purelib"), "rmm/__init__.py")).exists():
+    _spec = spec_from_file_location("rmm", _real)
+    _rmm = sys.modules["rmm"] = module_from_spec(_spec)
+    _spec.loader.exec_module(_rmm)
+    _rmm.mr, _rmm.reinitialize = mr, reinitialize
