@@ -88,7 +88,8 @@ def archive(image, place):
     folder = Person(accounts.ALICE, place).reuse_debian().folder
     root = unpack(next(folder.glob("home/cache/debian-12-*.sif")), folder)
     layer = folder / "layer.tar"
-    subprocess.run(["tar", "-C", root, "--exclude=./.*", "--exclude=./dev/*", "-cf", layer, "."], check=True)
+    apptainers_own = [f"--exclude=./{name}" for name in (".*", "singularity", "environment", "dev/*")]
+    subprocess.run(["tar", "-C", root, *apptainers_own, "-cf", layer, "."], check=True)
     layers = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer.read_bytes()).hexdigest()}"]}
     (folder / "config.json").write_text(json.dumps({"architecture": "amd64", "os": "linux", "rootfs": layers}))
     (folder / "manifest.json").write_text('[{"Config": "config.json", "Layers": ["layer.tar"]}]')
@@ -135,7 +136,15 @@ def test_the_definition_files_build_by_hand_and_the_locks_give_the_same_list(ali
     header = f"Bootstrap: docker-archive\nFrom: {archive}"
     definition.write_text(definition.read_text().replace("Bootstrap: docker\nFrom: debian:12-slim", header))
     assert header in definition.read_text()
-    build = ["apptainer", "build", "--fakeroot", "--bind", "site:/mnt", "--mksquashfs-args", "-Xcompression-level 1"]
+    build = [
+        "apptainer",
+        "build",
+        "--fakeroot",
+        "--bind",
+        f"{alice.folder}/site:/mnt",
+        "--mksquashfs-args",
+        "-comp gzip -Xcompression-level 1",
+    ]
     alice.variables["APPTAINER_CACHEDIR"] = str(alice.folder / "cache")
     alice.run(*build, "ibstack.sif", "containers/cpu.def")
     assert locked_lists(alice.manifest("ibstack.sif")) == locked_lists(alice.manifest(image))
