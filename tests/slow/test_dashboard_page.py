@@ -20,8 +20,9 @@ def test_page_shows_the_runs_tasks_through_the_tunnel(image):
         alice = lab.session()
         alice.submit("--workers", "4", "--set", "scheduler.options=-wn1")
         with ssh_server(alice, "n1"):
-            # The usual port is taken on the login node.
-            alice.start("/usr/bin/python3", "-m", "http.server", "--bind", "127.0.0.1", "8787")
+            # The usual port is taken on the login node, by something that never answers.
+            squatter = "import socket, time; held = socket.create_server(('127.0.0.1', 8787)); time.sleep(600)"
+            alice.start("/usr/bin/python3", "-c", squatter)
             eventually(lambda: ":8787" in alice.run("ss", "-ltn").stdout)
             screen, terminal = pty.openpty()
             tunnel = alice.start("ibstack", "dashboard", stdout=terminal)
@@ -37,7 +38,11 @@ def test_page_shows_the_runs_tasks_through_the_tunnel(image):
 
                 computation = faults.Computation(alice, 200)
                 shot = lab.folder / "status.png"
-                browse("--window-size=1400,900", "--timeout=20000", f"--screenshot={shot}", f"{url}/status")
+                # Chromium takes its picture once a page has loaded, before the plots have data. The image delays that.
+                page = lab.folder / "frame.html"
+                frame = f'<iframe src="{url}/status" width="1360" height="740"></iframe>'
+                page.write_text(f'{frame}<img src="http://127.0.0.1:8787/">')
+                browse("--window-size=1400,900", "--timeout=20000", f"--screenshot={shot}", page.as_uri())
                 workers = browse("--dump-dom", f"{url}/info/main/workers.html")
                 os.killpg(tunnel.pid, signal.SIGKILL)
             os.close(terminal)
