@@ -124,6 +124,7 @@ class UcxError(OSError):
 _P = c_void_p
 # A ucs_status_ptr_t is read as a signed number: negative is a status, positive a request.
 _QUICK: dict[str, tuple[Any, ...]] = {
+    "ucp_get_version_string": (c_char_p,),
     "ucp_config_read": (c_int8, c_char_p, c_char_p, _P),
     "ucp_config_modify": (c_int8, _P, c_char_p, c_char_p),
     "ucp_config_release": (None, _P),
@@ -166,6 +167,11 @@ def functions() -> Any:
             function.restype, function.argtypes = result, arguments
             setattr(table, name, function)
     return table
+
+
+def version() -> tuple[int, int]:
+    major, minor = functions().ucp_get_version_string().split(b".")[:2]
+    return int(major), int(minor)
 
 
 def failure(status: int, action: str) -> UcxError:

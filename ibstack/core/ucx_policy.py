@@ -67,6 +67,9 @@ class UcxPolicy:
             variables["UCX_MAX_RNDV_RAILS"] = str(min(len(ports), _MOST_RAILS))
             # RC serves up to 256 peers; told of more, UCX takes DC, else UD.
             variables["UCX_NUM_EPS"] = str(spec.most_workers + 1)
+        if ports and all(port.device.startswith("rxe") for port in ports):
+            # Older UCX, 1.18 included, takes Soft-RoCE's datagrams for another address's, and never connects.
+            variables["UCX_UD_VERBS_ETH_DGID_CHECK"] = "n"
         if spec.protocol == "ucx":
             variables["UCX_SOCKADDR_TLS_PRIORITY"] = "rdmacm" if rdmacm else "tcp"
             # UCX would pass over an interface that is a bridge, and then retry for ever.

@@ -6,19 +6,18 @@ import ctypes
 import sys
 from pathlib import Path
 
+from ibstack.comm import libucp
 from ibstack.core.libraries import load_library
 
 VERBS_MODULES = ("ib", "ib_mlx5", "rdmacm")
 
 
 def version() -> str:
-    function = load_library("libucp.so.0").ucp_get_version_string
-    function.restype = ctypes.c_char_p
-    return str(function().decode())
+    return str(libucp.functions().ucp_get_version_string().decode())
 
 
 def version_at_least(major: int, minor: int) -> bool:
-    return tuple(int(part) for part in version().split(".")[:2]) >= (major, minor)
+    return libucp.version() >= (major, minor)
 
 
 def loaded_copies(stem: str) -> set[Path]:

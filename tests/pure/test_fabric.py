@@ -74,6 +74,11 @@ def test_settings_override_discovery(two_sockets, settings, transports, devices)
     assert (chosen.get("UCX_TLS"), chosen.get("UCX_NET_DEVICES")) == (transports, devices)
 
 
+def test_soft_roce_gets_what_an_older_ucx_needs_to_connect(tmp_path):
+    add_port(tmp_path, "rxe0", layer="Ethernet")
+    assert variables(tmp_path)["UCX_UD_VERBS_ETH_DGID_CHECK"] == "n"
+
+
 def test_a_named_port_that_is_down_is_an_error(two_sockets):
     with pytest.raises(IbstackError, match=r"(?s)none of the RDMA ports mlx5_4 is active.*mlx5_2:1 \(active\)"):
         variables(two_sockets, ucx={"devices": ("mlx5_4",)})

@@ -189,7 +189,6 @@ def test_tls_ucx_runs_on_the_bundles_ucx_and_ucx_is_refused_with_the_reason(vend
         assert bob.client(BETWEEN_WORKERS) == [True, ["cma"], "1.18.1"]
 
 
-@pytest.mark.xfail(strict=True, reason="with Debian's UCX 1.18, the node's trial transfer hangs on Soft-RoCE")
 def test_the_bundles_provider_opens_a_verbs_device_and_tls_ucx_uses_it(vendor_image):
     accounts.require("qemu-system-x86_64")
     with running_guest(vendor_image) as guest:
