@@ -121,16 +121,15 @@ def _settings(way: Way, wanted: str) -> dict[str, str]:
     return {name: os.environ.get(f"UCX_{name}", value) for name, value in tuning.items()} | needed
 
 
-def _without_prefixes(settings: dict[str, str]) -> dict[str, str]:
-    """UCX 1.16 knows a transport's settings only by their bare names, and so gives cma and its queue one SEG_SIZE."""
-    kept = {name: value for name, value in settings.items() if "cma" not in settings["TLS"] or "SEG_SIZE" not in name}
-    return {re.sub("^(POSIX|SYSV|CMA)_", "", name): value for name, value in kept.items()}
+def _as_before_1_17(name: str) -> str:
+    """UCX 1.16 knows a setting by the table that declares it, and not by its transport."""
+    return re.sub("^(POSIX|SYSV)_", "MM_", name).replace("CMA_SEG", "SCOPY_SEG").removeprefix("CMA_")
 
 
 def _create_context(way: Way, wanted: str) -> int:
     ucp, settings = libucp.functions(), _settings(way, wanted)
     if libucp.version() < (1, 17):
-        settings = _without_prefixes(settings)
+        settings = {_as_before_1_17(name): value for name, value in settings.items()}
     config, handle = ctypes.c_void_p(), ctypes.c_void_p()
     libucp.check(ucp.ucp_config_read(None, None, ctypes.byref(config)), "read its settings")
     for name, value in settings.items():
