@@ -23,6 +23,8 @@ def run_config(run: RunDirectory) -> dict[str, Any]:
         # Each refresh lists every worker.
         "distributed.client.scheduler-info-interval": f"{2 + size // 100}s",
         "distributed.worker.profile.enabled": False,
+        # Each worker would search the shared file system for its optional module, which then polls.
+        "distributed.admin.system-monitor.gil.enabled": False,
         "distributed.worker.use-file-locking": False,
         "distributed.diagnostics.nvml": bool(spec.gpus_per_node),
         "ibstack.require-rdma": needs_rdma(spec),

@@ -95,10 +95,15 @@ class Fleet:
             self.ready_at = time.time()
 
     def ends_at(self) -> float:
-        deadlines = [job.deadline for job in self.jobs]
+        # A node reports in before its job is next tended.
+        deadlines = [job.deadline or self._reported_deadline(job) for job in self.jobs]
         if self.spec.renew or self.spec.adapt or not any(deadlines):
             return self.scheduler_deadline
         return min(max(deadlines), self.scheduler_deadline)
+
+    def _reported_deadline(self, job: WorkerJob) -> float:
+        starts = [self.hub.reports[node]["job_started"] for node in job.nodes if node in self.hub.reports]
+        return float(min(starts) + self.spec.time) if starts else 0
 
     async def tend(self) -> None:
         self._read_exit_records()
@@ -136,9 +141,7 @@ class Fleet:
                         self._read_exits.add(f"{node}.json")
 
     def _observe(self, job: WorkerJob, now: float) -> None:
-        reports = [self.hub.reports[node] for node in job.nodes if node in self.hub.reports]
-        if reports and not job.deadline:
-            job.deadline = min(report["job_started"] for report in reports) + self.spec.time
+        job.deadline = job.deadline or self._reported_deadline(job)
         job.was_complete |= self._is_complete(job)
         # One node of several may end in good order, when its workers have retired.
         gone = any(n in self.hub.reports and n not in self.hub.nodes and n not in job.exits for n in job.nodes)

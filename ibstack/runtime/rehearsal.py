@@ -20,7 +20,7 @@ _ROUNDS = 4
 
 def rehearse(protocol: str, security: Security) -> None:
     """Starts neither threads nor UCX."""
-    SystemMonitor().update()
+    SystemMonitor(monitor_gil_contention=False).update()
     safe_sizeof({"": [(), set(), 0, 0.0, b"", None, True]})
     if protocol.startswith("tls"):  # the others would let a stranger in
         asyncio.run(_talk_to_self(protocol, security))

@@ -28,7 +28,7 @@ def test_a_forked_worker_touches_no_shared_file_and_reports_its_figures(alice):
             import numpy, pandas, dask.array, dask.dataframe, tomllib
 
         def facts():
-            watch, local = sys.modules["watch"], ("/proc", "/sys", os.environ["TMPDIR"])
+            watch, local = sys.modules["watch"], ("/dev", "/proc", "/sys", os.environ["TMPDIR"])
             return [[p for p in watch.touched if not p.startswith(local)], len(watch.setups), watch.agent]
 
         client.gather([client.submit(task, address, workers=[address]) for address in client.nthreads()])

@@ -18,7 +18,7 @@ def test_status_logs_and_dashboard_of_a_live_run(alice):
 
     shown = alice.ibstack("status").stdout
     assert re.search(r"(?m)^Workers +2 of 2$", shown)
-    assert re.search(r"(?m)^Time left +2[89]m", shown)
+    assert re.search(r"(?m)^Time left +(2[6-9]|30)m", shown)
     assert re.search(rf"(?m)^{host} +198\.19\.0\.\d +1 +0 +.*TCP on ib0", shown)
     assert re.search(r"(?m)^seen +running +2/2 ", alice.ibstack("status", "--all").stdout)
 
