@@ -25,7 +25,8 @@ from ibstack.runtime.gpu.checks import gpu_checks
 from ibstack.runtime.gpu.devices import image_cuda
 from ibstack.runtime.network import Network
 
-_PROBE_SECONDS = 30
+# Known faults fail at once. This only ends a hang, and must outlast a cold image on a busy node.
+_PROBE_SECONDS = 120
 _PROBE_FINDINGS = 3
 
 

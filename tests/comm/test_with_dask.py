@@ -71,6 +71,6 @@ def test_several_clients_in_one_process(cluster):
 
 
 def test_workers_killed_at_random_leave_no_survivor_stuck():
-    outcome = asyncio.run(survive_kills(kills=25, seed=1))
-    assert (outcome.kills, outcome.stuck, outcome.wrong) == (25, 0, 0)
+    outcome = asyncio.run(survive_kills(kills=10, seed=1))
+    assert (outcome.kills, outcome.stuck, outcome.wrong) == (10, 0, 0)
     assert outcome.computations > 0

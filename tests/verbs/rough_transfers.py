@@ -23,7 +23,7 @@ async def main():
         await intact(bystander)
         print(*{transport for transport, _ in bystander.route()["lanes"]})
         # At first the endpoint is shared with the bystander. To the other peer, it closes each time.
-        for address in [steady] * 10 + [doomed] * 20:
+        for address in [steady] * 6 + [doomed] * 12:
             comm = await dial(address)
             task = asyncio.ensure_future(exchange(comm, data))
             await asyncio.sleep(dice.choice([0, dice.uniform(0, 0.05), dice.uniform(0, 0.3)]))

@@ -45,7 +45,9 @@ def test_tls_ucx_moves_data_over_rc_verbs(guest):
 
 
 def test_ucx_moves_data_over_rc_verbs(guest):
-    assert run_and_verify(guest, SCATTER_AND_GATHER, "--protocol", "ucx", "--contain") == ["[True, True]"]
+    # The scheduler and both workers spin, and would leave a client little of the guest's two CPUs.
+    giving_way = ("--prologue", "renice 19 $$; until echo 19 >/proc/self/autogroup; do sleep 0.2; done")
+    assert run_and_verify(guest, SCATTER_AND_GATHER, "--protocol", "ucx", "--contain", *giving_way) == ["[True, True]"]
 
 
 def test_kills_and_cancellations_over_rc_verbs(guest):
