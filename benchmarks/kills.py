@@ -54,7 +54,7 @@ async def reaches_every_peer(peers, dask_worker):
 async def survive_kills(kills, seed):
     dice, outcome, security = random.Random(seed), Outcome(), Security.temporary()
     starter = multiprocessing.get_context("forkserver")
-    starter.set_forkserver_preload(["benchmarks.kills", "pandas"])
+    starter.set_forkserver_preload(["distributed", "dask.array", "pandas"])
     place = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "security": security}
     processes = []
 

@@ -34,7 +34,7 @@ def measure(session, kind, workers, per_node):
     lab = session.lab
     words = [sys.executable, "benchmarks/launcher.py", kind, workers, per_node, lab.image]
     with memory_guard(lab) as least, open(lab.folder / "launcher.log", "w+") as log:
-        launcher = session.start(*words, stdin=subprocess.PIPE, stderr=log)
+        launcher = session.start(*words, env={"PYTHONPATH": lab.folder / "checkout"}, stdin=subprocess.PIPE, stderr=log)
         try:
             if not (line := launcher.stdout.readline()):
                 log.seek(0)
