@@ -75,7 +75,10 @@ def main(arguments):
     options = parser.parse_args(arguments)
     with in_lab() as session:
         kinds = ["ibstack", *(() if options.alone else PEERS)]
-        costs = {kind: measure(session, kind, options.workers, options.workers) for kind in kinds}
+        costs = {}
+        for kind in kinds:
+            costs[kind] = measure(session, kind, options.workers, options.workers)
+            print(f"{kind}: {costs[kind]}", file=sys.stderr, flush=True)  # a peer takes minutes
     rows = [
         (
             kind if kind == "ibstack" else f"dask-jobqueue, {kind}",
