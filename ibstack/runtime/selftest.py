@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import import_module
 
 from ibstack.core.files import read_json
@@ -67,13 +67,19 @@ def problems() -> Iterator[str]:
             yield f"two stacks are mixed: {', '.join(map(str, sorted(copies)))}"
 
 
-def main() -> int:
-    found = list(problems())
+def report(found: list[str], all_is_well: Callable[[], str]) -> int:
+    """Returns the exit status. The good news is worked out only if nothing is broken."""
     for problem in found:
         print(f"ERROR: {problem}", file=sys.stderr)
     if not found:
-        print(f"UCX {ucx_library.version()} loads with {', '.join(ucx_library.modules())}")
+        print(all_is_well())
     return bool(found)
+
+
+def main() -> int:
+    return report(
+        list(problems()), lambda: f"UCX {ucx_library.version()} loads with {', '.join(ucx_library.modules())}"
+    )
 
 
 if __name__ == "__main__":

@@ -7,22 +7,12 @@ import signal
 
 import pytest
 
-from tests.lab import accounts, faults
+from tests.cluster import conftest as cluster_tier
+from tests.lab import faults
 from tests.lab.cluster import eventually, running_cluster
 from tests.lab.faults import Computation, assert_nothing_is_left, nodes
 
-
-@pytest.fixture(scope="module")
-def lab(image):
-    accounts.require("slurmctld", "slurmd", "munged", "gcc", "ip")
-    with running_cluster(image) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def alice(lab):
-    yield lab.session()
-    lab.clear()
+lab, alice = cluster_tier.lab, cluster_tier.alice
 
 
 def test_workers_retire_in_turn_before_the_time_limit(alice, lab):

@@ -12,6 +12,7 @@ from ibstack.core.gpu_options import EXPLICIT_COMMS
 from ibstack.core.manifest import MANIFEST_FILE
 from ibstack.runtime import ucx_library
 from ibstack.runtime.gpu.devices import image_cuda
+from ibstack.runtime.selftest import report
 
 _PACKAGES = ("cuda.core", "cupy", "dask_cuda.cli", "pynvml", "rmm")
 
@@ -50,12 +51,9 @@ def problems() -> Iterator[str]:
 
 
 def main() -> int:
-    found = list(problems())
-    for problem in found:
-        print(f"ERROR: {problem}", file=sys.stderr)
-    if not found:
-        print(f"dask-cuda, RMM and CuPy import, and UCX has its module for CUDA {image_cuda()}")
-    return bool(found)
+    return report(
+        list(problems()), lambda: f"dask-cuda, RMM and CuPy import, and UCX has its module for CUDA {image_cuda()}"
+    )
 
 
 if __name__ == "__main__":
