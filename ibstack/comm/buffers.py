@@ -3,44 +3,73 @@
 from __future__ import annotations
 
 import asyncio
+import mmap
 import sys
 from collections import deque
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from distributed.protocol.utils import host_array
+
+from ibstack.comm.libucp import address_of
 
 # Memory that only the pool holds counts against the worker's limit, so there is little of it, and not for long.
 _MOST_BYTES = 128 * 2**20
 _MOST_BUFFERS = 8
 _KEPT_SECONDS = 0.5
+_HUGE_PAGE = 2 * 2**20
+_LEAST_FOR_HUGE_PAGES = 2 * _HUGE_PAGE
 
 
-def _holders(buffers: deque[Any], index: int) -> int:
-    return sys.getrefcount(buffers[index])
+class _Buffer(NamedTuple):
+    memory: Any
+    start: int
+    size: int
+
+    def view(self) -> memoryview:
+        return memoryview(self.memory)[self.start : self.start + self.size]
+
+    def holders(self) -> int:
+        """Every view holds a reference to the memory, however it was made."""
+        return sys.getrefcount(self.memory)
 
 
-# Every view of a buffer holds a reference to it, however it was made.
-_ONLY_THE_POOL = _holders(deque([bytearray()]), 0)
+_ONLY_THE_POOL = _Buffer(bytearray(), 0, 0).holders()
+
+
+def _allocate(size: int) -> _Buffer:
+    """Starts on a page, and a large one on a huge page, which is quicker to fault in and to pin.
+
+    malloc puts a block 16 bytes further into its page than the last, and between two such the kernel copies at a third
+    of its speed on AMD's Zen 3.
+    """
+    if size < _LEAST_FOR_HUGE_PAGES:
+        block = host_array(size + mmap.PAGESIZE)
+        return _Buffer(block.obj, -address_of(block) % mmap.PAGESIZE, size)
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    start = -address_of(memoryview(memory)) % _HUGE_PAGE
+    with suppress(OSError):  # a kernel without them
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return _Buffer(memory, start, size)
 
 
 class BufferPool:
     def __init__(self, loop: asyncio.AbstractEventLoop):
         self._loop = loop
-        self._recent: deque[Any] = deque(maxlen=_MOST_BUFFERS)
+        self._recent: deque[_Buffer] = deque(maxlen=_MOST_BUFFERS)
         self._expiry: asyncio.TimerHandle | None = None
 
     def take(self, size: int) -> memoryview:
         if size > _MOST_BYTES:
-            return host_array(size)
+            return _allocate(size).view()
         if self._expiry:
             self._expiry.cancel()
         self._expiry = self._loop.call_later(_KEPT_SECONDS, self._recent.clear)
         recent = self._recent
-        for index in reversed(range(len(recent))):
-            if len(recent[index]) == size and _holders(recent, index) == _ONLY_THE_POOL:
-                return memoryview(recent[index])
-        while sum(map(len, recent)) + size > _MOST_BYTES:
+        for buffer in reversed(recent):
+            if buffer.size == size and buffer.holders() == _ONLY_THE_POOL:
+                return buffer.view()
+        while sum(buffer.size for buffer in recent) + size > _MOST_BYTES:
             recent.popleft()
-        fresh = host_array(size)
-        recent.append(fresh.obj)
-        return fresh
+        recent.append(_allocate(size))
+        return recent[-1].view()

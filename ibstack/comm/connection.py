@@ -120,7 +120,8 @@ class TlsUcx(TLS):
                 self._open_stream()
                 self._outbox.append((frames, sizes))
                 if len(self._outbox) == 1:
-                    self._sender = self._in_background(self._send_queued())
+                    begun = self._begin_first() if self._channel and self._greeting_heard.is_set() else None
+                    self._sender = self._in_background(self._send_queued(begun))
             else:
                 record, apart, _ = records.encode(frames, sizes, math.inf)
                 self._put(record, apart)
@@ -168,21 +169,25 @@ class TlsUcx(TLS):
             super().abort()
             self._lose_peer()
 
-    async def _send_queued(self) -> None:
+    async def _send_queued(self, begun: Transfer | None) -> None:
+        if begun:
+            await begun.wait()
+            self._outbox.popleft()
         while self._outbox:
-            frames, sizes = self._outbox[0]
-            if self._wants_ucx(sizes) and not self._greeting_heard.is_set():
+            if self._wants_ucx(self._outbox[0][1]) and not self._greeting_heard.is_set():
                 self._greet()
                 self._in_background(self._read_ahead(until=self._greeting_heard))
                 await self._greeting_heard.wait()
-            record, apart, large = records.encode(
-                frames, sizes, self._threshold if self._wants_ucx(sizes) else math.inf
-            )
-            transfer = self._channel.send([ensure_memoryview(f) for f in large]) if large and self._channel else None
-            self._put(record, apart)
-            if transfer:
+            if transfer := self._begin_first():
                 await transfer.wait()
             self._outbox.popleft()
+
+    def _begin_first(self) -> Transfer | None:
+        """Sends the first queued message. Returns the transfer of its large frames, if UCX carries any."""
+        frames, sizes = self._outbox[0]
+        record, apart, large = records.encode(frames, sizes, self._threshold if self._wants_ucx(sizes) else math.inf)
+        self._put(record, apart)  # first, so that the peer reads it while UCX sets out
+        return self._channel.send([ensure_memoryview(f) for f in large]) if large and self._channel else None
 
     def _greet(self) -> None:
         if self._has_greeted or self._closed or not self._way:

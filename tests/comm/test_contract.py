@@ -74,12 +74,13 @@ async def test_arrays_are_writeable_and_do_not_hold_each_other(way):
         arrays = await far.read()
 
     def owner(array):
-        while (base := array.obj if isinstance(array, memoryview) else array.base) is not None:
+        while (base := array.obj if isinstance(array, memoryview) else getattr(array, "base", None)) is not None:
             array = base
-        return array
+        return memoryview(array)
 
     assert all(array.flags.writeable for array in arrays)
-    assert [owner(array).nbytes for array in arrays[1:]] == [100, 70 * MIB, MIB]
+    small, large, middling = (owner(array).nbytes - array.nbytes for array in arrays[1:])
+    assert small == 0 and large <= 2 * MIB and middling <= 4096  # what aligning takes
 
 
 async def test_a_listener_that_does_not_deserialise_passes_frames_on(way):

@@ -150,3 +150,15 @@ async def test_a_buffer_is_used_again_only_once_it_is_free_and_is_not_kept_for_l
         assert memory() is not None
         await asyncio.sleep(1)
         assert memory() is None
+
+
+@pytest.mark.parametrize(("size", "alignment"), [(MIB + 1, 4096), (4 * MIB, 2 * MIB), (5 * MIB + 3, 2 * MIB)])
+async def test_a_large_frame_lands_on_a_page_in_memory_that_stays_its_own(size, alignment):
+    async with pair() as (near, far):
+        arrived = []
+        for seed in range(3):
+            await near.write(carrying(block(size, seed)))
+            arrived.append((await far.read())[0])
+        for seed, array in enumerate(arrived):
+            assert array.ctypes.data % alignment == 0 and array.flags.writeable
+            assert (array == block(size, seed)).all()
