@@ -24,7 +24,7 @@ from ibstack.runtime.network import Network
 from ibstack.runtime.security import RunSecurity, write_certificate
 
 SIZES = [2**10, 2**14, 2**17, 2**18, 2**20, 2**23, 2**26]
-ROUNDS, SECONDS_A_ROUND, IDLE_SECONDS = 7, 0.08, 5
+ROUNDS, SECONDS_A_ROUND, LEAST_TRIPS, IDLE_SECONDS = 25, 0.04, 3, 5
 
 
 async def serve(folder, ip, protocols):
@@ -45,7 +45,7 @@ async def serve(folder, ip, protocols):
 
 async def round_trips(comm, array):
     seconds, end = [], time.perf_counter() + SECONDS_A_ROUND
-    while not seconds or time.perf_counter() < end:
+    while len(seconds) < LEAST_TRIPS or time.perf_counter() < end:
         start = time.perf_counter()
         await comm.write({"data": to_serialize(array)})
         back = (await comm.read())["data"]
