@@ -62,9 +62,7 @@ def problems() -> Iterator[str]:
         of_the_stack = [f"UCX does not load: {error}"]
     # Python's packages would only fail for the same reason.
     yield from of_the_stack or python_problems()
-    for library in ("libucp", "libucs", "libibverbs", "librdmacm"):
-        if len(copies := ucx_library.loaded_copies(library)) > 1:
-            yield f"two stacks are mixed: {', '.join(map(str, sorted(copies)))}"
+    yield from ucx_library.mixed_stacks()
 
 
 def report(found: list[str], all_is_well: Callable[[], str]) -> int:

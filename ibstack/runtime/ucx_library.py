@@ -26,6 +26,12 @@ def loaded_copies(stem: str) -> set[Path]:
     return {Path(line.split(maxsplit=5)[5]) for line in lines if f"/{stem}." in line or f"/{stem}-" in line}
 
 
+def mixed_stacks() -> list[str]:
+    """A sentence for each library that this process has loaded from two places."""
+    found = [loaded_copies(library) for library in ("libucp", "libucs", "libibverbs", "librdmacm")]
+    return [f"two stacks are mixed: {', '.join(map(str, sorted(copies)))}" for copies in found if len(copies) > 1]
+
+
 def module_folder() -> Path:
     load_library("libucp.so.0")
     return min(loaded_copies("libucp")).parent / "ucx"

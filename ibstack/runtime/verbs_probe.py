@@ -40,9 +40,8 @@ def load_libraries() -> str:
         raise IbstackError(
             f"UCX's verbs module does not load, so two stacks are mixed: {error}.", _ONE_STACK
         ) from error
-    for library in ("libucp", "libibverbs"):
-        if len(copies := ucx_library.loaded_copies(library)) > 1:
-            raise IbstackError(f"two stacks are mixed: {', '.join(map(str, sorted(copies)))}.", _ONE_STACK)
+    if mixed := ucx_library.mixed_stacks():
+        raise IbstackError(f"{mixed[0]}.", _ONE_STACK)
     return f"UCX {ucx_library.version()} with {min(ucx_library.loaded_copies('libibverbs')).name}"
 
 

@@ -21,6 +21,8 @@ AND_THEIR_LANES = """
     print(client.submit(numpy.array_equal, *copies, workers=[second]).result())
     print(client.run(lambda dask_worker: lanes(dask_worker.rpc))[second])
 """
+# On ucx:// the scheduler and both workers spin, and would leave a client little of the guest's two CPUs.
+GIVING_WAY = ("--prologue", "renice 19 $$; until echo 19 >/proc/self/autogroup; do sleep 0.2; done")
 PACKETS_OF_SCATTER_AND_GATHER = 4 * 4 * 2**20 // 4096
 
 
@@ -45,9 +47,7 @@ def test_tls_ucx_moves_data_over_rc_verbs(guest):
 
 
 def test_ucx_moves_data_over_rc_verbs(guest):
-    # The scheduler and both workers spin, and would leave a client little of the guest's two CPUs.
-    giving_way = ("--prologue", "renice 19 $$; until echo 19 >/proc/self/autogroup; do sleep 0.2; done")
-    assert run_and_verify(guest, SCATTER_AND_GATHER, "--protocol", "ucx", "--contain", *giving_way) == ["[True, True]"]
+    assert run_and_verify(guest, SCATTER_AND_GATHER, "--protocol", "ucx", "--contain", *GIVING_WAY) == ["[True, True]"]
 
 
 def test_kills_and_cancellations_over_rc_verbs(guest):
