@@ -13,7 +13,6 @@ import dask.array as da
 import dask.config
 import numpy as np
 from distributed import Client, Scheduler, Security, Worker
-from distributed.comm import CommClosedError
 from distributed.protocol import to_serialize
 
 WORKERS, SIDE, STUCK_SECONDS = 4, 2048, 60
@@ -44,7 +43,7 @@ async def reaches_every_peer(peers, dask_worker):
     for peer in peers:
         try:
             answer = await dask_worker.rpc(peer).echo(data=[to_serialize(probe)])
-        except CommClosedError:
+        except OSError:
             return False
         if not answer:
             return False

@@ -16,6 +16,10 @@ _TURN_SECONDS = 0.005
 _EAGER_SECONDS = 0.002
 _SLOWEST_RETRY = 0.05
 _CLOSING_TURNS = 1000
+_LINGERING_SECONDS = 0.25
+
+_lingering: set[UcxWorker] = set()
+"""Closed workers that UCX still points to. They must outlive even their loop."""
 
 
 class Transfer:
@@ -43,6 +47,7 @@ class _Operation:
     transfer: Transfer
     buffer: memoryview | None
     """Held until UCX has let go of it, whatever has become of the caller."""
+    is_send: bool
 
 
 class UcxWorker:
@@ -72,6 +77,10 @@ class UcxWorker:
         self._descriptor = descriptor.value
         loop.add_reader(self._descriptor, self._turn)
         self._wake()
+
+    @property
+    def is_closed(self) -> bool:
+        return not self._handle
 
     def _make_callbacks(self) -> None:
         """They run inside UCX, so they only take notes."""
@@ -131,7 +140,7 @@ class UcxWorker:
         transfer = Transfer(self._loop)
         for buffer in buffers:
             request = self._ucp.ucp_tag_send_nbx(endpoint, libucp.address_of(buffer), buffer.nbytes, tag, self._sending)
-            self._track(transfer, request, buffer)
+            self._track(transfer, request, buffer, is_send=True)
         self._track(transfer, self._ucp.ucp_ep_flush_nbx(endpoint, self._sending), None)
         transfer.settle()
         self._turn()
@@ -157,10 +166,10 @@ class UcxWorker:
                 self._ucp.ucp_request_cancel(self._handle, request)
             self._wake()
 
-    def _track(self, transfer: Transfer, request: int, buffer: memoryview | None) -> None:
+    def _track(self, transfer: Transfer, request: int, buffer: memoryview | None, *, is_send: bool = False) -> None:
         if request > 0:
             transfer.requests.add(request)
-            self._operations[request] = _Operation(transfer, buffer)
+            self._operations[request] = _Operation(transfer, buffer, is_send)
         elif request:
             transfer.settle(libucp.failure(request, "start a transfer"))
 
@@ -216,15 +225,26 @@ class UcxWorker:
             self._settle_finished()
             if not busy and not self._operations:
                 break
+        for operation in self._operations.values():
+            operation.transfer.settle(libucp.failure(libucp.UCS_ERR_CANCELED, "finish a transfer"))
+        # Sends of the same memory share a registration, whatever their worker. A failed one ends only after all the
+        # others, and UCX then writes to its worker without raising an event.
+        if not any(operation.is_send for operation in self._operations.values()):
+            self._destroy()
+            return
+        _lingering.add(self)
+        if not self._loop.is_closed():
+            self._loop.call_later(_LINGERING_SECONDS, self.close)
+
+    def _destroy(self) -> None:
         if not self._loop.is_closed():
             self._loop.remove_reader(self._descriptor)
         handle, self._handle = self._handle, None
         for request in self._operations:
             self._ucp.ucp_request_free(request)
         self._ucp.ucp_worker_destroy(handle)
-        for operation in self._operations.values():
-            operation.transfer.settle(libucp.failure(libucp.UCS_ERR_CANCELED, "finish a transfer"))
         self._operations.clear()
+        _lingering.discard(self)
 
     def _discard_unread(self) -> None:
         """UCX would warn of each."""

@@ -80,6 +80,27 @@ async def test_a_peer_killed_in_mid_transfer_closes_the_connection(way, stopped_
                 await asyncio.wait_for(exchange(comm, np.zeros(64 * MIB, np.uint8)), 20)
 
 
+async def test_a_peer_killed_while_the_same_array_is_on_its_way_to_another(capfd):
+    array = block(8 * MIB)
+    async with echo_process() as (doomed, first), echo_process() as (slow, second):
+        lost, kept = await dial(first), await dial(second)
+        for comm, process in ((lost, doomed), (kept, slow)):
+            await exchange(comm, block(MIB))
+            process.send_signal(signal.SIGSTOP)
+            await comm.write(carrying(array))
+        workers = set(current_station().workers)
+        doomed.kill()
+        with pytest.raises(CommClosedError):
+            await lost.read()
+        await asyncio.sleep(0.1)
+        slow.send_signal(signal.SIGCONT)
+        assert "not returned" not in "".join(capfd.readouterr())  # UCX's words for a worker destroyed too soon
+        assert ((await kept.read())[0] == array).all()
+        await kept.close()
+        await asyncio.sleep(1)
+        assert [worker.is_closed for worker in workers] == [True, True]
+
+
 async def test_cancelling_at_any_point_spares_other_connections_and_frees_the_buffers(way):
     dice, data = random.Random(3), block(16 * MIB)
     async with echo_process() as (_, address):
