@@ -7,7 +7,8 @@ import mmap
 import sys
 from collections import deque
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from distributed.protocol.utils import host_array
 
@@ -21,7 +22,8 @@ _HUGE_PAGE = 2 * 2**20
 _LEAST_FOR_HUGE_PAGES = 2 * _HUGE_PAGE
 
 
-class _Buffer(NamedTuple):
+@dataclass(frozen=True)
+class _Buffer:
     memory: Any
     start: int
     size: int
