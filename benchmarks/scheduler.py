@@ -2,9 +2,9 @@
 
 import argparse
 import asyncio
-import gc
 import logging
 import multiprocessing
+import statistics
 import sys
 import tempfile
 import time
@@ -15,7 +15,7 @@ from distributed.comm import connect
 from distributed.versions import get_versions
 
 from benchmarks.places import show, show_targets
-from ibstack.runtime.dask_scheduler import RunScheduler
+from ibstack.runtime.dask_scheduler import RunScheduler, calm_garbage_collector
 from ibstack.runtime.environment import raise_limits
 from ibstack.runtime.security import RunSecurity, write_certificate
 
@@ -34,7 +34,7 @@ def serve(kind, protocol, key_file, line):
         place = {"host": "127.0.0.1", "port": 0, "dashboard_address": "127.0.0.1:0", "dashboard": False}
         scheduler = await kind(protocol=protocol, security=security, **place)
         if kind is RunScheduler:
-            gc.freeze()  # as its job does
+            calm_garbage_collector()  # as its job does
         line.send(scheduler.address)
         start = time.process_time()
         await asyncio.to_thread(line.recv)
@@ -102,21 +102,24 @@ def measure(kind, protocol, count, key_file):
         process.kill()
 
 
+def medians(kind, protocol, sizes, repeats, key_file):
+    # In turn, so that a noisy moment falls on all alike.
+    rounds = [[measure(kind, protocol, size, key_file) for size in sizes] for _ in range(repeats)]
+    return dict(zip(sizes, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
 def main(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stock-limit", type=int, default=2560, help="stock Dask takes minutes beyond this")
+    parser.add_argument("--repeats", type=int, default=5, help="each figure is the median of so many")
     options = parser.parse_args(arguments)
     raise_limits()
     with tempfile.TemporaryDirectory() as folder:
         write_certificate(key_file := Path(folder, "key.pem"))
-        seconds = {
-            name: {
-                n: measure(kind, protocol, n, key_file)
-                for n in SIZES
-                if kind is RunScheduler or n <= options.stock_limit
-            }
-            for name, (kind, protocol) in SUBJECTS.items()
-        }
+        seconds = {}
+        for name, (kind, protocol) in SUBJECTS.items():
+            sizes = [n for n in SIZES if kind is RunScheduler or n <= options.stock_limit]
+            seconds[name] = medians(kind, protocol, sizes, options.repeats, key_file)
     growth = {name: by_size[2560] / by_size[256] for name, by_size in seconds.items()}
     rows = [
         (name, *(f"{s[n]:.2f} s" if n in s else "-" for n in SIZES), f"{growth[name]:.1f}x")

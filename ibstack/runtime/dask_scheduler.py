@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 from collections.abc import Collection
 from typing import Any
 
@@ -11,6 +12,15 @@ from distributed.core import Status
 
 from ibstack.runtime.nodes import NodeHub
 from ibstack.runtime.patches import add_worker_with_one_comparison
+
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
+
+
+def calm_garbage_collector() -> None:
+    """Call once the scheduler has started. By Python's defaults it would scan all workers again every few hundred joins."""
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.enable()
 
 
 class RunScheduler(Scheduler):

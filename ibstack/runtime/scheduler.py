@@ -66,6 +66,7 @@ def _free_port(ip: str, wanted: int) -> int:
 async def serve(run: RunDirectory, network: Network, scratch: Path, notes: list[str]) -> None:
     from distributed.comm import listen
 
+    from ibstack.runtime.dask_scheduler import calm_garbage_collector
     from ibstack.runtime.overseer import Overseer
 
     spec = run.record.spec
@@ -98,8 +99,7 @@ async def serve(run: RunDirectory, network: Network, scratch: Path, notes: list[
     for note in network.notes:
         logger.warning("Passed over: %s", note)
 
-    gc.freeze()
-    gc.enable()
+    calm_garbage_collector()
     await overseer.watch()
     with suppress(asyncio.TimeoutError):
         await asyncio.wait_for(scheduler.close(), 20)
