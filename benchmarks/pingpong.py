@@ -4,12 +4,14 @@ With two Slurm tasks the first echoes and the second measures. A single task sta
 """
 
 import asyncio
+import ctypes
 import json
 import os
 import statistics
 import subprocess
 import sys
 import time
+import timeit
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +27,8 @@ from ibstack.runtime.security import RunSecurity, write_certificate
 
 SIZES = [2**10, 2**14, 2**17, 2**18, 2**20, 2**23, 2**26]
 ROUNDS, SECONDS_A_ROUND, LEAST_TRIPS, IDLE_SECONDS = 25, 0.04, 3, 5
+# While the others have their turns, a protocol's buffers expire and leave the caches.
+WARMING_TRIPS = 2
 
 
 async def serve(folder, ip, protocols):
@@ -44,6 +48,9 @@ async def serve(folder, ip, protocols):
 
 
 async def round_trips(comm, array):
+    for _ in range(WARMING_TRIPS):
+        await comm.write({"data": to_serialize(array)})
+        back = (await comm.read())["data"]
     seconds, end = [], time.perf_counter() + SECONDS_A_ROUND
     while len(seconds) < LEAST_TRIPS or time.perf_counter() < end:
         start = time.perf_counter()
@@ -62,6 +69,17 @@ async def idle_share(comm):
     return (await comm.read() - before) / IDLE_SECONDS
 
 
+def kernel_copy_rate():
+    """Bytes a second of the call that UCX's cma makes, with nothing around it."""
+    source, target = np.ones(SIZES[-1], np.uint8), np.ones(SIZES[-1], np.uint8)
+    local, remote = ((ctypes.c_size_t * 2)(array.ctypes.data, array.nbytes) for array in (target, source))
+    copy, one, flags = ctypes.CDLL(None).process_vm_readv, ctypes.c_ulong(1), ctypes.c_ulong(0)
+    if copy(os.getpid(), local, one, remote, one, flags) != source.nbytes:
+        return None
+    seconds = timeit.repeat(lambda: copy(os.getpid(), local, one, remote, one, flags), number=1, repeat=ROUNDS)
+    return source.nbytes / statistics.median(seconds)
+
+
 async def measure(folder):
     while not (addresses := read_json(folder / "addresses.json")):
         await asyncio.sleep(0.1)
@@ -78,8 +96,8 @@ async def measure(folder):
         for protocol, seconds in samples.items():
             results[protocol][size] = statistics.median(seconds)
     # One process serves them all, so this is an upper bound for each.
-    idle = await idle_share(comm)
-    print(json.dumps({protocol: {"seconds": found, "idle": idle} for protocol, found in results.items()}), flush=True)
+    shared = {"idle": await idle_share(comm), "kernel copy": kernel_copy_rate()}
+    print(json.dumps({protocol: {"seconds": found} | shared for protocol, found in results.items()}), flush=True)
     await comm.write("end")
     await comm.close()
 

@@ -70,6 +70,8 @@ def main(arguments):
             results[place] = messages(session, nodes, options)
             show_messages(place, results[place])
         show_targets(targets(results))
+        if rate := results["within a node"]["tls-ucx"]["kernel copy"]:
+            print(f"\nOne core copies 64 MiB through the kernel at {rate / MIB:,.0f} MiB/s. That bounds shared memory.")
         for place, nodes in () if own.messages_only else PLACES.items():
             times = [workloads(session, nodes, protocol, options) for protocol in PROTOCOLS]
             show(
