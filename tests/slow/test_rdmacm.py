@@ -1,0 +1,13 @@
+"""ucx:// with no TCP at all, in the guest."""
+
+from tests.verbs.conftest import booted_guest, guest  # noqa: F401
+from tests.verbs.test_transfers import GIVING_WAY, SCATTER_AND_GATHER, run_and_verify
+
+# ruff: noqa: F811  (fixtures are imported)
+
+
+def test_ucx_connects_through_rdmacm(guest):
+    guest.as_root("echo 'ucx: {infiniband: true, rdmacm: true, tcp: false}' >>/work-here/ibstack.yaml")
+    script = SCATTER_AND_GATHER + "    print(client.run_on_scheduler(lambda: __import__('os').environ['UCX_TLS']))\n"
+    output = run_and_verify(guest, script, "--protocol", "ucx", "--no-contain", *GIVING_WAY)
+    assert output == ["[True, True]", "ib,sm,self"]
