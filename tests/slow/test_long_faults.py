@@ -151,11 +151,10 @@ def test_site_that_forbids_submitting_from_compute_nodes_gets_a_hint(alice):
     assert alice.status()["expected_workers"] == 1
 
 
-def test_dependency_of_the_users_own_is_kept(alice):
+def test_a_dependency_given_to_the_scheduler_holds_the_whole_run(alice):
     other = faults.occupy(alice, 1)
-    alice.ibstack("submit", "--set", f"slurm.options=--dependency=afterany:{other}")
-    eventually(lambda: faults.read_state(alice))
-    assert len(faults.jobs(alice, "workers", "PENDING")) == 1
+    alice.ibstack("submit", "--set", f"scheduler.options=--dependency=afterany:{other}")
+    eventually(lambda: alice.lab.jobs("%r").count("Dependency") == 2)
     alice.run("scancel", other)
     faults.wait_for_workers(alice, 1)
 
