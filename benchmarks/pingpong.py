@@ -47,15 +47,18 @@ async def serve(folder, ip, protocols):
     await finished.wait()
 
 
+async def there_and_back(comm, array):
+    await comm.write({"data": to_serialize(array)})
+    return (await comm.read())["data"]
+
+
 async def round_trips(comm, array):
     for _ in range(WARMING_TRIPS):
-        await comm.write({"data": to_serialize(array)})
-        back = (await comm.read())["data"]
+        back = await there_and_back(comm, array)
     seconds, end = [], time.perf_counter() + SECONDS_A_ROUND
     while len(seconds) < LEAST_TRIPS or time.perf_counter() < end:
         start = time.perf_counter()
-        await comm.write({"data": to_serialize(array)})
-        back = (await comm.read())["data"]
+        back = await there_and_back(comm, array)
         seconds.append(time.perf_counter() - start)
     assert (back == array).all()
     return seconds
