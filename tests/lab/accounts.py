@@ -34,14 +34,14 @@ def require(*programs):
 
 
 @contextmanager
-def _one_process_at_a_time():
+def one_process_at_a_time():
     """Tests of the cluster run side by side, each process with a lab of its own."""
     with open(TOOLS / "lab.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
-@_one_process_at_a_time()
+@one_process_at_a_time()
 def make_accounts():
     """Carol has no entry in /etc/subuid."""
     existing = {entry.pw_name for entry in pwd.getpwall()}
@@ -89,5 +89,5 @@ def built_image():
     """Built by an ordinary user with the ordinary command, which does nothing if it is up to date."""
     if READY_IMAGE:
         return Path(READY_IMAGE)
-    with _one_process_at_a_time():
+    with one_process_at_a_time():
         return Path(as_user(ALICE, "ibstack", "build").stdout.strip())
