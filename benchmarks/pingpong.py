@@ -21,9 +21,9 @@ from distributed.protocol import to_serialize
 
 from ibstack.core.files import read_json, write_json
 from ibstack.core.settings.spec import Spec
-from ibstack.runtime.environment import raise_limits
-from ibstack.runtime.network import Network
-from ibstack.runtime.security import RunSecurity, write_certificate
+from ibstack.runtime.dask_internals.security import RunSecurity, write_certificate
+from ibstack.runtime.startup.environment import raise_limits
+from ibstack.runtime.startup.network import Network
 
 SIZES = [2**10, 2**14, 2**17, 2**18, 2**20, 2**23, 2**26]
 ROUNDS, SECONDS_A_ROUND, LEAST_TRIPS, IDLE_SECONDS = 25, 0.04, 3, 5

@@ -7,17 +7,17 @@ from ibstack._version import __version__
 
 if TYPE_CHECKING:
     from ibstack.core.errors import IbstackError, InputError
-    from ibstack.host.cluster import Cluster
-    from ibstack.host.status import Status
+    from ibstack.host.runs.cluster import Cluster
+    from ibstack.host.runs.status import Status
     from ibstack.local_cuda import local_cuda_cluster
-    from ibstack.runtime.client import connect
+    from ibstack.runtime.client.connection import connect
 
 _EXPORTS = {
-    "Cluster": "ibstack.host.cluster",
+    "Cluster": "ibstack.host.runs.cluster",
     "IbstackError": "ibstack.core.errors",
     "InputError": "ibstack.core.errors",
-    "Status": "ibstack.host.status",
-    "connect": "ibstack.runtime.client",
+    "Status": "ibstack.host.runs.status",
+    "connect": "ibstack.runtime.client.connection",
     "local_cuda_cluster": "ibstack.local_cuda",
 }
 __all__ = ["Cluster", "IbstackError", "InputError", "Status", "__version__", "connect", "local_cuda_cluster"]

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ibstack.host import config as settings_loader
+from ibstack.host.settings import layers
 from ibstack.runtime.gpu.devices import visible_gpus
 from ibstack.runtime.gpu.local import start_cluster
 
@@ -20,4 +20,4 @@ def local_cuda_cluster(
     """
     if "gpus_per_node" not in settings:
         settings["gpus_per_node"] = len(visible_gpus()) or 1
-    return start_cluster(settings_loader.load(settings, Path(config) if config else None, profile).spec)
+    return start_cluster(layers.load(settings, Path(config) if config else None, profile).spec)

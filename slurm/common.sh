@@ -61,11 +61,11 @@ record_exit() {
 }
 
 # Keeps trying while slurmctld is down, for two minutes in all: the job holds its node meanwhile.
-insist() {
+call_slurm_with_retries() {
     until call_slurm "$@"; do
         case $? in 126 | 127) return 1 ;; esac
-        : "${insist_until:=$((SECONDS + 120))}"
-        if [ $SECONDS -ge "$insist_until" ]; then return 1; fi
+        : "${retry_until:=$((SECONDS + 120))}"
+        if [ $SECONDS -ge "$retry_until" ]; then return 1; fi
         sleep 2
     done
 }

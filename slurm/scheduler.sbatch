@@ -37,7 +37,7 @@ finish() {
     remove_scratch
     # An sbatch that is under way must land before the cancelling.
     if [ ${#calls[@]} -gt 0 ]; then wait "${calls[@]}" 2>/dev/null; fi
-    insist "${cancel_pending_workers[@]}"
+    call_slurm_with_retries "${cancel_pending_workers[@]}"
     # Workers that the scheduler has closed end by themselves, and should count as completed.
     if [ "$status" = 0 ] && ! $cancelled; then
         for _ in 1 2 3 4 5; do
@@ -45,9 +45,9 @@ finish() {
             if [ -z "$(call_slurm "${list_workers[@]}" --all)" ]; then break; fi
         done
     fi
-    insist "${cancel_workers[@]}"
-    insist "${cancel_clients[@]}"
-    if $frozen; then insist "${cancel_scheduler[@]}"; fi
+    call_slurm_with_retries "${cancel_workers[@]}"
+    call_slurm_with_retries "${cancel_clients[@]}"
+    if $frozen; then call_slurm_with_retries "${cancel_scheduler[@]}"; fi
 }
 trap finish EXIT
 trap 'cancelled=true; exit 0' TERM
@@ -70,7 +70,7 @@ watch_start() {
     read -r -t "$startup_timeout"
     if [ $? -le 128 ]; then return; fi
     end_run failed "the scheduler on $host did not come up within $startup_timeout s (startup_timeout)" scheduler.log
-    insist "${cancel_scheduler[@]}"
+    call_slurm_with_retries "${cancel_scheduler[@]}"
 }
 exec 5> >(watch_start)
 

@@ -33,10 +33,10 @@ scheduler_is_gone() {
 
 cancel_the_run() {
     trap exit TERM
-    insist "${cancel_pending_workers[@]}"
-    insist "${cancel_clients[@]}"
-    if grep -qs '"failed"' "$run/end.json"; then insist "${cancel_scheduler[@]}"; fi
-    insist "${cancel_workers[@]}"
+    call_slurm_with_retries "${cancel_pending_workers[@]}"
+    call_slurm_with_retries "${cancel_clients[@]}"
+    if grep -qs '"failed"' "$run/end.json"; then call_slurm_with_retries "${cancel_scheduler[@]}"; fi
+    call_slurm_with_retries "${cancel_workers[@]}"
 }
 
 finish() {

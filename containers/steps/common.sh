@@ -41,7 +41,7 @@ finish() {
     rm -rf /.singularity.d/{labels.json,bootstrap_history} /etc/apt/sources.list /var/log/{bootstrap.log,apt/*} \
         /var/lib/apt/lists/*_* /var/cache/apt/{archives/*.deb,*.bin}
     "$python" -I "$steps/forget_mirrors.py"
-    "$python" -I -m ibstack.runtime.describe_image "$source_dir" "$1" >>"${APPTAINER_LABELS:-$SINGULARITY_LABELS}"
+    "$python" -I -m ibstack.runtime.diagnostics.describe_image "$source_dir" "$1" >>"${APPTAINER_LABELS:-$SINGULARITY_LABELS}"
 
     cd /
     rm -rf "$source_dir"

@@ -10,12 +10,12 @@ import typer
 import typer.core
 
 from ibstack.cli.options import takes_settings
-from ibstack.cli.output import complain
+from ibstack.cli.output import print_remark
 from ibstack.core.settings.spec import KEYS
 from ibstack.core.units import format_duration, format_size
 
 if TYPE_CHECKING:
-    from ibstack.host.config import Settings
+    from ibstack.host.settings.layers import Settings
 
 
 class BuildCommand(typer.core.TyperCommand):
@@ -44,7 +44,7 @@ def build(
 
     Example: ibstack build --from default --pip xarray
     """
-    from ibstack.host.client_container import signals_as_interrupts
+    from ibstack.host.container.clients import signals_as_interrupts
     from ibstack.host.images import build as building
     from ibstack.host.images import lookup
     from ibstack.host.images.store import Name
@@ -55,17 +55,17 @@ def build(
     start = time.monotonic()
 
     def progress(step: str) -> None:
-        complain(f"[{time.monotonic() - start:4.0f} s] {step}")
+        print_remark(f"[{time.monotonic() - start:4.0f} s] {step}")
 
     with signals_as_interrupts():
         built = building.build(settings.spec, None if name is None else Name.parse(name), output, force, progress)
     manifest = built.image.manifest
     versions = "Python {python}, Dask {dask}, UCX {ucx}".format(**manifest.versions)
     outcome = f"Built in {format_duration(time.monotonic() - start)}" if built.changed else "Up to date"
-    complain(f"{outcome}: {built.name or output}, {format_size(built.image.path.stat().st_size)}, {versions}.")
+    print_remark(f"{outcome}: {built.name or output}, {format_size(built.image.path.stat().st_size)}, {versions}.")
     for protocol, reason in manifest.unavailable_protocols.items():
-        complain(f"It cannot run protocol {protocol}: {reason}.")
+        print_remark(f"It cannot run protocol {protocol}: {reason}.")
     usual = lookup.try_resolve(settings.spec.image, lookup.search_path(settings.spec))
     if manifest.flavour == "cpu" and (not usual or usual.path != built.image.path):
-        complain(f"Run it with `ibstack submit --image {built.name or built.image.path}`.")
+        print_remark(f"Run it with `ibstack submit --image {built.name or built.image.path}`.")
     print(built.image.path)

@@ -10,10 +10,10 @@ import typer
 
 from ibstack.cli import runs
 from ibstack.cli.options import RUN_KEYS, RunOption, takes_settings
-from ibstack.cli.output import complain
+from ibstack.cli.output import print_remark
 
 if TYPE_CHECKING:
-    from ibstack.host.config import Settings
+    from ibstack.host.settings.layers import Settings
 
 
 def execute(
@@ -28,11 +28,11 @@ def execute(
 
     Example: ibstack exec -- python analysis.py
     """
-    from ibstack.host.client_container import client_command, client_environment
-    from ibstack.host.lifecycle import select_run
+    from ibstack.host.container.clients import client_command, client_environment
+    from ibstack.host.runs.lifecycle import select_run
 
     if install_kernel:
-        from ibstack.host.jupyter import install_kernel as install
+        from ibstack.host.container.jupyter import install_kernel as install
 
         print(f"Wrote {install(run)}. In Jupyter, the kernel's name starts with ibstack.")
         return
@@ -58,9 +58,9 @@ def run(
 
     Example: ibstack run --workers 500 analysis.py --year 2025
     """
-    from ibstack.host import lifecycle
-    from ibstack.host.client_container import Signalled, run_clients, script_command, signals_as_interrupts
-    from ibstack.host.submission import prepare
+    from ibstack.host.container.clients import Signalled, run_clients, script_command, signals_as_interrupts
+    from ibstack.host.runs import lifecycle
+    from ibstack.host.runs.preparation import prepare
 
     command = script_command(script, arguments or ())
     submission = prepare(settings.spec, client=command, clients=clients if detach else 0)
@@ -72,11 +72,11 @@ def run(
     directory = runs.start(submission)
     try:
         with signals_as_interrupts():
-            complain(f"Submitted run {directory.name}.")
-            complain(runs.readiness_summary(directory, runs.await_workers(directory)))
+            print_remark(f"Submitted run {directory.name}.")
+            print_remark(runs.readiness_summary(directory, runs.await_workers(directory)))
             status = run_clients(directory, command, clients)
         if status and (ending := directory.ending()):
-            complain(f"Error: {directory.error_for(ending)}")
+            print_remark(f"Error: {directory.error_for(ending)}")
     except Signalled as interruption:
         status = interruption.exit_status
     finally:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ibstack.cli.options import RUN_KEYS, JsonFlag, RunArgument, takes_settings
-from ibstack.cli.output import complain, print_json, table
+from ibstack.cli.output import print_json, print_remark, table
 from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.settings import kinds
 from ibstack.core.units import format_size
 
 if TYPE_CHECKING:
-    from ibstack.host.config import Settings
+    from ibstack.host.settings.layers import Settings
 
 
 @takes_settings(*RUN_KEYS)
@@ -31,7 +31,7 @@ def doctor(
 
     Example: ibstack doctor --job --partition compute
     """
-    from ibstack.core.checks import FAILED
+    from ibstack.core.fabric.checks import FAILED
     from ibstack.host import doctor as examiner
 
     if sysfs and job:
@@ -43,7 +43,7 @@ def doctor(
     if sysfs and sysfs.resolve() != Path("/sys"):
         report = examiner.examine_sysfs(settings.spec, sysfs)
     else:
-        report = examiner.examine_in_job(settings.spec, complain) if job else examiner.examine_here(settings.spec)
+        report = examiner.examine_in_job(settings.spec, print_remark) if job else examiner.examine_here(settings.spec)
     if as_json:
         print_json(asdict(report))
     else:
@@ -63,8 +63,8 @@ def verify(
 
     Example: ibstack verify --size 256MiB
     """
-    from ibstack.host.client_container import client_command, client_environment
-    from ibstack.host.lifecycle import select_run
+    from ibstack.host.container.clients import client_command, client_environment
+    from ibstack.host.runs.lifecycle import select_run
 
     byte_count, directory = kinds.size(2**20).read(kinds.Text(size)), select_run(run)
     if ending := directory.ending():
@@ -74,7 +74,7 @@ def verify(
     results = [line for line in answer.stdout.splitlines() if line.startswith("[{")]
     for line in answer.stdout.splitlines():
         if line not in results:
-            complain(line)
+            print_remark(line)
     if not results:
         raise typer.Exit(1)
     paths, protocol = json.loads(results[0]), directory.record.spec.protocol

@@ -8,7 +8,7 @@ from ibstack.cli.output import table
 from ibstack.core.units import format_size
 
 if TYPE_CHECKING:
-    from ibstack.host.status import Status
+    from ibstack.host.runs.status import Status
 
 _HEADINGS = ("WORKER", "NODE", "GPU", "MEMORY", "SPILLS AT", "RMM", "SENDS FROM", "UCX_TLS", "UCX_NET_DEVICES")
 

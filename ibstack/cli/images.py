@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ibstack.cli.options import JsonFlag, takes_settings
-from ibstack.cli.output import complain, print_json, table
+from ibstack.cli.output import print_json, print_remark, table
 from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.settings import kinds
 from ibstack.core.units import format_size
 
 if TYPE_CHECKING:
-    from ibstack.host.config import Settings
     from ibstack.host.images.pruning import Verdict
     from ibstack.host.images.store import Store
+    from ibstack.host.settings.layers import Settings
 
 app = typer.Typer(
     help="List, share, sign and remove images.\n\nExample: ibstack images publish default --store /shared/images",
@@ -49,9 +49,9 @@ def _searched(settings: Settings, folder: Path | None) -> list[Store]:
 @app.callback(invoke_without_command=True)
 def _list_by_default(context: typer.Context, as_json: JsonFlag = False) -> None:
     if not context.invoked_subcommand:
-        from ibstack.host import config
+        from ibstack.host.settings import layers
 
-        _print_stores(_searched(config.load(), None), as_json)
+        _print_stores(_searched(layers.load(), None), as_json)
 
 
 @app.command("list")
@@ -72,11 +72,11 @@ def _print_stores(stores: list[Store], as_json: bool) -> None:
         try:
             listed[store.path] = contents(store)
         except OSError as error:
-            complain(f"Cannot read the store {store.path}: {error.strerror}.")
+            print_remark(f"Cannot read the store {store.path}: {error.strerror}.")
     if as_json:
         print_json([image for images in listed.values() for image in images])
     elif not any(listed.values()):
-        complain("There are no images. Build one with `ibstack build`, or name a store in IBSTACK_IMAGES.")
+        print_remark("There are no images. Build one with `ibstack build`, or name a store in IBSTACK_IMAGES.")
     else:
         header = ("NAME", "SHA256", "SIZE", "ADDED", "CONTENTS")
         tables = (f"{path}\n{table([header, *map(_row, images)])}" for path, images in listed.items() if images)
@@ -168,7 +168,7 @@ def publish(
 
     Example: ibstack images publish default --store /shared/images --name dask
     """
-    from ibstack.host.client_container import signals_as_interrupts
+    from ibstack.host.container.clients import signals_as_interrupts
     from ibstack.host.images import lookup, publishing
     from ibstack.host.images.store import Name, Store, readers
 
@@ -177,9 +177,9 @@ def publish(
     new_name = Name.parse(name if name is not None else Path(image).stem if lookup.is_path(image) else image)
     with signals_as_interrupts():
         published = publishing.publish(source, target, new_name, group, key)
-    complain(f"Published {new_name} in {target.path}, readable by {readers(published.stat())}.")
+    print_remark(f"Published {new_name} in {target.path}, readable by {readers(published.stat())}.")
     if closed := publishing.closed_folder(target, group):
-        complain(f"But other accounts may be unable to enter {closed}: `chmod o+x` on it lets them.")
+        print_remark(f"But other accounts may be unable to enter {closed}: `chmod o+x` on it lets them.")
     print(published)
 
 
@@ -200,7 +200,7 @@ def tag(
     new_name = Name.parse(name)
     holder, found = _in_changed_store(settings, image, store)
     holder.tag(found, new_name)
-    complain(f"{new_name} now points at {found.stem[:12]}.")
+    print_remark(f"{new_name} now points at {found.stem[:12]}.")
 
 
 def _in_changed_store(settings: Settings, image: str, folder: Path | None) -> tuple[Store, Path]:
@@ -256,8 +256,8 @@ def prune(
         raise InputError(f"--older-than {older_than} is not a time.", "write 0, or a time such as 7d.")
     if not _report(pruning.prune(holder, grace, dry_run=dry_run), "Would remove" if dry_run else "Removed"):
         print(f"Nothing to prune in {holder.path}.")
-    complain("Other users' runs are private, and clients started by hand leave no record: ibstack cannot know")
-    complain("which images they use. --older-than should be longer than any job can queue and run.")
+    print_remark("Other users' runs are private, and clients started by hand leave no record: ibstack cannot know")
+    print_remark("which images they use. --older-than should be longer than any job can queue and run.")
 
 
 def _report(verdicts: Iterable[Verdict], verb: str) -> int:
@@ -282,7 +282,7 @@ def sign(
 
     Example: ibstack images sign default --key key.pem
     """
-    from ibstack.host.client_container import signals_as_interrupts
+    from ibstack.host.container.clients import signals_as_interrupts
     from ibstack.host.images import lookup, publishing
 
     stores = [] if lookup.is_path(image) else [_in_changed_store(settings, image, store)[0]]
@@ -304,7 +304,7 @@ def verify(
 
     Example: ibstack images verify default --key pub.pem
     """
-    from ibstack.host.apptainer import Apptainer
+    from ibstack.host.container.apptainer import Apptainer
     from ibstack.host.images import integrity, lookup, signing
 
     image, keys = image or settings.spec.image, key or settings.spec.trusted_keys

@@ -10,7 +10,7 @@ import typer
 
 from ibstack._version import __version__
 from ibstack.cli import build, clients, diagnose, images, observe, runs, settings
-from ibstack.cli.output import complain
+from ibstack.cli.output import print_remark
 from ibstack.core.errors import IbstackError
 
 app = typer.Typer(
@@ -64,5 +64,5 @@ def main() -> None:
             error = IbstackError(
                 f"{where}{error.strerror or error}.", "check the path, its permissions and your quota."
             )
-        complain(f"Error: {error}")
+        print_remark(f"Error: {error}")
         sys.exit(error.exit_status)

@@ -16,12 +16,12 @@ import typer
 
 from ibstack.cli.gpu_table import gpu_table
 from ibstack.cli.options import JsonFlag, RunArgument
-from ibstack.cli.output import complain, print_json, table
+from ibstack.cli.output import print_json, print_remark, table
 from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.units import format_duration, parse_duration, plural
 
 if TYPE_CHECKING:
-    from ibstack.host.status import Status
+    from ibstack.host.runs.status import Status
 
 _WATCH_SECONDS = 2
 
@@ -37,8 +37,8 @@ def status(
 
     Example: ibstack status --watch
     """
-    from ibstack.host import lifecycle
-    from ibstack.host.status import all_statuses, status_of
+    from ibstack.host.runs import lifecycle
+    from ibstack.host.runs.status import all_statuses, status_of
 
     chosen = [name for name, on in (("RUN", run), ("--all", every), ("--prune", prune)) if on]
     if len(chosen) > 1 or (watch and (every or prune)):
@@ -124,8 +124,8 @@ def logs(
 
     Example: ibstack logs --follow --role workers --errors
     """
-    from ibstack.host.lifecycle import select_run
-    from ibstack.host.logs import LogFilter, read_logs
+    from ibstack.host.runs.lifecycle import select_run
+    from ibstack.host.runs.logs import LogFilter, read_logs
 
     wanted = LogFilter.checked(role, node, errors)
     directory, printed = select_run(run), False
@@ -134,7 +134,7 @@ def logs(
             print(f"{source}| {line}", flush=follow)
             printed = True
     if not printed:
-        complain(f"Run {directory.name} has logged nothing {'of that kind' if role or node or errors else 'yet'}.")
+        print_remark(f"Run {directory.name} has logged nothing {'of that kind' if role or node or errors else 'yet'}.")
 
 
 def dashboard(
@@ -147,8 +147,8 @@ def dashboard(
 
     Example: ibstack dashboard --print
     """
-    from ibstack.host.dashboard import find_dashboard
-    from ibstack.host.lifecycle import select_run
+    from ibstack.host.runs.dashboard import find_dashboard
+    from ibstack.host.runs.lifecycle import select_run
 
     route = find_dashboard(select_run(run), port)
     if as_json:
@@ -159,7 +159,7 @@ def dashboard(
         print(f"Tunnel from this machine:  {shlex.join(route.tunnel)}")
     print(f"Tunnel from your own:      {shlex.join(route.tunnel_from_outside)}", flush=True)
     if route.tunnel and not print_only and sys.stdout.isatty():
-        complain("Opening the tunnel from this machine. Ctrl-C closes it.")
+        print_remark("Opening the tunnel from this machine. Ctrl-C closes it.")
         try:
             os.execvp(route.tunnel[0], route.tunnel)
         except OSError as error:

@@ -16,19 +16,19 @@ from ibstack.core.settings.schema import Key
 from ibstack.core.settings.spec import KEYS, PLAIN_SLURM_KEYS
 
 if TYPE_CHECKING:
-    from ibstack.host.config import Settings
+    from ibstack.host.settings.layers import Settings
 
 RUN_KEYS = [key for key in KEYS if "." not in key] + [f"slurm.{key}" for key in PLAIN_SLURM_KEYS]
 
 
 def _run_names(incomplete: str) -> list[str]:
-    from ibstack.core.rundir import all_runs
+    from ibstack.core.run.directory import all_runs
 
     return [run.name for run in all_runs() if run.name.startswith(incomplete)]
 
 
 def _profiles() -> list[str]:
-    from ibstack.host.config import profile_names
+    from ibstack.host.settings.layers import profile_names
 
     try:
         return profile_names()
@@ -113,18 +113,18 @@ def takes_settings(*paths: str) -> Callable[[Callable[..., None]], Callable[...,
 
 
 def _load(values: dict[str, Any], assignments: list[str], file: Path | None, profile: str | None) -> Settings:
-    from ibstack.host import config
+    from ibstack.host.settings import layers
 
     overrides = {path: value for path, value in values.items() if value is not None and value != []}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise InputError(f"--set {assignment} has no value.", "write --set KEY=VALUE.")
-        path = config.normal(key)
+        path = layers.normal(key)
         if path in KEYS and KEYS[path].kind.name in ("list", "mapping"):
             overrides[path] = [*overrides.get(path, ()), value]
         elif key in overrides:
             raise InputError(f"command line: {key} is set twice.", "keep one of the two.")
         else:
             overrides[key] = Text(value)
-    return config.load(overrides, file, profile, origin="command line")
+    return layers.load(overrides, file, profile, origin="command line")

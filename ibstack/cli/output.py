@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ibstack.host.status import Status
+    from ibstack.host.runs.status import Status
 
 
-def complain(text: str) -> None:
+def print_remark(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
@@ -45,7 +45,7 @@ def worker_progress() -> Iterator[Callable[[Status], None]]:
             stage = [re.sub(r"\d\d:\d\d:\d\d", "", reason), 4 * status.workers // max(status.expected_workers, 1)]
             if stage != shown and reason:
                 shown[:] = stage
-                complain(f"{status.workers}/{status.expected_workers} workers: {reason}")
+                print_remark(f"{status.workers}/{status.expected_workers} workers: {reason}")
 
         yield print_change
         return

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ibstack.cli.options import RUN_KEYS, JsonFlag, RunArgument, takes_settings
-from ibstack.cli.output import complain, print_json, worker_progress
+from ibstack.cli.output import print_json, print_remark, worker_progress
 from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.units import format_duration, format_size, plural
 
 if TYPE_CHECKING:
-    from ibstack.core.rundir import RunDirectory
-    from ibstack.host.config import Settings
-    from ibstack.host.status import Status
-    from ibstack.host.submission import Submission
+    from ibstack.core.run.directory import RunDirectory
+    from ibstack.host.runs.preparation import Submission
+    from ibstack.host.runs.status import Status
+    from ibstack.host.settings.layers import Settings
 
 
 @takes_settings(*RUN_KEYS)
@@ -32,12 +32,12 @@ def submit(
 
     Example: ibstack submit --workers 2000 --time 2h --wait
     """
-    from ibstack.host.status import status_of
-    from ibstack.host.submission import prepare
+    from ibstack.host.runs.preparation import prepare
+    from ibstack.host.runs.status import status_of
 
     submission = prepare(settings.spec, dry_run=dry_run)
     if dry_run:
-        _remark(submission)
+        _describe_plan(submission)
         print_json(submission.to_json()) if as_json else print(
             *(shlex.join(job.argv) for job in submission.jobs), sep="\n"
         )
@@ -61,48 +61,48 @@ def _left_running_on_interrupt(run: RunDirectory) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        complain(f"\nRun {run.name} goes on. End it with `ibstack stop {run.name}`.")
+        print_remark(f"\nRun {run.name} goes on. End it with `ibstack stop {run.name}`.")
         raise typer.Exit(130) from None
 
 
-def _remark(submission: Submission) -> None:
+def _describe_plan(submission: Submission) -> None:
     for group in submission.plan.groups:
         nodes = sum(array.nodes for array in submission.plan.arrays if array.group == group.name)
-        complain(
+        print_remark(
             f"{plural(group.workers, 'GPU worker' if group.gres else 'worker')} on {plural(nodes, 'node')}, each with "
             f"{plural(group.threads, 'CPU' if group.gres else 'thread')} and {format_size(group.memory_per_worker)}, "
             f"for {format_duration(submission.record.spec.time)}."
         )
     for note in submission.notes:
-        complain(f"Note: {note}")
+        print_remark(f"Note: {note}")
 
 
 def start(submission: Submission) -> RunDirectory:
-    from ibstack.host import lifecycle
-    from ibstack.host.launch import launch
+    from ibstack.host.runs import lifecycle
+    from ibstack.host.runs.launch import launch
 
     lifecycle.sweep()
     try:
         run = launch(submission)
     except KeyboardInterrupt:
-        complain("\nInterrupted. What was queued has been cancelled.")
+        print_remark("\nInterrupted. What was queued has been cancelled.")
         raise typer.Exit(130) from None
-    _remark(submission)
+    _describe_plan(submission)
     return run
 
 
 def await_workers(run: RunDirectory, exactly: int | None = None) -> Status:
-    from ibstack.host.readiness import wait_until_ready
+    from ibstack.host.runs.readiness import wait_until_ready
 
     with worker_progress() as show:
         status = wait_until_ready(run, exactly, None, show, exactly=exactly is not None)
     for note in status.notes:
-        complain(f"Note: {note}")
+        print_remark(f"Note: {note}")
     return status
 
 
 def readiness_summary(run: RunDirectory, status: Status) -> str:
-    from ibstack.host.readiness import startup_times
+    from ibstack.host.runs.readiness import startup_times
 
     transports = [node.transport for node in status.nodes]
     lines = [
@@ -126,8 +126,8 @@ def scale(
     Example: ibstack scale 4000
     """
     from ibstack.core.units import parse_count
-    from ibstack.host.lifecycle import select_run
-    from ibstack.host.scaling import request_size
+    from ibstack.host.runs.lifecycle import select_run
+    from ibstack.host.runs.scaling import request_size
 
     directory = select_run(run)
     when = "" if request_size(directory, workers) else " once its scheduler has started"
@@ -147,8 +147,8 @@ def stop(
 
     Example: ibstack stop brisk-otter
     """
-    from ibstack.core.rundir import all_runs
-    from ibstack.host import lifecycle
+    from ibstack.core.run.directory import all_runs
+    from ibstack.host.runs import lifecycle
 
     if run and every:
         raise InputError("RUN and --all do not go together.", "name one run, or stop them all.")
@@ -171,6 +171,6 @@ def stop(
     if not chosen:
         print("No run is live.")
     for failure in errors[:-1]:
-        complain(f"Error: {failure}")
+        print_remark(f"Error: {failure}")
     if errors:
         raise errors[-1]

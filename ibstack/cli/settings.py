@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ibstack.cli.options import RUN_KEYS, JsonFlag, takes_settings
-from ibstack.cli.output import complain, print_json, table
+from ibstack.cli.output import print_json, print_remark, table
 from ibstack.core.errors import InputError
 from ibstack.core.settings.schema import to_dict
 from ibstack.core.settings.spec import KEYS
 
 if TYPE_CHECKING:
-    from ibstack.host.config import Settings
+    from ibstack.host.settings.layers import Settings
 
 
 @takes_settings(*RUN_KEYS)
@@ -51,9 +51,9 @@ def init(
     Example: ibstack init --from-jobqueue ~/.config/dask/jobqueue.yaml
     """
     from ibstack.core.files import write_text
-    from ibstack.host.config import PROJECT_FILE
-    from ibstack.host.jobqueue import convert_file
-    from ibstack.host.starter_file import starter_file
+    from ibstack.host.settings.jobqueue import convert_file
+    from ibstack.host.settings.layers import PROJECT_FILE
+    from ibstack.host.settings.starter_file import starter_file
 
     if PROJECT_FILE.exists() and not force:
         raise InputError(f"{PROJECT_FILE} exists already.", "edit it, or replace it with --force.")
@@ -61,4 +61,4 @@ def init(
     write_text(PROJECT_FILE, text, mode=0o644)
     print(f"Wrote {PROJECT_FILE}. `ibstack submit --dry-run` shows what it asks for.", flush=True)
     for remark in remarks:
-        complain(remark)
+        print_remark(remark)

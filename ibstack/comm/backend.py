@@ -5,7 +5,7 @@ from __future__ import annotations
 from distributed.comm.tcp import BaseTCPBackend, TLSConnector, TLSListener
 
 from ibstack.comm.connection import TlsUcx
-from ibstack.comm.openssl_errors import clear_errors_on_close
+from ibstack.comm.tls_streams import clear_errors_on_close
 
 PREFIX = "tls-ucx://"
 clear_errors_on_close()

@@ -16,7 +16,7 @@ from collections.abc import Coroutine, Generator, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from ssl import SSLError
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import dask.config
 from dask.utils import parse_bytes
@@ -28,9 +28,9 @@ from distributed.utils import ensure_memoryview, nbytes
 from tornado import gen
 from tornado.iostream import StreamClosedError
 
-from ibstack.comm import paths, records
+from ibstack.comm import media, records
 from ibstack.comm.libucp import UcxError
-from ibstack.comm.links import Channel, current_station
+from ibstack.comm.links import Channel, current_ucx
 from ibstack.comm.ucx_worker import Transfer
 
 logger = logging.getLogger(__name__)
@@ -43,6 +43,15 @@ _JOINED_BYTES = 2**17
 _QUEUED_SECONDS = 30
 
 Frames = list[Any]
+
+
+class Route(NamedTuple):
+    """How one end's large frames travel."""
+
+    medium: str
+    lanes: list[tuple[str, str]]
+    """UCX's own answer, once a frame has been sent."""
+    obstacle: str
 
 
 @cache
@@ -65,7 +74,7 @@ class TlsUcx(TLS):
         self.stream.set_close_callback(partial(_on_stream_closed, weakref.ref(self)))
         self._speaks_records = False
         self._is_required = False
-        self._way: paths.Way | None = None
+        self._medium: media.Medium | None = None
         self._obstacle = "the peer speaks only TLS"
         self._threshold: float = math.inf
         self._has_greeted = False
@@ -80,24 +89,23 @@ class TlsUcx(TLS):
         self._sender: asyncio.Task[None] | None = None
 
     def handshake_info(self) -> dict[str, Any]:
-        ours = {"format": records.FORMAT, "station": current_station().name, **paths.capabilities()}
+        ours = {"format": records.FORMAT, "station": current_ucx().name, **media.capabilities()}
         return super().handshake_info() | {_HANDSHAKE_KEY: ours}
 
     def handshake_configuration(self, local: dict[str, Any], remote: dict[str, Any]) -> dict[str, Any]:  # type: ignore[override]
         ours, theirs = local[_HANDSHAKE_KEY], remote.get(_HANDSHAKE_KEY, {})
         if theirs.get("format") == records.FORMAT:
             self._speaks_records = True
-            self._way = paths.choose_way(ours, theirs)
-            self._obstacle = "" if self._way else "the two ends share neither memory nor RDMA"
+            self._medium = media.choose_medium(ours, theirs)
+            self._obstacle = "" if self._medium else "the two ends share neither memory nor RDMA"
             settings = dask.config.get("ibstack", {})
             self._is_required = bool(dask.config.get("require-rdma", False, settings))
             self._threshold = max(parse_bytes(settings.get("threshold") or DEFAULT_THRESHOLD), 1)
         return dict(super().handshake_configuration(local, remote))
 
-    def route(self) -> dict[str, Any]:
-        """How this end's large frames travel. The lanes are UCX's own answer, once a frame has been sent."""
-        way = self._way.value if self._way and not self._obstacle else "in line"
-        return {"way": way, "lanes": self._channel.lanes() if self._channel else [], "obstacle": self._obstacle}
+    def route(self) -> Route:
+        medium = self._medium.value if self._medium and not self._obstacle else "in line"
+        return Route(medium, self._channel.lanes() if self._channel else [], self._obstacle)
 
     async def write(self, msg: Any, serializers: Any = None, on_error: Any = "message") -> Any:
         if not self._speaks_records:
@@ -134,7 +142,7 @@ class TlsUcx(TLS):
             return False
         if self._obstacle and self._is_required:
             raise FatalCommClosedError(f"RDMA is required for {self.peer_address}, but {self._obstacle}")
-        if self._obstacle and self._way:
+        if self._obstacle and self._medium:
             _warn_once(self._obstacle)
         return not self._obstacle
 
@@ -190,11 +198,11 @@ class TlsUcx(TLS):
         return self._channel.send([ensure_memoryview(f) for f in large]) if large and self._channel else None
 
     def _greet(self) -> None:
-        if self._has_greeted or self._closed or not self._way:
+        if self._has_greeted or self._closed or not self._medium:
             return
         self._has_greeted = True
         try:
-            self._channel = Channel(current_station(), self.remote_info[_HANDSHAKE_KEY]["station"], self._way)
+            self._channel = Channel(current_ucx(), self.remote_info[_HANDSHAKE_KEY]["station"], self._medium)
         except UcxError as error:
             self._give_up_ucx(str(error))
             self._put(records.control_record(records.REFUSAL, str(error).encode()))
@@ -278,7 +286,7 @@ class TlsUcx(TLS):
             if not self._channel:
                 raise records.BadRecord("frames for UCX before a greeting")
             for index, size in large.items():
-                frames[index] = current_station().buffers.take(size)
+                frames[index] = current_ucx().buffers.take(size)
             transfer = self._channel.receive([frames[index] for index in large])
         self._is_receiving = True
         try:

@@ -9,9 +9,9 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ibstack.comm import libucp, paths
+from ibstack.comm import libucp, media
 from ibstack.comm.buffers import BufferPool
-from ibstack.comm.paths import Way
+from ibstack.comm.media import Medium
 from ibstack.comm.records import Hello
 from ibstack.comm.ucx_worker import Transfer, UcxWorker
 
@@ -22,54 +22,54 @@ def _random_number() -> int:
     return int.from_bytes(os.urandom(8), "little")
 
 
-class Station:
+class LoopUcx:
     """UCX as one event loop has it."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop):
         self.loop = loop
         self.name = _random_number()
         self.buffers = BufferPool(loop)
-        self.links: dict[tuple[int, Way], Link] = {}
+        self.links: dict[tuple[int, Medium], Link] = {}
         self.endpoints_made: Counter[int] = Counter()
         """Over the network, by peer."""
         self.workers: set[UcxWorker] = set()
         self._network: UcxWorker | None = None
 
-    def worker_for(self, way: Way) -> UcxWorker:
+    def worker_for(self, medium: Medium) -> UcxWorker:
         """A peer that is killed can wedge a shared memory queue for good, so each peer gets its own."""
-        if way is Way.NETWORK and self._network:
+        if medium is Medium.NETWORK and self._network:
             return self._network
-        worker = UcxWorker(paths.context(way), self.loop)
+        worker = UcxWorker(media.context(medium), self.loop)
         self.workers.add(worker)
-        if way is Way.NETWORK:
+        if medium is Medium.NETWORK:
             self._network = worker
         return worker
 
 
-_stations: dict[asyncio.AbstractEventLoop, Station] = {}
+_by_loop: dict[asyncio.AbstractEventLoop, LoopUcx] = {}
 _lock = threading.Lock()
-_inherited: list[Station] = []
+_inherited: list[LoopUcx] = []
 
 
 def _forget_after_fork() -> None:
     global _lock
-    _inherited.extend(_stations.values())  # the parent's: neither to be used nor torn down
-    _stations.clear()
+    _inherited.extend(_by_loop.values())  # the parent's: neither to be used nor torn down
+    _by_loop.clear()
     _lock = threading.Lock()
 
 
 os.register_at_fork(after_in_child=_forget_after_fork)
 
 
-def current_station() -> Station:
+def current_ucx() -> LoopUcx:
     loop = asyncio.get_running_loop()
-    if station := _stations.get(loop):
-        return station
+    if ucx := _by_loop.get(loop):
+        return ucx
     with _lock:
-        for ended in [other for other in _stations if other.is_closed()]:
-            for worker in _stations.pop(ended).workers:
+        for ended in [other for other in _by_loop if other.is_closed()]:
+            for worker in _by_loop.pop(ended).workers:
                 worker.close()
-        return _stations.setdefault(loop, Station(loop))
+        return _by_loop.setdefault(loop, LoopUcx(loop))
 
 
 @dataclass(eq=False)
@@ -80,9 +80,9 @@ class _Endpoint:
 
 @dataclass(eq=False)
 class Link:
-    station: Station
+    ucx: LoopUcx
     peer: int
-    way: Way
+    medium: Medium
     worker: UcxWorker
     ordinal: int
     token: int = field(default_factory=_random_number)
@@ -93,15 +93,15 @@ class Link:
 
     def retire(self) -> None:
         """Later connections get a fresh link."""
-        if self.station.links.get((self.peer, self.way)) is self:
-            del self.station.links[self.peer, self.way]
+        if self.ucx.links.get((self.peer, self.medium)) is self:
+            del self.ucx.links[self.peer, self.medium]
 
     def endpoint_to(self, hello: Hello) -> _Endpoint:
         if hello.token not in self.endpoints:
-            if self.way is Way.NETWORK:
+            if self.medium is Medium.NETWORK:
                 # UCX pairs the nth endpoint of one side with the nth of the other. A broken greeting puts them
                 # out of step, and every later endpoint would be paired with a closed one.
-                made = self.station.endpoints_made
+                made = self.ucx.endpoints_made
                 while made[self.peer] < hello.ordinal:
                     made[self.peer] += 1
                     self.worker.disconnect(self.worker.connect(hello.address, self.retire))
@@ -126,18 +126,18 @@ class Link:
         self.retire()
         while self.drains:
             self.worker.cancel(self.drains.pop())
-        if self.way is not Way.NETWORK:
-            self.station.workers.discard(self.worker)
+        if self.medium is not Medium.NETWORK:
+            self.ucx.workers.discard(self.worker)
             self.worker.close()
 
 
 class Channel:
     """One connection's share of a link. Its frames all bear one random tag, and UCX keeps their order."""
 
-    def __init__(self, station: Station, peer: int, way: Way):
-        if (peer, way) not in station.links:
-            station.links[peer, way] = Link(station, peer, way, station.worker_for(way), station.endpoints_made[peer])
-        link = self._link = station.links[peer, way]
+    def __init__(self, ucx: LoopUcx, peer: int, medium: Medium):
+        if (peer, medium) not in ucx.links:
+            ucx.links[peer, medium] = Link(ucx, peer, medium, ucx.worker_for(medium), ucx.endpoints_made[peer])
+        link = self._link = ucx.links[peer, medium]
         link.users += 1
         self.hello = Hello(link.token, _random_number(), link.ordinal, link.worker.address)
         self._theirs: Hello | None = None
@@ -186,6 +186,6 @@ class Channel:
 
     def release_soon(self) -> None:
         """From any thread."""
-        loop = self._link.station.loop
+        loop = self._link.ucx.loop
         if not loop.is_closed():
             loop.call_soon_threadsafe(self.release)

@@ -1,1 +1,1 @@
-"""What the login node and the image share. Standard library only."""
+"""Values and rules for both sides: the login node and the image. Standard library only."""

@@ -11,24 +11,25 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ibstack.core import jobs, slurm
-from ibstack.core.checks import FAILED, OK, SKIPPED, Check, attempt
 from ibstack.core.errors import IbstackError
-from ibstack.core.fabric import SYSFS
+from ibstack.core.fabric.checks import FAILED, OK, SKIPPED, Check, attempt
+from ibstack.core.fabric.node_report import NodeReport, examine
+from ibstack.core.fabric.ports import SYSFS
 from ibstack.core.files import ibstack_home, read_json, tail
 from ibstack.core.manifest import IMAGE_PYTHON
-from ibstack.core.node_report import NodeReport, examine
+from ibstack.core.planning.resources import make_plan
 from ibstack.core.settings.schema import to_dict
 from ibstack.core.settings.spec import Spec
+from ibstack.core.slurm import jobs
+from ibstack.core.slurm.commands import user_name
 from ibstack.core.units import plural
-from ibstack.host.apptainer import Apptainer
-from ibstack.host.client_container import client_environment, signals_as_interrupts
+from ibstack.host.container.apptainer import Apptainer
+from ibstack.host.container.clients import client_environment, signals_as_interrupts
+from ibstack.host.container.mounts import parse_bind
+from ibstack.host.images.for_run import image_for_run
 from ibstack.host.images.store import Image
-from ibstack.host.mounts import parse_bind
-from ibstack.host.plan import make_plan
-from ibstack.host.run_image import image_for_run
-from ibstack.host.site import read_site
-from ibstack.host.slurm import Slurm
+from ibstack.host.slurm.adapter import Slurm
+from ibstack.host.slurm.site_reader import read_site
 
 _CONTAINER_SECONDS = 180
 _JOB_OPTIONS = ("--nodes=1", "--ntasks=1", "--cpus-per-task=1", "--time=5")
@@ -134,7 +135,7 @@ def _parse(text: str) -> NodeReport | None:
 
 def _run_job(spec: Spec, folder: Path, waiting: Callable[[str], None]) -> str:
     """Where workers would run. Returns how the job ended."""
-    adapter, user, name = Slurm(spec.slurm), slurm.user_name(), f"doctor.{os.urandom(4).hex()}"
+    adapter, user, name = Slurm(spec.slurm), user_name(), f"doctor.{os.urandom(4).hex()}"
     group = make_plan(spec, read_site(adapter)).groups[0]
     own = [f"--job-name={name}", f"--chdir={folder}", jobs.log_option(folder, "doctor.log"), *_JOB_OPTIONS]
     own += [option for option in group.options if not option.startswith(("--time", "--exclusive"))]

@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.rundir import RunDirectory
-from ibstack.runtime.environment import job_variables, raise_limits
+from ibstack.core.run.directory import RunDirectory
+from ibstack.runtime.startup.environment import job_variables, raise_limits
 
 
 def main(role: str, run_path: str, scratch: str, *arguments: str) -> None:
@@ -19,7 +19,7 @@ def main(role: str, run_path: str, scratch: str, *arguments: str) -> None:
     raise_limits()
     os.environ.update(job_variables(run, role, Path(scratch) if scratch else None))
     if role == "exec":
-        from ibstack.runtime.client_command import execute
+        from ibstack.runtime.client.command import execute
 
         execute(run, arguments[0], arguments[1:])
     os.execv(sys.executable, [sys.executable, "-P", "-m", f"ibstack.runtime.{role}", run_path, scratch, *arguments])

@@ -20,7 +20,7 @@ WITH_GPU = {"CUDA_VISIBLE_DEVICES": "3"}
 def cuda_settings(lab):
     folder = lab.folder / "no-gpu"
     variables = gpus.make_stand_ins(folder)
-    ask = "from ibstack.runtime.gpu.selftest import offered_options; print(*offered_options())"
+    ask = "from ibstack.runtime.gpu.devices import offered_options; print(*offered_options())"
     offered = subprocess.check_output(
         [sys.executable, "-c", ask], cwd=REPOSITORY, env=os.environ | variables, text=True
     )

@@ -70,7 +70,7 @@ def test_workers_open_only_their_tls_port_and_share_memory_within_a_node(alice):
         sums = [client.submit(numpy.sum, data, workers=[name], pure=False).result() for name in ("0.0-1", "0.1-0")]
 
         def facts(dask_worker):
-            ways = {comm.route()["way"] for peer in names.values() for comm in dask_worker.rpc.available[peer]}
+            ways = {comm.route().medium for peer in names.values() for comm in dask_worker.rpc.available[peer]}
             return [sorted(ways), sum(c.status == "LISTEN" for c in psutil.Process().net_connections())]
 
         found = client.run(facts)

@@ -20,7 +20,7 @@ def pytest_pyfunc_call(pyfuncitem):
     async def run():
         await asyncio.wait_for(pyfuncitem.obj(**arguments), 120)
         await asyncio.sleep(0.05)
-        assert links.current_station().links == {}
+        assert links.current_ucx().links == {}
 
     asyncio.run(run())
     return True

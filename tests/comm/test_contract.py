@@ -55,8 +55,8 @@ async def test_any_frames_arrive_whole_and_in_order_both_ways(way, seed):
                 assert [bytes(part) for part in await end.read()] == [bytes(part) for part in message]
 
         await asyncio.gather(*map(receive, ends, reversed(sent.values())))
-        assert [end.route()["way"] for end in ends] == [way, way]
-        assert bool(ends[0].route()["lanes"]) == (way != "in line")
+        assert [end.route().medium for end in ends] == [way, way]
+        assert bool(ends[0].route().lanes) == (way != "in line")
 
 
 async def test_a_frame_over_two_gibibytes():
@@ -233,5 +233,5 @@ async def test_a_ucx_that_cannot_start_is_reported_and_frames_go_in_line(monkeyp
     async with pair() as (near, far):
         await near.write(carrying(block(MIB)))
         assert ((await far.read())[0] == block(MIB)).all()
-        assert near.route()["way"] == "in line"
+        assert near.route().medium == "in line"
     assert "Large frames go in line over TLS, because UCX could not start with tcp" in caplog.text

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ibstack.comm import libucp
-from ibstack.comm.paths import Way, choose_way, transports
+from ibstack.comm.media import Medium, choose_medium, transports
 from tests.lab.accounts import unavailable
 
 
@@ -46,13 +46,13 @@ def test_structs_and_constants_match_the_headers(tmp_path):
     ],
 )
 def test_ucx_tls_is_obeyed_and_tcp_is_used_only_where_named(variable, near, far, network):
-    assert [",".join(transports(way, variable)) for way in Way] == [near, far, network]
+    assert [",".join(transports(way, variable)) for way in Medium] == [near, far, network]
 
 
 def test_the_nearest_way_that_both_ends_have_is_taken():
     ours = {"NEAR": "container 1", "FAR": "node 1", "NETWORK": True}
-    assert choose_way(ours, ours) is Way.NEAR
-    assert choose_way(ours, ours | {"NEAR": "container 2"}) is Way.FAR
-    assert choose_way(ours, {"NEAR": "container 3", "FAR": "node 2", "NETWORK": True}) is Way.NETWORK
+    assert choose_medium(ours, ours) is Medium.SAME_CONTAINER
+    assert choose_medium(ours, ours | {"NEAR": "container 2"}) is Medium.SAME_NODE
+    assert choose_medium(ours, {"NEAR": "container 3", "FAR": "node 2", "NETWORK": True}) is Medium.NETWORK
     bare = {"NEAR": [], "FAR": [], "NETWORK": False}
-    assert choose_way(ours, bare) is choose_way(bare, ours) is choose_way(bare, bare) is None
+    assert choose_medium(ours, bare) is choose_medium(bare, ours) is choose_medium(bare, bare) is None

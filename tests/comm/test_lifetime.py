@@ -12,7 +12,7 @@ import psutil
 import pytest
 from distributed.comm import CommClosedError
 
-from ibstack.comm.links import current_station
+from ibstack.comm.links import current_ucx
 from tests.comm.peers import MIB, block, carrying, dial, echo, echo_process, exchange, listener, pair
 
 
@@ -27,7 +27,7 @@ async def test_ucx_starts_with_the_first_large_frame_and_opens_no_port():
         assert not has_ucx(process)
         await exchange(comm, block(MIB))
         assert has_ucx(process)
-        assert {lane for lane, _ in comm.route()["lanes"]} == {"posix", "cma"}
+        assert {lane for lane, _ in comm.route().lanes} == {"posix", "cma"}
         assert [c.status for c in psutil.Process(process.pid).net_connections()].count("LISTEN") == 1
         await comm.close()
 
@@ -55,13 +55,13 @@ async def test_connections_to_a_peer_share_one_endpoint_which_closes_with_the_la
         async def descriptors_after_a_visit():
             comms = [await dial(address) for _ in range(5)]
             await asyncio.gather(*(exchange(comm, block(MIB)) for comm in comms))
-            (link,) = current_station().links.values()
+            (link,) = current_ucx().links.values()
             assert (link.users, len(link.endpoints)) == (5, 1)
             for comm in comms:
                 await exchange(comm, block(MIB))
                 await comm.close()
             await asyncio.sleep(0.3)
-            assert not current_station().workers
+            assert not current_ucx().workers
             return psutil.Process(process.pid).num_fds()
 
         assert await descriptors_after_a_visit() == await descriptors_after_a_visit()
@@ -88,7 +88,7 @@ async def test_a_peer_killed_while_the_same_array_is_on_its_way_to_another(capfd
             await exchange(comm, block(MIB))
             process.send_signal(signal.SIGSTOP)
             await comm.write(carrying(array))
-        workers = set(current_station().workers)
+        workers = set(current_ucx().workers)
         doomed.kill()
         with pytest.raises(CommClosedError):
             await lost.read()
@@ -132,7 +132,7 @@ def test_several_event_loops_in_one_process():
         comm = await dial(address)
         for _ in range(20):
             assert (await exchange(comm, block(MIB, seed)) == block(MIB, seed)).all()
-        return comm.route()["way"], await comm.close()
+        return comm.route().medium, await comm.close()
 
     async def host():
         async with listener(echo, deserialize=False) as server:

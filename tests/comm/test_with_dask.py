@@ -17,7 +17,7 @@ from tests.comm.peers import MIB, block, security
 def ways_used():
     from distributed.comm import Comm
 
-    return {comm.route()["way"] for comm in Comm._instances if not comm.closed() and comm.route()["lanes"]}
+    return {comm.route().medium for comm in Comm._instances if not comm.closed() and comm.route().lanes}
 
 
 async def test_scheduler_worker_nanny_and_client():

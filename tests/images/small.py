@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from ibstack.core.manifest import MANIFEST_LABEL, Manifest
-from ibstack.core.rundir import RUN_FORMAT
-from ibstack.host.apptainer import Apptainer
+from ibstack.core.run.directory import RUN_FORMAT
+from ibstack.host.container.apptainer import Apptainer
 from ibstack.host.images.integrity import seal
 from tests.images.people import APPTAINER
 

@@ -33,7 +33,7 @@ def test_the_host_side_never_imports_dask(python):
         "    for module in pkgutil.walk_packages(package.__path__, package.__name__ + '.'):\n"
         "        importlib.import_module(module.name)",
     )
-    assert "ibstack.host.cluster" in loaded
+    assert "ibstack.host.runs.cluster" in loaded
     assert not loaded & {"dask", "distributed", "numpy", "ibstack.comm"}
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ibstack.core.driver import Driver, check_pair, host_driver
 from ibstack.core.errors import IbstackError
+from ibstack.core.fabric.driver import Driver, check_pair, host_driver
 from ibstack.core.manifest import Manifest
 
 

@@ -9,13 +9,13 @@ import tarfile
 
 import pytest
 
-from ibstack.core import checks
 from ibstack.core.errors import IbstackError
-from ibstack.core.fabric import best_ports, discover
+from ibstack.core.fabric import checks
+from ibstack.core.fabric.ports import best_ports, discover_ports
+from ibstack.core.fabric.ucx_policy import UcxPolicy
 from ibstack.core.settings.sections import UcxSettings
 from ibstack.core.settings.spec import Spec
-from ibstack.core.ucx_policy import UcxPolicy
-from ibstack.runtime.verify import judge
+from ibstack.runtime.diagnostics.transfers import judge
 from tests.lab.accounts import REPOSITORY
 
 
@@ -39,7 +39,9 @@ def two_sockets(tmp_path):
 
 
 def variables(sysfs, cpus=(), ucx=None, **settings):
-    return UcxPolicy.resolve(Spec(ucx=UcxSettings(**(ucx or {})), **settings), discover(sysfs)).variables("ib0", cpus)
+    return UcxPolicy.resolve(Spec(ucx=UcxSettings(**(ucx or {})), **settings), discover_ports(sysfs)).variables(
+        "ib0", cpus
+    )
 
 
 def test_the_fastest_active_infiniband_ports_become_rails(two_sockets):
@@ -87,7 +89,7 @@ def test_a_named_port_that_is_down_is_an_error(two_sockets):
 @pytest.mark.parametrize(("device", "kind"), [("hfi1_0", "Omni-Path"), ("i40iw0", "iWARP")])
 def test_unsupported_fabrics_are_named(tmp_path, device, kind):
     add_port(tmp_path, device)
-    assert kind in UcxPolicy.resolve(Spec(), discover(tmp_path)).summary("ib0")
+    assert kind in UcxPolicy.resolve(Spec(), discover_ports(tmp_path)).summary("ib0")
     with pytest.raises(IbstackError, match=f"RDMA is required, but {device}:1: {kind} is not supported"):
         variables(tmp_path, rdma="require")
 
@@ -104,7 +106,7 @@ def test_unsupported_fabrics_are_named(tmp_path, device, kind):
 def test_sysfs_of_real_machines(shared_data, tmp_path, sample, ports):
     with tarfile.open(shared_data / f"sysfs/{sample}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="tar")
-    best = best_ports(discover(tmp_path / "sys"))
+    best = best_ports(discover_ports(tmp_path / "sys"))
     assert [port.name for port in best] == ports
     assert all(port.packets() for port in best)
 
@@ -127,7 +129,8 @@ def test_doctor_prints_the_devices_even_when_a_check_fails(two_sockets):
 def test_the_default_map_count_is_a_warning_for_a_large_run(two_sockets, workers, status):
     (two_sockets / "max_map_count").write_text("65530\n")
     assert (
-        checks.map_count(Spec(workers=workers), discover(two_sockets), two_sockets / "max_map_count").status == status
+        checks.map_count(Spec(workers=workers), discover_ports(two_sockets), two_sockets / "max_map_count").status
+        == status
     )
 
 
@@ -135,7 +138,7 @@ def test_the_default_map_count_is_a_warning_for_a_large_run(two_sockets, workers
 def test_locked_memory(two_sockets, monkeypatch, limit, status):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (0, limit))  # a test cannot raise its hard limit
     monkeypatch.setattr(checks, "_may_lock_without_limit", lambda: False)
-    assert checks.locked_memory(Spec(), discover(two_sockets)).status == status
+    assert checks.locked_memory(Spec(), discover_ports(two_sockets)).status == status
     assert checks.locked_memory(Spec(), []).status == "ok"
 
 

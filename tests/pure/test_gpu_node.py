@@ -3,13 +3,13 @@
 import pytest
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.fabric import discover
+from ibstack.core.fabric.ports import discover_ports
+from ibstack.core.fabric.ucx_policy import UcxPolicy
 from ibstack.core.settings.sections import UcxSettings
 from ibstack.core.settings.spec import Spec
-from ibstack.core.ucx_policy import UcxPolicy
-from ibstack.runtime.gpu.checks import gpudirect
+from ibstack.runtime.diagnostics.gpu_checks import gpudirect
 from ibstack.runtime.gpu.devices import Driver, Gpu, check_driver
-from ibstack.runtime.gpu.seats import assign_seats
+from ibstack.runtime.gpu.placement import place_gpu_workers
 
 EVERY_CORE = range(128)
 # Switch: its socket's cores, and its cards. Each has two GPUs.
@@ -27,7 +27,7 @@ def write(path, text):
 
 
 @pytest.fixture
-def seats(tmp_path):
+def placements(tmp_path):
     gpus = []
     (tmp_path / "bus/pci/devices").mkdir(parents=True)
     for switch, (cores, cards) in SWITCHES.items():
@@ -44,28 +44,30 @@ def seats(tmp_path):
             (port / "device").symlink_to(place)
 
     def assign(chosen=range(8), allowed=EVERY_CORE, **ucx):
-        policy = UcxPolicy.resolve(Spec(gpus_per_node=8, protocol="ucx", ucx=UcxSettings(**ucx)), discover(tmp_path))
-        return assign_seats([gpus[index] for index in chosen], policy, "ib0", allowed, 2, tmp_path)
+        policy = UcxPolicy.resolve(
+            Spec(gpus_per_node=8, protocol="ucx", ucx=UcxSettings(**ucx)), discover_ports(tmp_path)
+        )
+        return place_gpu_workers([gpus[index] for index in chosen], policy, "ib0", allowed, 2, tmp_path)
 
     return assign
 
 
-def devices(seats):
-    return [seat.variables["UCX_NET_DEVICES"].removesuffix(",ib0") for seat in seats]
+def devices(placements):
+    return [placement.variables["UCX_NET_DEVICES"].removesuffix(",ib0") for placement in placements]
 
 
-def test_each_gpu_gets_the_port_on_its_switch_else_on_its_socket(seats):
-    assert devices(seats()) == ["mlx5_2:1", "mlx5_3:1", "mlx5_0:1", "mlx5_0:1", *["mlx5_10:1"] * 4]
-    assert {seat.variables["UCX_TLS"] for seat in seats()} == {"ib,sm,tcp,self,cuda"}
-    assert [min(seat.cpus) for seat in seats()] == [0] * 4 + [64] * 4
+def test_each_gpu_gets_the_port_on_its_switch_else_on_its_socket(placements):
+    assert devices(placements()) == ["mlx5_2:1", "mlx5_3:1", "mlx5_0:1", "mlx5_0:1", *["mlx5_10:1"] * 4]
+    assert {placement.variables["UCX_TLS"] for placement in placements()} == {"ib,sm,tcp,self,cuda"}
+    assert [min(placement.cpus) for placement in placements()] == [0] * 4 + [64] * 4
 
 
-def test_the_choice_is_among_the_ports_that_the_user_named(seats):
-    assert devices(seats([0, 7], devices=("mlx5_0", "mlx5_3"))) == ["mlx5_3:1", "mlx5_0:1"]
+def test_the_choice_is_among_the_ports_that_the_user_named(placements):
+    assert devices(placements([0, 7], devices=("mlx5_0", "mlx5_3"))) == ["mlx5_3:1", "mlx5_0:1"]
 
 
-def test_rdmacm_keeps_the_port_that_has_the_address(seats):
-    assert devices(seats([2, 7], rdmacm=True, infiniband=True)) == ["mlx5_0:1", "mlx5_10:1,mlx5_0:1"]
+def test_rdmacm_keeps_the_port_that_has_the_address(placements):
+    assert devices(placements([2, 7], rdmacm=True, infiniband=True)) == ["mlx5_0:1", "mlx5_10:1,mlx5_0:1"]
 
 
 @pytest.mark.parametrize(
@@ -77,10 +79,10 @@ def test_rdmacm_keeps_the_port_that_has_the_address(seats):
         ([0, 1], {2, 66, 67, 68}, [{2, 66, 67, 68}] * 2, True),
     ],
 )
-def test_on_a_shared_node_workers_keep_to_slurms_cores(seats, chosen, allowed, expected, explained):
-    found = seats(chosen, allowed)
-    assert [seat.cpus for seat in found] == expected
-    assert any("enforce-binding" in seat.note for seat in found) == explained
+def test_on_a_shared_node_workers_keep_to_slurms_cores(placements, chosen, allowed, expected, explained):
+    found = placements(chosen, allowed)
+    assert [placement.cpus for placement in found] == expected
+    assert any("enforce-binding" in placement.note for placement in found) == explained
 
 
 def test_a_driver_serves_its_own_major_version_and_older_ones():

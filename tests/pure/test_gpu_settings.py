@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from ibstack.core import gpu_options
 from ibstack.core.errors import InputError
-from ibstack.core.gpu_support import check_options
+from ibstack.core.fabric.ucx_policy import UcxPolicy
+from ibstack.core.planning.image_fit import check_options
+from ibstack.core.settings import gpu_options
 from ibstack.core.settings.rules import conflicts
 from ibstack.core.settings.sections import GpuSettings, UcxSettings
 from ibstack.core.settings.spec import Spec
-from ibstack.core.ucx_policy import UcxPolicy
 from tests.lab import gpus
 from tests.lab.accounts import REPOSITORY
 
@@ -51,7 +51,7 @@ def ask(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def offered(ask):
-    return ask("from ibstack.runtime.gpu.selftest import offered_options; answer = offered_options()")
+    return ask("from ibstack.runtime.gpu.devices import offered_options; answer = offered_options()")
 
 
 def gpu_spec(ucx=None, **gpu):

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.fabric import Port
-from ibstack.core.interfaces import Interface, choose_interface
+from ibstack.core.fabric.interfaces import Interface, choose_interface
+from ibstack.core.fabric.ports import Port
 
 
 def interface(name, address=None, **facts):

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ibstack.core.units import slurm_seconds
-from ibstack.host.jobqueue import dask_bytes, default_processes
+from ibstack.host.settings.jobqueue import dask_bytes, default_processes
 from tests.pure.login_node import LoginNode
 
 

@@ -11,7 +11,7 @@ import yaml
 
 from ibstack.cli.main import app
 from ibstack.core.settings.spec import KEYS
-from ibstack.host import config
+from ibstack.host.settings import layers
 from tests.lab.accounts import REPOSITORY
 from tests.lab.manual import PAGES, blocks, ibstack_calls, spans
 from tests.pure.login_node import LoginNode
@@ -44,9 +44,9 @@ def parse(words, *, whole):
         return
     given = command.make_context(command.name, words).params
     values = {path: given.get(f"key_{path.replace('.', '_')}") for path in KEYS}
-    config.check({path: value for path, value in values.items() if value not in (None, [], ())}, "flags")
+    layers.check({path: value for path, value in values.items() if value not in (None, [], ())}, "flags")
     for key, _, value in (assignment.partition("=") for assignment in given.get("assignments") or ()):
-        KEYS[key].kind.read(value) if key in KEYS else config.check({key: value}, "--set")
+        KEYS[key].kind.read(value) if key in KEYS else layers.check({key: value}, "--set")
 
 
 @each_page

@@ -8,8 +8,9 @@ import distributed.versions
 import distributed.worker
 from distributed import Scheduler, Worker
 
-from ibstack.runtime import patches, worker
-from ibstack.runtime.dask_scheduler import RunScheduler
+from ibstack.runtime.agent import worker
+from ibstack.runtime.dask_internals import patches
+from ibstack.runtime.scheduler.server import RunScheduler
 
 ON_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ibstack.runtime.placement import place
+from ibstack.runtime.agent.placement import place
 
 
 @pytest.fixture

@@ -6,13 +6,13 @@ from pathlib import Path
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from ibstack.core import jobs
 from ibstack.core.errors import InputError
+from ibstack.core.planning.resources import make_plan
 from ibstack.core.settings.sections import SlurmSettings
 from ibstack.core.settings.spec import Spec
+from ibstack.core.slurm import jobs
 from ibstack.core.units import GIB, MIB, slurm_bytes, slurm_seconds
-from ibstack.host.plan import make_plan
-from ibstack.host.site import NodeShape, Partition, Quota, Site
+from ibstack.host.slurm.site_reader import NodeShape, Partition, Quota, Site
 
 
 def maybe(values):

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 import pytest
 
 import ibstack
-from ibstack.core.rundir import RunDirectory
+from ibstack.core.run.directory import RunDirectory
 from tests.lab.accounts import REPOSITORY
 from tests.pure.login_node import LoginNode
 from tests.release.record import RECORDED, USER_FOLDER

@@ -6,16 +6,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ibstack.core import slurm
-from ibstack.core.rundir import RunDirectory
+from ibstack.core.run.directory import RunDirectory
 from ibstack.core.settings.spec import Spec
-from ibstack.runtime.adaptive import Adapter
-from ibstack.runtime.scratch import scratch_warning
+from ibstack.core.slurm.commands import parse_queue
+from ibstack.runtime.agent.scratch import scratch_warning
+from ibstack.runtime.scheduler.adapt import AdaptPolicy
 
 
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=120))
 def test_adapt_keeps_its_range_and_gives_up_no_node_that_was_wanted_lately(demands):
-    adapter, size = Adapter(Spec(adapt=(4, 24), adapt_wait=10), workers_per_node=4), 4
+    adapter, size = AdaptPolicy(Spec(adapt=(4, 24), adapt_wait=10), workers_per_node=4), 4
     for second, demand in enumerate(demands):
         target = adapter.target(demand, size, second)
         assert target in range(4, 25, 4)
@@ -27,7 +27,7 @@ def test_adapt_keeps_its_range_and_gives_up_no_node_that_was_wanted_lately(deman
 
 
 def test_adapt_follows_a_lasting_change_and_ignores_a_spike():
-    adapter, sizes = Adapter(Spec(adapt=(0, 24), adapt_wait=3), workers_per_node=4), [0]
+    adapter, sizes = AdaptPolicy(Spec(adapt=(0, 24), adapt_wait=3), workers_per_node=4), [0]
     for second, demand in enumerate([0, 99, 0, 5, 5, 0, 0, 0, 0]):
         sizes.append(adapter.target(demand, sizes[-1], second))
     assert sizes[1:] == [0, 0, 0, 0, 8, 8, 8, 8, 0]
@@ -46,14 +46,14 @@ def test_adapt_follows_a_lasting_change_and_ignores_a_spike():
     ],
 )
 def test_pending_reasons(reason, hopeless, words):
-    (row,) = slurm.parse_queue(f"a site's banner\n7|3|PENDING|1:00:00|N/A||a.workers.1|{reason}\n")
+    (row,) = parse_queue(f"a site's banner\n7|3|PENDING|1:00:00|N/A||a.workers.1|{reason}\n")
     assert (row.slurm_id, row.hopeless) == ("7_3", hopeless)
     assert words in row.why()
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("INVALID", 0), ("UNLIMITED", None), ("1-00:00:01", 86401)])
 def test_time_left(text, seconds):
-    assert slurm.parse_queue(f"7|N/A|RUNNING|{text}|N/A|n1|a.scheduler.1|None")[0].time_left == seconds
+    assert parse_queue(f"7|N/A|RUNNING|{text}|N/A|n1|a.scheduler.1|None")[0].time_left == seconds
 
 
 @pytest.mark.parametrize("text", ["", "{", "[]", "3", '"state"', '{"state": "stopped"}'])

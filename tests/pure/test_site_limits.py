@@ -4,8 +4,8 @@ import pytest
 
 from ibstack.core.settings.sections import SlurmSettings
 from ibstack.core.units import GIB, MIB
-from ibstack.host.site import read_site
-from ibstack.host.slurm import Slurm
+from ibstack.host.slurm.adapter import Slurm
+from ibstack.host.slurm.site_reader import read_site
 from tests.pure.login_node import LoginNode
 
 ENFORCED = "AccountingStorageEnforce = limits\n"

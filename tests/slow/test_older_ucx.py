@@ -9,16 +9,16 @@ from tests.lab.accounts import REPOSITORY
 
 BOTH_WAYS_WITHIN_A_NODE = """
 import asyncio
-from ibstack.comm import libucp, paths
+from ibstack.comm import libucp, media
 from ibstack.comm.ucx_worker import UcxWorker
 
 async def move(way):
-    sender, receiver = (UcxWorker(paths.context(way), asyncio.get_running_loop()) for _ in range(2))
+    sender, receiver = (UcxWorker(media.context(way), asyncio.get_running_loop()) for _ in range(2))
     endpoint, sent, received = sender.connect(receiver.address, print), bytes(range(256)) * 2**14, bytearray(2**22)
     await asyncio.gather(sender.send(endpoint, 1, [memoryview(sent)]).wait(), receiver.receive(1, [memoryview(received)]).wait())
     print(received == sent, *(transport for transport, _ in libucp.lanes(endpoint)))
 
-for way in (paths.Way.NEAR, paths.Way.FAR):
+for way in (media.Medium.SAME_CONTAINER, media.Medium.SAME_NODE):
     asyncio.run(move(way))
 """
 

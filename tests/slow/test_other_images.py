@@ -25,17 +25,17 @@ with ibstack.connect() as client:
     copy = client.scatter(block, direct=True)
     routes = [comm.route() for comms in client.rpc.available.values() for comm in comms]
     print(client.submit(numpy.array_equal, copy, copy).result(), (client.gather(copy, direct=True) == block).all())
-    print(sorted({lane[0] for route in routes for lane in route["lanes"]}))
+    print(sorted({lane[0] for route in routes for lane in route.lanes}))
 """
 BETWEEN_WORKERS = """
 import numpy
-from ibstack.runtime.ucx_library import version
+from ibstack.runtime.startup.ucx_library import version
 first, second = client.nthreads()
 block = client.submit(numpy.arange, 2**23, workers=[first])
 intact = client.submit(lambda copy: bool((copy == numpy.arange(2**23)).all()), block, workers=[second]).result()
 def lanes(dask_worker):
     comms = [comm for comms in dask_worker.rpc.available.values() for comm in comms]
-    return sorted({lane[0] for comm in comms for lane in comm.route()["lanes"]} & {"cma", "tcp"})
+    return sorted({lane[0] for comm in comms for lane in comm.route().lanes} & {"cma", "tcp"})
 answer([intact, client.run(lanes)[second], client.run(version)[second]])
 """
 

@@ -8,7 +8,7 @@ import time
 from distributed.comm import CommClosedError
 
 from ibstack.comm import libucp
-from ibstack.comm.links import current_station
+from ibstack.comm.links import current_ucx
 from tests.comm.peers import MIB, block, dial, echo_process, exchange
 
 
@@ -21,7 +21,7 @@ async def main():
     async with echo_process() as (_, steady), echo_process() as (victim, doomed):
         bystander = await dial(steady)
         await intact(bystander)
-        print(*{transport for transport, _ in bystander.route()["lanes"]})
+        print(*{transport for transport, _ in bystander.route().lanes})
         # At first the endpoint is shared with the bystander. To the other peer, it closes each time.
         for address in [steady] * 6 + [doomed] * 12:
             comm = await dial(address)
@@ -41,7 +41,7 @@ async def main():
             await intact(bystander)
         await bystander.close()
         await asyncio.sleep(0.5)
-        assert current_station().links == {}
+        assert current_ucx().links == {}
         print("survived")
 
 

@@ -9,8 +9,8 @@ PREFLIGHT = """
 from ibstack import IbstackError
 from ibstack.core.settings.sections import UcxSettings
 from ibstack.core.settings.spec import Spec
-from ibstack.runtime.checks import preflight
-from ibstack.runtime.network import Network
+from ibstack.runtime.startup.preflight import preflight
+from ibstack.runtime.startup.network import Network
 try:
     preflight(Network.resolve(Spec(ucx=UcxSettings(env=%r)), "workers"))
 except IbstackError as error:

@@ -15,7 +15,7 @@ with ibstack.connect() as client:
 # The lanes of the connections that a direct scatter and a dependency's fetch have just used.
 AND_THEIR_LANES = """
     def lanes(pool):
-        return sorted({lane for comms in pool.available.values() for comm in comms for lane in comm.route()["lanes"]})
+        return sorted({lane for comms in pool.available.values() for comm in comms for lane in comm.route().lanes})
     print(lanes(client.rpc))
     second = list(client.nthreads())[1]
     print(client.submit(numpy.array_equal, *copies, workers=[second]).result())

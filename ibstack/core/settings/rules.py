@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ibstack.core.gpu_options import INSTEAD_OF_OPTION
+from ibstack.core.settings.gpu_options import INSTEAD_OF_OPTION
 from ibstack.core.settings.sections import GpuSettings
 from ibstack.core.settings.spec import KEYS, Spec
 from ibstack.core.units import format_duration

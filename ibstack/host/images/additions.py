@@ -14,8 +14,8 @@ from urllib.parse import unquote
 
 from ibstack.core.errors import InputError
 from ibstack.core.settings.sections import BuildSettings
-from ibstack.host import yaml_file
 from ibstack.host.images.ofed import stage_bundle
+from ibstack.host.settings import yaml_file
 
 _IN_BUILD = Path("/opt/ibstack-build/additions")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")

@@ -10,7 +10,7 @@ from pathlib import Path
 from ibstack.core.errors import InputError
 from ibstack.core.files import read_line
 from ibstack.core.settings.sections import BuildSettings
-from ibstack.core.slurm import user_name
+from ibstack.core.slurm.commands import user_name
 from ibstack.host.images.site_access import debian_mirror
 
 _CODE_NAMES = {12: "bookworm", 13: "trixie"}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.files import ibstack_home, sibling, write_json
-from ibstack.host.apptainer import Apptainer, Bind
+from ibstack.host.container.apptainer import Apptainer, Bind
 from ibstack.host.images import build_log, integrity
 from ibstack.host.images.base import Base, has_subordinate_ids
 from ibstack.host.images.micromamba import find_micromamba

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ibstack.core.files import ibstack_home
-from ibstack.host.apptainer import Apptainer
+from ibstack.host.container.apptainer import Apptainer
 from ibstack.host.images.sif import CHECKSUM_NAME, Damaged, Sif
 
 BLOCK = 2**20

@@ -12,7 +12,7 @@ from pathlib import Path
 from ibstack.core.errors import InputError, suggest
 from ibstack.core.manifest import MANIFEST_FORMAT, MANIFEST_LABEL, Manifest
 from ibstack.core.settings.spec import Spec
-from ibstack.host.apptainer import Apptainer
+from ibstack.host.container.apptainer import Apptainer
 from ibstack.host.images.sif import Damaged, Sif
 from ibstack.host.images.store import Image, Name, Store, readers
 

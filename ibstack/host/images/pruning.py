@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.rundir import all_runs
+from ibstack.core.run.directory import all_runs
 from ibstack.core.units import format_duration
 from ibstack.host.images.store import Store
 

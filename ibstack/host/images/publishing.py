@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ibstack.core.errors import InputError
 from ibstack.core.files import sibling
-from ibstack.host.apptainer import Apptainer
+from ibstack.host.container.apptainer import Apptainer
 from ibstack.host.images import integrity, lookup
 from ibstack.host.images.signing import write_signed_copy
 from ibstack.host.images.store import Name, Store, readers

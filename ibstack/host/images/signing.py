@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError, InputError
-from ibstack.host.apptainer import Apptainer
+from ibstack.host.container.apptainer import Apptainer
 from ibstack.host.images import integrity
 from ibstack.host.images.sif import Sif
 

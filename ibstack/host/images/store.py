@@ -118,7 +118,7 @@ class Store:
             with sibling(self.by_hash / "image") as partial:
                 image = self.by_hash / f"{_copy(file, partial, mode, gid)}.sif"
                 with self._naming(image, name):
-                    self._put(partial, image, name, insist=public or bool(group))
+                    self._put(partial, image, name, set_readers=public or bool(group))
         # The bytes were hashed on their way in.
         integrity.once(image, "hash", lambda: None)
         return image
@@ -147,7 +147,7 @@ class Store:
         if not (self.path / "store.json").exists():
             write_json(self.path / "store.json", {"format": STORE_FORMAT}, mode=0o644)
 
-    def _put(self, partial: Path, image: Path, name: Name | None, insist: bool) -> None:
+    def _put(self, partial: Path, image: Path, name: Name | None, set_readers: bool) -> None:
         try:
             # Not a rename: on NFS that would pull the same image from under the runs that use it.
             os.link(partial, image)
@@ -157,7 +157,7 @@ class Store:
             except InputError:
                 partial.replace(image)
             else:
-                if insist:
+                if set_readers:
                     self._match_access(image, partial.stat(), name)
         except OSError as error:
             if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.EXDEV):

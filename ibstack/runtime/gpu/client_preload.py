@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ibstack.core.rundir import RunDirectory
+from ibstack.core.run.directory import RunDirectory
 from ibstack.runtime.gpu.process import has_gpu, initialize
 
 _spec = RunDirectory(Path(os.environ["IBSTACK_RUN"])).record.spec

@@ -7,12 +7,15 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.files import read_json
 from ibstack.core.manifest import MANIFEST_FILE
+from ibstack.core.settings.gpu_options import EXPLICIT_COMMS
+from ibstack.core.units import plural
 
 _DEVICE = re.compile(r"\d+|(GPU|MIG)-\S+")
 
@@ -129,3 +132,25 @@ def memory_of(gpu: Gpu) -> tuple[int | None, int | None]:
         memory = nvml.nvmlDeviceGetMemoryInfo(_handle(nvml, gpu.device))
         return memory.used, memory.total
     return None, None
+
+
+def offered_options() -> tuple[str, ...]:
+    """The options of the installed `dask cuda worker`; none without dask-cuda."""
+    if not find_spec("dask_cuda"):
+        return ()
+    from dask_cuda.cli import worker
+
+    names = [name for option in worker.params for name in (*option.opts, *option.secondary_opts)]
+    features = [EXPLICIT_COMMS] if find_spec("dask_cuda.explicit_comms") else []
+    return (*(name for name in names if name.startswith("--")), *features)
+
+
+def claim_gpus(workers: int) -> list[Gpu]:
+    """One for each worker. A job that has its node to itself may have been given more."""
+    gpus = visible_gpus()
+    if len(gpus) < workers:
+        raise IbstackError(
+            f"the job has {plural(len(gpus), 'GPU')} for {plural(workers, 'worker')}.",
+            "ask Slurm for one GPU a worker: check the GPU options in slurm.options and slurm.omit.",
+        )
+    return gpus[:workers]

@@ -1,4 +1,4 @@
-"""`dask cuda worker` on a run's configuration: `python -m ibstack.runtime.gpu.launcher SEATING ARGUMENT...`."""
+"""`dask cuda worker` on a run's configuration: `python -m ibstack.runtime.gpu.launcher LAYOUT ARGUMENT...`."""
 
 from __future__ import annotations
 
@@ -12,36 +12,36 @@ from functools import partial
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.rundir import RunDirectory
-from ibstack.runtime.dask_settings import configure_job
-from ibstack.runtime.environment import ignore_ucx_files
+from ibstack.core.run.directory import RunDirectory
+from ibstack.runtime.startup.dask_settings import configure_job
+from ibstack.runtime.startup.environment import ignore_ucx_files
 
 _PR_SET_PDEATHSIG = 1
 
 
-def main(seating_file: Path, arguments: list[str]) -> int:
+def main(layout_file: Path, arguments: list[str]) -> int:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     import click
     import dask.config
 
     from ibstack.runtime.gpu.nanny import GpuNanny, record_failure, root_cause
 
-    seating = pickle.loads(seating_file.read_bytes())
+    layout = pickle.loads(layout_file.read_bytes())
     dask.config.set({"cudf-spill-warning": False})  # ibstack has told the scheduler and the clients
     try:
         import dask_cuda.cli
         import dask_cuda.cuda_worker
 
         # The command has no option that differs from one GPU to the next.
-        dask_cuda.cuda_worker.Nanny = partial(GpuNanny, seating=seating)
+        dask_cuda.cuda_worker.Nanny = partial(GpuNanny, layout=layout)
         dask_cuda.cli.worker.main(arguments, "dask cuda worker", standalone_mode=False)
     except click.UsageError as error:
-        record_failure(seating.reports, IbstackError(f"dask-cuda: {error.format_message()}", "correct gpu.options."))
+        record_failure(layout.reports, IbstackError(f"dask-cuda: {error.format_message()}", "correct gpu.options."))
         return 1
     except Exception as error:
         traceback.print_exc()
         failure = IbstackError(f"dask-cuda could not start: {root_cause(error)}.", "check the gpu settings.")
-        record_failure(seating.reports, failure)
+        record_failure(layout.reports, failure)
         return 1
     return 0
 

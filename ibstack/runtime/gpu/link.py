@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, cast
 
-from ibstack.runtime.agent_link import AgentLink
-from ibstack.runtime.gpu.supervisor import GpuSupervisor
+from ibstack.runtime.agent.gpu_supervisor import GpuSupervisor
+from ibstack.runtime.agent.link import AgentLink
 
 
 class GpuLink(AgentLink):

@@ -7,16 +7,17 @@ import os
 import warnings
 from typing import Any
 
-from ibstack.core import fabric, gpu_options
 from ibstack.core.errors import InputError
-from ibstack.core.gpu_support import check_options
+from ibstack.core.fabric.ports import discover_ports
+from ibstack.core.fabric.ucx_policy import UcxPolicy
+from ibstack.core.planning.image_fit import check_options
+from ibstack.core.settings import gpu_options
 from ibstack.core.settings.spec import UNAUTHENTICATED, Spec
-from ibstack.core.ucx_policy import UcxPolicy
-from ibstack.runtime.environment import ignore_ucx_files, raise_limits, set_ucx_variables
 from ibstack.runtime.gpu import process
-from ibstack.runtime.gpu.seats import assign_seats
-from ibstack.runtime.gpu.selftest import offered_options
-from ibstack.runtime.gpu.supervisor import claim_gpus, make_log_directory
+from ibstack.runtime.gpu.devices import claim_gpus, offered_options
+from ibstack.runtime.gpu.placement import place_gpu_workers
+from ibstack.runtime.gpu.process import make_log_directory
+from ibstack.runtime.startup.environment import ignore_ucx_files, raise_limits, set_ucx_variables
 
 _INTERFACE, _HOST = "lo", "127.0.0.1"
 
@@ -29,19 +30,19 @@ def start_cluster(spec: Spec) -> Any:
     if spec.protocol in UNAUTHENTICATED:
         warnings.warn(f"protocol {spec.protocol} has no authentication; tls-ucx has.", stacklevel=3)
 
-    policy = UcxPolicy.resolve(spec, fabric.discover())
-    seats = assign_seats(gpus, policy, _INTERFACE, os.sched_getaffinity(0), spec.threads)
+    policy = UcxPolicy.resolve(spec, discover_ports())
+    placements = place_gpu_workers(gpus, policy, _INTERFACE, os.sched_getaffinity(0), spec.threads)
     raise_limits()
     os.environ.update(spec.env)
-    set_ucx_variables(seats[0].variables)
+    set_ucx_variables(placements[0].variables)
     if spec.uses_ucx:
         ignore_ucx_files()
 
     import dask.config
     from dask_cuda import LocalCUDACluster
 
-    from ibstack.runtime.dask_settings import dotted
-    from ibstack.runtime.gpu.nanny import GpuNanny, Seating
+    from ibstack.runtime.gpu.nanny import GpuNanny, NodeLayout
+    from ibstack.runtime.startup.dask_settings import dotted
 
     dask.config.set(dotted(spec.dask))
     process.initialize(spec, gpu=True)
@@ -55,7 +56,7 @@ def start_cluster(spec: Spec) -> Any:
         memory_limit=spec.memory_per_worker or "auto",
         resources=gpu_options.resources(spec),
         worker_class=GpuNanny,
-        seating=Seating(spec, seats),
+        layout=NodeLayout(spec, placements),
         **arguments,
     )
     # dask-cuda would return a cluster without the workers that failed.

@@ -14,7 +14,7 @@ from distributed.core import Status
 from ibstack.core.errors import IbstackError
 from ibstack.core.files import write_json_once
 from ibstack.core.settings.spec import Spec
-from ibstack.runtime.gpu.seats import Seat
+from ibstack.runtime.gpu.placement import GpuPlacement
 from ibstack.runtime.gpu.worker import GpuWorkerPlugin, worker_class
 
 FAILURE_FILE = "failure.json"
@@ -22,9 +22,9 @@ _FAILED_STARTS = 3
 
 
 @dataclass(frozen=True)
-class Seating:
+class NodeLayout:
     spec: Spec
-    seats: Sequence[Seat]
+    placements: Sequence[GpuPlacement]
     reports: Path | None = None
     """Where workers describe themselves for the node's agent."""
 
@@ -34,19 +34,19 @@ def record_failure(reports: Path, error: IbstackError) -> None:
 
 
 class GpuNanny(Nanny):
-    def __init__(self, *args: Any, seating: Seating, env: dict[str, str], plugins: Any, **options: Any):
+    def __init__(self, *args: Any, layout: NodeLayout, env: dict[str, str], plugins: Any, **options: Any):
         from dask_cuda.plugins import CPUAffinity
 
-        spec = seating.spec
+        spec = layout.spec
         device = env["CUDA_VISIBLE_DEVICES"].partition(",")[0]
-        seat = next(seat for seat in seating.seats if seat.gpu.device == device)
-        self._reports = seating.reports
-        self._plugin = GpuWorkerPlugin(spec, seat.gpu, seating.reports)
+        placement = next(placement for placement in layout.placements if placement.gpu.device == device)
+        self._reports = layout.reports
+        self._plugin = GpuWorkerPlugin(spec, placement.gpu, layout.reports)
         self._starts = self._failed_starts = 0
         self.failure: IbstackError | None = None
         others = [plugin for plugin in plugins if not isinstance(plugin, CPUAffinity)]
         options["worker_class"] = worker_class(spec)
-        options.update(env=env | seat.variables, plugins=(CPUAffinity(seat.cpus), *others, self._plugin))
+        options.update(env=env | placement.variables, plugins=(CPUAffinity(placement.cpus), *others, self._plugin))
         super().__init__(*args, **options)
         # In a local cluster the workers would inherit the client's small pool.
         self.config: Any = dask.config.merge(self.config, {"distributed-ucxx": {"rmm": {"pool-size": None}}})

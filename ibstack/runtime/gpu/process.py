@@ -6,12 +6,13 @@ import logging
 import os
 import sys
 from importlib import import_module
+from pathlib import Path
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.rundir import RunDirectory
+from ibstack.core.run.directory import RunDirectory
 from ibstack.core.settings.spec import Spec
-from ibstack.runtime.dask_settings import run_config
 from ibstack.runtime.gpu import comm, devices
+from ibstack.runtime.startup.dask_settings import run_config
 
 logger = logging.getLogger("ibstack.gpu")
 _RMM_ALIGNMENT = 256
@@ -82,3 +83,14 @@ def _match_cudf_spilling(spec: Spec) -> None:
         if cudf := sys.modules.get("cudf"):
             cudf.set_option("spill", True)
             cudf.set_option("spill_stats", spec.gpu.cudf_spill_stats)
+
+
+def make_log_directory(path: Path | None) -> None:
+    try:
+        if path:
+            path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise IbstackError(
+            f"cannot make gpu.rmm_log_directory, {path}: {error.strerror}.",
+            "choose a folder of yours, or add it to bind.",
+        ) from None

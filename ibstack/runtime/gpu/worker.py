@@ -22,7 +22,7 @@ from ibstack.core.settings.spec import Spec
 from ibstack.core.units import format_size
 from ibstack.runtime.gpu import comm
 from ibstack.runtime.gpu.devices import Gpu, memory_of
-from ibstack.runtime.preload import SetupPlugin, preload
+from ibstack.runtime.startup.preload import SetupPlugin, preload
 
 _REPORT_SECONDS = 3
 _UNPLANNED = (

@@ -1,0 +1,1 @@
+"""A node's RDMA ports, interfaces and limits, and the UCX policy that follows from them."""

@@ -1,0 +1,100 @@
+"""One UCX policy a run, turned into variables on each node, for every role alike."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from ibstack.core.errors import IbstackError
+from ibstack.core.fabric.ports import Port, best_ports, nearest_ports
+from ibstack.core.settings.gpu_options import without_cuda
+from ibstack.core.settings.spec import Spec
+
+_MOST_RAILS = 4
+
+
+def needs_rdma(spec: Spec) -> bool:
+    return spec.rdma == "require" or spec.ucx.infiniband is True or spec.ucx.tcp is False
+
+
+@dataclass(frozen=True)
+class UcxPolicy:
+    spec: Spec
+    ports: tuple[Port, ...]
+    """What UCX gets. Empty without RDMA."""
+    why_no_rdma: str
+
+    @classmethod
+    def resolve(cls, spec: Spec, found: Sequence[Port]) -> UcxPolicy:
+        if not spec.uses_ucx:
+            return cls(spec, (), f"protocol {spec.protocol} does not use it")
+        if spec.rdma == "off" or spec.ucx.infiniband is False:
+            return cls(spec, (), "it is switched off")
+        named = spec.ucx.devices or spec.ucx.env.get("UCX_NET_DEVICES", "").split(",")
+        named = [name for name in named if spec.ucx.devices or ":" in name]
+        ports = _named_ports(named, found) if named and found else best_ports(found)
+        if ports:
+            return cls(spec, tuple(ports), "")
+        why = "; ".join(f"{port.name}: {port.obstacle}" for port in found) or "there is no RDMA device"
+        if needs_rdma(spec):
+            raise IbstackError(
+                f"RDMA is required, but {why}.",
+                "choose nodes with InfiniBand, or allow TCP with --rdma auto.",
+            )
+        return cls(spec, (), why)
+
+    def summary(self, interface: str) -> str:
+        if self.ports:
+            return f"RDMA on {','.join(port.name for port in self.ports)}"
+        return f"TCP on {interface} (no RDMA: {self.why_no_rdma})"
+
+    def variables(self, interface: str, cpus: Collection[int] = (), *, gpu: bool = False) -> dict[str, str]:
+        """For a process on these cores. Variables, because they beat every ucx.conf and Dask's own settings."""
+        spec = self.spec
+        if not spec.uses_ucx:
+            return {}
+        ports = nearest_ports(self.ports, cpus)
+        # ucx:// connects through TCP unless rdmacm does it. tls-ucx has its own socket for that.
+        rdmacm = bool(spec.ucx.rdmacm and ports)
+        tcp = spec.protocol == "ucx" and not (rdmacm and spec.ucx.tcp is False)
+        transports = ["ib"] * bool(ports) + ["sm"] * spec.ucx.shared_memory + ["tcp"] * tcp + ["self"]
+        if gpu and spec.protocol == "ucx":
+            transports += self._cuda_transports()
+        variables = {"UCX_TLS": ",".join(transports)}
+        if devices := [port.name for port in ports] + [interface] * tcp:
+            variables["UCX_NET_DEVICES"] = ",".join(devices)
+        if ports:
+            variables["UCX_MAX_RNDV_RAILS"] = str(min(len(ports), _MOST_RAILS))
+            # RC serves up to 256 peers; told of more, UCX takes DC, else UD.
+            variables["UCX_NUM_EPS"] = str(spec.most_workers + 1)
+        if ports and all(port.device.startswith("rxe") for port in ports):
+            # Older UCX, 1.18 included, takes Soft-RoCE's datagrams for another address's, and never connects.
+            variables["UCX_UD_VERBS_ETH_DGID_CHECK"] = "n"
+        if spec.protocol == "ucx":
+            variables["UCX_SOCKADDR_TLS_PRIORITY"] = "rdmacm" if rdmacm else "tcp"
+            # UCX would pass over an interface that is a bridge, and then retry for ever.
+            variables["UCX_TCP_BRIDGE_ENABLE"] = "y"
+            # ucxx sets variables that only GPUs use. A user's own may be misspelt, and then the warning stays.
+            variables["UCX_WARN_UNUSED_ENV_VARS"] = "y" if spec.ucx.env else "n"
+        variables |= spec.ucx.env
+        if not gpu and spec.gpus_per_node:
+            variables["UCX_TLS"] = without_cuda(variables["UCX_TLS"])
+        return variables
+
+    def _cuda_transports(self) -> list[str]:
+        ucx = self.spec.ucx
+        if ucx.nvlink is None and ucx.cuda_copy is None:
+            return ["cuda"]
+        return ["cuda_copy"] * (ucx.cuda_copy is not False or bool(ucx.nvlink)) + ["cuda_ipc"] * bool(ucx.nvlink)
+
+
+def _named_ports(names: Sequence[str], found: Sequence[Port]) -> list[Port]:
+    """UCX only warns of a name that it does not know, and goes on over TCP."""
+    ports = [port for port in found if (port.name in names or port.device in names) and not port.obstacle]
+    if not ports:
+        listing = ", ".join(f"{port.name} ({port.obstacle or 'active'})" for port in found)
+        raise IbstackError(
+            f"none of the RDMA ports {', '.join(names)} is active here.",
+            f"leave ucx.devices unset so that each node picks its own. This node has: {listing}.",
+        )
+    return ports

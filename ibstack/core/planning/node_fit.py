@@ -1,0 +1,185 @@
+"""How many workers go on a node of a partition, and with how much memory. Pure."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from ibstack.core.errors import InputError, suggest
+from ibstack.core.settings.spec import Spec
+from ibstack.core.slurm import jobs
+from ibstack.core.slurm.jobs import NODE_OVERHEAD
+from ibstack.core.units import MIB, format_size, plural
+from ibstack.host.slurm.site_reader import NodeShape, Partition
+
+# Stand in for the site's answer where there is none.
+ASSUMED_CPUS = 128
+ASSUMED_MEMORY_PER_CPU = 2 * 10**9
+_LEAST_MEMORY = 128 * MIB
+
+
+class Share(NamedTuple):
+    """Of a node."""
+
+    cpus: int
+    memory: int
+
+
+def _has_memory(shape: NodeShape) -> bool:
+    """Sites that do not schedule memory leave it at 1 MiB."""
+    return shape.memory > NODE_OVERHEAD
+
+
+class NodeFit:
+    """For up to `workers`. `scheduler` is what it takes of one of their nodes, if it has to run there."""
+
+    def __init__(self, spec: Spec, partition: Partition | None, workers: int, scheduler: Share | None, *, is_gpu: bool):
+        self._spec, self._partition, self._workers = spec, partition, workers
+        self._scheduler, self._is_gpu = scheduler, is_gpu
+        self._where = f"partition {partition.name}" if partition else ""
+        self._shapes = self._eligible_shapes()
+        self.notes: list[str] = []
+        self.takes_whole_nodes = spec.slurm.exclusive or bool(partition and partition.whole_nodes)
+        self.memory_per_worker = spec.memory_per_worker or self._share_of_memory()
+        self.workers_per_node = self._per_node()
+        self._keep_within_extra_options()
+
+    def _eligible_shapes(self) -> list[NodeShape]:
+        constraint = self._spec.slurm.constraint or ""
+        shapes = self._partition.usable_shapes() if self._partition else []
+        if shapes and re.fullmatch(r"[\w.-]+(([&,][\w.-]+)*|(\|[\w.-]+)*)", constraint):
+            features = sorted({feature for shape in shapes for feature in shape.features} - {"(null)"})
+            test = any if "|" in constraint else all
+            shapes = [s for s in shapes if test(feature in s.features for feature in re.split("[&,|]", constraint))]
+            if not shapes:
+                raise InputError(
+                    f"no node of {self._where} has {constraint}.", suggest(constraint, features, "features")
+                )
+        if self._spec.slurm.memory_request in ("cpu", "gpu"):  # each one's part is rounded up to a MiB
+            shapes = [replace(s, memory=s.memory - s.cpus * MIB) if _has_memory(s) else s for s in shapes]
+        return shapes
+
+    def _gpus(self, shape: NodeShape) -> int:
+        return sum(count for kind, count in shape.gpus.items() if self._spec.gpu.type in (None, kind))
+
+    def _commonest(self) -> NodeShape:
+        def merit(shape: NodeShape) -> tuple[bool, bool, int]:
+            return self._is_gpu and self._gpus(shape) > 0, shape.cpus >= self._spec.threads, shape.count
+
+        return max(self._shapes, key=merit)
+
+    def _share_of_memory(self) -> int:
+        threads = self._spec.threads
+        if not self._shapes or not _has_memory(self._commonest()):
+            return ASSUMED_MEMORY_PER_CPU * threads * (4 if self._is_gpu else 1)
+        shape = self._commonest()
+        sharers = max(self._gpus(shape), 1) if self._is_gpu else max(shape.cpus // threads, 1)
+        # The scheduler's memory has to fit beside a node nearly full of workers.
+        spare = NODE_OVERHEAD + (min(self._scheduler.memory, shape.memory // 2) if self._scheduler else 0)
+        return max((shape.memory - spare) // sharers // MIB * MIB, _LEAST_MEMORY)
+
+    def _fit(self, shape: NodeShape) -> int:
+        fits = [shape.cpus // self._spec.threads, *([self._gpus(shape)] if self._is_gpu else [])]
+        if _has_memory(shape):
+            fits.append((shape.memory - NODE_OVERHEAD) // self.memory_per_worker)
+        return min(fits)
+
+    def _fullest(self, per_node: int, workers: int) -> int:
+        """Workers are spread evenly over the fewest nodes."""
+        return math.ceil(workers / math.ceil(workers / per_node))
+
+    def _per_node(self) -> int:
+        spec = self._spec
+        asked = spec.gpus_per_node if self._is_gpu else spec.workers_per_node
+        if not self._shapes:
+            cpus = (self._partition and self._partition.mean_cpus) or ASSUMED_CPUS
+            if not asked:
+                self.notes.append(f"The size of a node is not known; assuming {cpus} CPUs.")
+            return asked or max(cpus // spec.threads, 1)
+        best = max(self._shapes, key=self._fit)
+        per_node = asked or self._fit(self._commonest()) or self._fit(best) or 1
+        if (fullest := self._fullest(per_node, self._workers)) > self._fit(best):
+            raise self._too_big(fullest, best)
+        return min(per_node, self._fit(best))
+
+    def _too_big(self, workers: int, shape: NodeShape) -> InputError:
+        spec, fit = self._spec, self._fit(shape)
+        if self._is_gpu and (most := max(map(self._gpus, self._shapes))) < workers:
+            kind = f"{spec.gpu.type} GPU" if spec.gpu.type else "GPU"
+            return InputError(
+                f"no node of {self._where} has {plural(workers, kind)}: the most is {most}.",
+                "lower gpus_per_node, or choose a partition with GPUs; `sinfo -o '%R %G'` lists them.",
+            )
+        return InputError(
+            f"a node with {plural(workers, 'worker')} needs {plural(workers * spec.threads, 'CPU')} and "
+            f"{format_size(workers * self.memory_per_worker + NODE_OVERHEAD)}, but those of {self._where} offer "
+            f"{plural(shape.cpus, 'CPU')}" + (f" and {format_size(shape.memory)}." if _has_memory(shape) else "."),
+            f"at most {fit} fit: lower workers_per_node, threads or memory_per_worker."
+            if fit
+            else "lower threads or memory_per_worker.",
+        )
+
+    def _keep_within_extra_options(self) -> None:
+        """A memory option in slurm.options replaces ibstack's own, and still has to cover the workers' limits."""
+        spec = self._spec
+        fullest = self._fullest(self.workers_per_node, self._workers)
+
+        def granted(workers: int) -> int | None:
+            return jobs.granted_memory(spec.slurm.options, workers * spec.threads, workers * self._is_gpu)
+
+        if not (total := granted(fullest)):
+            return
+        if total == granted(1) and not (spec.workers_per_node or self._is_gpu):  # the same for any number of workers
+            room = (total - NODE_OVERHEAD) // (spec.memory_per_worker or _LEAST_MEMORY)
+            fullest = self._fullest(max(min(fullest, room), 1), self._workers)
+        self.workers_per_node = fullest  # or a run that grows could put more on a node
+        if not spec.memory_per_worker:
+            self.memory_per_worker = max((total - NODE_OVERHEAD) // fullest // MIB * MIB, _LEAST_MEMORY)
+        if fullest * self.memory_per_worker > total:
+            raise InputError(
+                f"slurm.options asks for {format_size(total)} a node, but the limits of its {plural(fullest, 'worker')} "
+                f"come to {format_size(fullest * self.memory_per_worker)}.",
+                "remove the memory option, and choose its form with slurm.memory_request; or lower memory_per_worker.",
+            )
+
+    def check_room(self, workers: int, needed: int, nodes_per_job: int) -> None:
+        """Whether `needed` of these workers could run at once if the partition were empty."""
+        if not self._partition or not self._shapes or not workers:
+            return
+        nodes, fullest = math.ceil(workers / self.workers_per_node), self._fullest(self.workers_per_node, workers)
+        if min(nodes_per_job, nodes) > (present := sum(shape.count for shape in self._shapes)):
+            raise InputError(
+                f"a job would have {min(nodes_per_job, nodes)} nodes, but {self._where} has {present}.",
+                "lower nodes_per_job, or ask for fewer workers.",
+            )
+        job_memory = fullest * self.memory_per_worker + NODE_OVERHEAD
+        if self._spec.slurm.memory_request == "none" or jobs.granted_memory(self._spec.slurm.options, 1, 1):
+            job_memory = 0  # not ibstack's to count
+
+        def jobs_on(shape: NodeShape, taken: Share) -> int:
+            if self.takes_whole_nodes and taken.cpus:
+                return 0
+            counts = [
+                (shape.cpus - taken.cpus) // (fullest * self._spec.threads),
+                1 if self.takes_whole_nodes else nodes,
+            ]
+            counts += [self._gpus(shape) // fullest] if self._is_gpu else []
+            counts += [(shape.memory - taken.memory) // job_memory] if job_memory and _has_memory(shape) else []
+            return max(min(counts), 0)
+
+        empty = Share(0, 0)
+        room = sum(shape.count * jobs_on(shape, empty) for shape in self._shapes)
+        if scheduler := self._scheduler:
+            room -= min(jobs_on(shape, empty) - jobs_on(shape, scheduler) for shape in self._shapes)
+        if room * fullest < needed:
+            raise InputError(
+                f"{plural(workers, 'worker')} need {plural(nodes, 'node')} with {fullest} on each, but "
+                f"{'beside the scheduler ' if scheduler else ''}{self._where} has room for {plural(room, 'such node')}.",
+                "ask for fewer workers, or set workers_per_node, min_workers or scheduler.partition.",
+            )
+        if nodes > nodes_per_job and max(jobs_on(shape, empty) for shape in self._shapes) > 1:
+            self.notes.append(
+                "Several worker jobs fit on a node, so Slurm may put them together; --exclusive parts them."
+            )

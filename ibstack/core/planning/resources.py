@@ -1,0 +1,209 @@
+"""From a Spec and the site's limits to a Plan, or to the reason why there can be none. Pure."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from ibstack.core.errors import InputError
+from ibstack.core.planning import limits
+from ibstack.core.planning.node_fit import NodeFit, Share
+from ibstack.core.settings.spec import Spec
+from ibstack.core.slurm import jobs
+from ibstack.core.slurm.jobs import NODE_OVERHEAD, Array, Group
+from ibstack.core.units import GIB, MIB, format_size, plural, slurm_time
+from ibstack.host.slurm.site_reader import Partition, Site
+
+_LONGEST_SCHEDULER = 7 * 86400
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: Spec
+    groups: tuple[Group, ...]
+    arrays: tuple[Array, ...]
+    scheduler_time: int
+    scheduler_options: tuple[str, ...]
+    """For the scheduler's job, and for client jobs."""
+    notes: tuple[str, ...]
+
+    @property
+    def workers(self) -> int:
+        return sum(array.workers for array in self.arrays)
+
+    @property
+    def nodes(self) -> int:
+        return sum(array.nodes for array in self.arrays)
+
+
+def make_plan(spec: Spec, site: Site, client_jobs: int = 0) -> Plan:
+    notes: list[str] = []
+    partition = limits.find_partition(site, spec.slurm.partition)
+    shapes = partition.shapes if partition else ()
+    if shapes and all(shape.memory <= NODE_OVERHEAD for shape in shapes) and spec.slurm.memory_request != "none":
+        # Sites that do not schedule memory leave it at 1 MiB, and Slurm then rejects any request.
+        spec = replace(spec, slurm=replace(spec.slurm, memory_request="none"))
+        notes.append("Slurm does not know these nodes' memory, so the jobs ask for none.")
+    if client_jobs > max(site.array_limit, 1):
+        raise InputError(
+            f"{client_jobs} client jobs do not fit an array of {site.array_limit} (MaxArraySize).", "lower --clients."
+        )
+    scheduler = _SchedulerJob(spec, site)
+    wanted = [("gpu" if spec.gpus_per_node else "cpu", spec.workers, spec.slurm.partition)]
+    if spec.cpu_workers:
+        wanted.append(("cpu", spec.cpu_workers, spec.cpu_partition or spec.slurm.partition))
+    groups: list[Group] = []
+    arrays: list[Array] = []
+    for name, workers, partitions in wanted:
+        planner = _GroupPlanner(spec, site, scheduler, name, workers, partitions)
+        # A later group needs one job at least.
+        other_jobs = client_jobs + len(wanted) - len(groups) + sum(array.tasks for array in arrays)
+        groups.append(planner.plan(other_jobs))
+        arrays += jobs.split(groups[-1], workers, len(arrays))
+        notes += planner.notes
+    time = scheduler.time()
+    return Plan(spec, tuple(groups), tuple(arrays), time, scheduler.options(time), tuple(dict.fromkeys(notes)))
+
+
+def _placement(spec: Spec, partition: str | None, qos: str | None, constraint: str | None) -> list[str]:
+    slurm = spec.slurm
+    values = {"partition": partition, "account": slurm.account, "qos": qos, "constraint": constraint}
+    return [f"--{name}={value}" for name, value in (values | {"reservation": slurm.reservation}).items() if value]
+
+
+class _SchedulerJob:
+    def __init__(self, spec: Spec, site: Site):
+        self.spec = spec
+        self.partition_names = spec.scheduler.partition or spec.cpu_partition or spec.slurm.partition
+        self.qos = spec.scheduler.qos or spec.slurm.qos
+        # Some sites reject any job without a constraint, and others mark their InfiniBand nodes with one.
+        inherited = spec.slurm.constraint if self.partition_names == spec.slurm.partition else None
+        self.constraint = spec.scheduler.constraint or inherited
+        self.partition = limits.find_partition(site, self.partition_names)
+        self.quotas = site.quotas(self.partition, spec.slurm.account, self.qos)
+        self.share = Share(spec.scheduler.cpus, spec.scheduler.memory or 4 * GIB + 2 * MIB * spec.most_workers)
+        if self.partition:
+            self._fit_to(self.partition)
+
+    def _fit_to(self, partition: Partition) -> None:
+        if partition.min_nodes > 1:
+            raise InputError(
+                f"the scheduler's job has 1 node, but partition {partition.name} needs {partition.min_nodes} (MinNodes).",
+                "set scheduler.partition.",
+            )
+        if not (shapes := partition.usable_shapes()):
+            return
+        cpus, memory = self.share
+        largest = max(shapes, key=lambda shape: (shape.memory, shape.cpus))
+        most_memory = largest.memory if largest.memory > NODE_OVERHEAD else math.inf
+        # On small nodes, the defaults leave room for workers.
+        if cpus == Spec().scheduler.cpus:
+            cpus = min(cpus, max(largest.cpus // 2, 1))
+        if not self.spec.scheduler.memory and memory > most_memory / 2:
+            memory = largest.memory // 2
+        if memory > most_memory or cpus > max(shape.cpus for shape in shapes):
+            raise InputError(
+                f"the scheduler's {plural(cpus, 'CPU')} and {format_size(memory)} fit no node of {partition.name}.",
+                "lower scheduler.cpus or scheduler.memory, or set scheduler.partition.",
+            )
+        self.share = Share(cpus, memory)
+
+    def time(self) -> int:
+        spec = self.spec
+        limit = limits.time_limit(spec, self.partition, self.quotas)
+        limits.check_time("scheduler.time" if spec.scheduler.time else "time", spec.scheduler.time or spec.time, limit)
+        open_ended = spec.renew or spec.adapt
+        wish = max(_LONGEST_SCHEDULER, spec.time) if open_ended else spec.time + max(spec.time, 3600)
+        return spec.scheduler.time or min(wish, limit.value if limit else wish)
+
+    def options(self, time: int) -> tuple[str, ...]:
+        spec, (cpus, memory) = self.spec, self.share
+        how = "node" if spec.slurm.memory_request == "gpu" else spec.slurm.memory_request
+        return (
+            *("--nodes=1", "--ntasks=1", f"--cpus-per-task={cpus}", *jobs.memory_options(how, memory, cpus)),
+            f"--time={slurm_time(time)}",
+            *_placement(spec, self.partition_names, self.qos, self.constraint),
+        )
+
+
+class _GroupPlanner:
+    def __init__(self, spec: Spec, site: Site, scheduler: _SchedulerJob, name: str, workers: int, names: str | None):
+        self.spec, self.site, self.scheduler, self.name, self.workers = spec, site, scheduler, name, workers
+        self.partition_names = names
+        self.partition = limits.find_partition(site, names)
+        self.quotas = site.quotas(self.partition, spec.slurm.account, spec.slurm.qos)
+        self.is_gpu = name == "gpu"
+        is_first = self.is_gpu or not spec.gpus_per_node
+        self.most = spec.adapt[1] if spec.adapt and is_first else workers
+        # These have to run at once for the run to be ready.
+        self.needed = min(spec.min_workers or workers, workers)
+        self.notes: list[str] = []
+
+    def plan(self, other_jobs: int) -> Group:
+        spec = self.spec
+        if self.is_gpu:  # ucx:// and the nanny keep a core busy
+            spec = replace(spec, threads=spec.gpu.cpus_per_worker or spec.threads + 1)
+        limits.check_time("time", spec.time, limits.time_limit(spec, self.partition, self.quotas))
+        same_nodes = (self.scheduler.partition, self.scheduler.constraint) == (self.partition, spec.slurm.constraint)
+        beside = self.scheduler.share if same_nodes else None
+        fit = NodeFit(spec, self.partition, self.most, beside, is_gpu=self.is_gpu)
+        options = [f"--time={slurm_time(spec.time)}"]
+        options += _placement(spec, self.partition_names, spec.slurm.qos, spec.slurm.constraint)
+        options += ["--exclusive"] * spec.slurm.exclusive
+        group = Group(
+            name=self.name,
+            workers=self.workers,
+            workers_per_node=fit.workers_per_node,
+            threads=spec.threads,
+            memory_per_worker=fit.memory_per_worker,
+            nodes_per_job=1,
+            array_limit=self.site.array_limit,
+            options=tuple(options),
+            gres=":".join(filter(None, ["gpu", spec.gpu.type])) if self.is_gpu else "",
+        )
+        self._check_total(group, whole_nodes=fit.takes_whole_nodes)
+        limit = limits.job_limit(self.site, self.quotas, other_jobs)
+        width = limits.nodes_per_job(group, self.most, spec.nodes_per_job, self.partition, limit)
+        fit.check_room(self.workers, self.needed, width)
+        self.notes += fit.notes
+        if limit and not spec.nodes_per_job and math.ceil(self.most / group.workers_per_node) > limit.value:
+            self.notes.append(
+                f"Each job has {width} nodes, because {limit.owner} leaves room for {plural(limit.value, 'job')}."
+            )
+        group = replace(group, nodes_per_job=width)
+        for array in jobs.split(group, self.workers, 0)[:1]:
+            demand = self._demand(group, array.workers_on(0) * array.nodes_per_task, array.nodes_per_task)
+            hint = "lower workers_per_node or nodes_per_job, or use another QOS."
+            limits.check_resources(self.quotas, ("MaxTRES",), "a worker job needs", demand, hint)
+            demand = self._demand(group, array.workers_on(0), 1)
+            limits.check_resources(self.quotas, ("MaxTRESPerNode",), "the workers of a node need", demand, hint)
+        return group
+
+    def _demand(self, group: Group, workers: int, nodes: int) -> dict[str, int]:
+        demand = {"cpu": workers * group.threads, "gres/gpu": workers * self.is_gpu, "node": nodes}
+        if self.spec.slurm.memory_request != "none":
+            demand["mem"] = workers * group.memory_per_worker + nodes * NODE_OVERHEAD
+        return demand
+
+    def _check_total(self, group: Group, *, whole_nodes: bool) -> None:
+        if not self.needed:
+            return
+        # Every node of an array asks for as much as the fullest.
+        fullest = math.ceil(self.workers / math.ceil(self.workers / group.workers_per_node))
+        nodes = math.ceil(self.needed / fullest)
+        demand = self._demand(group, nodes * fullest, nodes)
+        together = self.scheduler.quotas == self.quotas
+        if together:
+            demand["cpu"] += self.scheduler.share.cpus
+            demand["node"] += whole_nodes
+            if "mem" in demand:
+                demand["mem"] += self.scheduler.share.memory
+        if not whole_nodes and self.spec.workers_per_node:
+            del demand["node"]  # several jobs may share one
+        limits.check_resources(
+            self.quotas,
+            ("MaxTRESPU", "MaxTRESPA", "GrpTRES"),
+            "the workers and their scheduler need" if together else "the workers need",
+            demand,
+            "ask for fewer workers, or use another QOS.",
+        )

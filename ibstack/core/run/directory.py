@@ -1,0 +1,224 @@
+"""The run directory: the only channel between login node, jobs and clients.
+
+Each file has one writer and is written by rename, but for end.json, where the first writer wins.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ibstack.core.errors import IbstackError, InputError, suggest
+from ibstack.core.files import ibstack_home, read_json, tail, write_json_once
+from ibstack.core.settings.schema import from_dict, section, to_dict
+from ibstack.core.settings.spec import Spec
+from ibstack.core.slurm.jobs import Array, Group
+
+RUN_FORMAT = 1
+FOLDERS = ("empty", "exits", "logs", "nodes", "requests", "slurm")
+# The scheduler rewrites its state at least this often.
+STATE_INTERVAL = 10
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What was asked for. It never changes."""
+
+    name: str
+    token: str
+    user: str
+    created: float
+    image: str
+    workdir: str
+    groups: tuple[Group, ...]
+    scheduler_time: int
+    versions: dict[str, str]
+    client_jobs: int = 0
+    spec: Spec = section(Spec)
+    format: int = RUN_FORMAT
+
+    def job_name(self, role: str) -> str:
+        """Jobs are found and cancelled by name: unlike an id, it is never another run's."""
+        return f"{self.name}.{role}.{self.token}"
+
+    @property
+    def job_names(self) -> list[str]:
+        return [self.job_name(role) for role in ("scheduler", "workers", "clients")]
+
+    def group(self, name: str) -> Group:
+        return next(group for group in self.groups if group.name == name)
+
+    def to_dict(self) -> dict[str, Any]:
+        return to_dict(self) | {"groups": [asdict(group) for group in self.groups]}
+
+
+@dataclass(frozen=True)
+class Ending:
+    state: str
+    """stopped or failed."""
+    reason: str
+    hint: str = ""
+    log: str = ""
+    """A file in logs/."""
+    time: float = 0
+
+
+class RunDirectory:
+    def __init__(self, path: Path):
+        self.path = path
+        self.record_file = path / "run.json"
+        self.jobs_file = path / "jobs.json"
+        self.scheduler_file = path / "scheduler.json"
+        self.state_file = path / "state.json"
+        self.end_file = path / "end.json"
+        self.swept_file = path / "swept"
+        self.reserve_file = path / "reserve"
+        self.awaited_file = path / "awaited"
+        self.key_file = path / "tls.pem"
+        self.dask_config_file = path / "dask.yaml"
+        self.exits = path / "exits"
+        self.logs = path / "logs"
+        self.nodes = path / "nodes"
+        self.requests = path / "requests"
+        self._marked_at = 0.0
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @cached_property
+    def record(self) -> RunRecord:
+        values = read_json(self.record_file)
+        if values.get("format", RUN_FORMAT) != RUN_FORMAT:
+            raise IbstackError(
+                f"run {self.name} has format {values['format']}, and this ibstack reads format {RUN_FORMAT}.",
+                "upgrade ibstack, or rebuild the image.",
+            )
+        try:
+            groups = [from_dict(Group, group) for group in values["groups"]]
+            return from_dict(RunRecord, values | {"groups": groups})
+        except (KeyError, TypeError) as error:
+            raise IbstackError(
+                f"{self.record_file} is missing or damaged.",
+                f"end it with `ibstack stop {self.name}`, and remove the folder.",
+            ) from error
+
+    def state(self) -> dict[str, Any]:
+        """The scheduler's last word: empty until it is up."""
+        return read_json(self.state_file)
+
+    def is_stale(self, state: dict[str, Any]) -> bool:
+        silence = time.time() - state.get("time", time.time())
+        return bool(silence > self.record.spec.scheduler.grace + 2 * STATE_INTERVAL)
+
+    def shows_life(self) -> bool:
+        """Whether the scheduler has reported just now."""
+        return bool(time.time() - self.state().get("time", 0) < 3 * STATE_INTERVAL)
+
+    def mark_awaited(self) -> None:
+        """Somebody who waits for the workers keeps the run from being idle."""
+        if time.monotonic() - self._marked_at >= 1:
+            self._marked_at = time.monotonic()
+            with suppress(OSError):
+                self.awaited_file.touch()
+
+    def disk_is_full(self) -> bool:
+        try:
+            return os.statvfs(self.path).f_bavail == 0
+        except OSError:
+            return False
+
+    def first_arrays(self) -> list[Array] | None:
+        """The arrays that submit queued, or None while it is still at work."""
+        jobs = read_json(self.jobs_file)
+        return [from_dict(Array, array) for array in jobs["arrays"]] if "arrays" in jobs else None
+
+    def ending(self) -> Ending | None:
+        try:
+            return from_dict(Ending, json.loads(self.end_file.read_bytes()))
+        except OSError:  # absent, or out of reach for a moment
+            return None
+        except (ValueError, TypeError, AttributeError):
+            return Ending("failed", "its end.json is damaged")
+
+    def end(self, state: str, reason: str, hint: str = "", log: str = "") -> Ending:
+        """Record how the run ended, unless that is known already. A full disk must not stop the clean-up."""
+        ending = Ending(state, reason, hint, log, time.time())
+        with suppress(OSError):
+            try:
+                write_json_once(self.end_file, asdict(ending))
+            except OSError:
+                self.reserve_file.unlink(missing_ok=True)
+                write_json_once(self.end_file, asdict(ending))
+        return self.ending() or ending
+
+    def error_for(self, ending: Ending) -> IbstackError:
+        log = self.logs / ending.log if ending.log else None
+        if log and not tail(log):
+            log = None
+        verb = "failed" if ending.state == "failed" else "has stopped"
+        return IbstackError(
+            f"run {self.name} {verb}: {ending.reason.rstrip('.')}.",
+            ending.hint or ("" if log else "start another with `ibstack submit`."),
+            log,
+            tail(log) if log else "",
+        )
+
+
+def runs_index() -> Path:
+    """Holds every run, or a link to it where runs_dir is set."""
+    return ibstack_home() / "runs"
+
+
+def all_runs() -> list[RunDirectory]:
+    """Oldest first."""
+    dated = []
+    for path in runs_index().glob("[!.]*"):
+        try:
+            dated.append(((path / "run.json").stat().st_mtime, path.resolve()))
+        except OSError:
+            continue
+    return [RunDirectory(path) for _, path in sorted(dated)]
+
+
+def _may_be_live(run: RunDirectory) -> bool:
+    try:
+        return not run.is_stale(run.state())
+    except IbstackError:
+        return run.shows_life()
+
+
+def find_run(name: str | os.PathLike[str] | None = None) -> RunDirectory:
+    """The run of this name or path; else IBSTACK_RUN's; else the only live one; else the latest."""
+    wanted = os.fspath(name or os.environ.get("IBSTACK_RUN", ""))
+    if wanted:
+        path = Path(wanted) if "/" in wanted else runs_index() / wanted
+        if path.is_dir():
+            return RunDirectory(path.resolve())
+        if path.is_symlink():
+            raise InputError(
+                f"run {wanted} is kept in {path.readlink()}, which cannot be seen from here.",
+                "in a container, add that folder with --bind, or use `ibstack exec`.",
+            )
+        raise InputError(f"there is no run {wanted}.", suggest(wanted, [r.name for r in all_runs()[-20:]], "runs"))
+    runs = all_runs()
+    if not runs:
+        raise InputError(
+            f"there is no run in {runs_index()}.",
+            "start one with `ibstack submit`. In a container, that folder and runs_dir must be bound.",
+        )
+    live = [run for run in runs if not run.end_file.exists()]
+    if len(live) > 1:
+        live = [run for run in live if _may_be_live(run)] or live[-1:]
+    if len(live) > 1:
+        raise InputError(
+            f"{len(live)} runs are live: {', '.join(run.name for run in live)}.",
+            "name one, or set IBSTACK_RUN.",
+        )
+    return (live or runs)[-1]

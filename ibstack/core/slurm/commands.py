@@ -1,0 +1,163 @@
+"""Slurm's command lines and answers as pure functions, for the login node and the scheduler alike."""
+
+from __future__ import annotations
+
+import getpass
+import os
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from ibstack.core.units import slurm_seconds
+
+_QUEUE_FORMAT = "%F|%K|%T|%L|%S|%N|%j|%r"
+# Anything else, a state that a newer Slurm adds too, may still hold or get an allocation.
+_ENDINGS = {
+    "BOOT_FAIL": "lost its node, which failed to boot",
+    "CANCELLED": "was cancelled",
+    "COMPLETED": "ended",
+    "DEADLINE": "missed its deadline",
+    "FAILED": "failed",
+    "LAUNCH_FAILED": "could not be launched",
+    "NODE_FAIL": "lost its node",
+    "OUT_OF_MEMORY": "ran out of memory",
+    "PREEMPTED": "was pre-empted",
+    "REVOKED": "was revoked",
+    "TIMEOUT": "reached its time limit",
+}
+_REASONS = {
+    "None": "Slurm has yet to look at it",
+    "Priority": "jobs of higher priority are ahead",
+    "Resources": "the nodes are busy",
+    "Dependency": "the scheduler's job has to start first",
+    "BeginTime": "its start time has not come",
+    "JobHeldUser": "you have put it on hold",
+    "JobHeldAdmin": "an administrator has put it on hold",
+    "JobArrayTaskLimit": "the array's limit on running tasks is reached",
+    "Licenses": "its licences are in use",
+    "PartitionDown": "the partition is down",
+    "PartitionInactive": "the partition is inactive",
+    "ReqNodeNotAvail": "nodes that it needs are down or reserved",
+    "Reservation": "its reservation has not begun",
+    "JobLaunchFailure": "Slurm could not start the job script",
+    "RaisedSignal": "its script was killed by a signal",
+    "NonZeroExitCode": "its script exited with an error",
+}
+_HOPELESS = {
+    "PartitionTimeLimit": "its time is over the partition's limit",
+    "PartitionNodeLimit": "its node count is outside the partition's limits",
+    "PartitionConfig": "it asks for more than the partition has",
+    "BadConstraints": "no node meets its constraint",
+    "DependencyNeverSatisfied": "it depends on a job that can no longer meet the dependency",
+    "InvalidAccount": "its account is not valid",
+    "InvalidQOS": "its QOS is not valid",
+    "AccountNotAllowed": "its account may not use the partition",
+    "QOSNotAllowed": "its QOS may not be used in the partition",
+    "MaxMemPerLimit": "its memory is over the partition's limit",
+}
+
+
+@dataclass(frozen=True)
+class QueueRow:
+    job_id: str
+    task: int | None
+    state: str
+    time_left: int | None
+    start: str
+    nodes: str
+    name: str
+    reason: str
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDINGS
+
+    @property
+    def pending(self) -> bool:
+        return self.state == "PENDING"
+
+    @property
+    def hopeless(self) -> bool:
+        """Pending for a reason that waiting cannot clear."""
+        per_job = re.fullmatch(r"(QOS|Assoc)(Max\w+Per(Job|Node)(Limit)?|Min\w+)", self.reason)
+        return self.pending and (self.reason in _HOPELESS or per_job is not None)
+
+    @property
+    def slurm_id(self) -> str:
+        return self.job_id if self.task is None else f"{self.job_id}_{self.task}"
+
+    @property
+    def holds_on(self) -> bool:
+        """It has or awaits an allocation, and is not on its way out."""
+        return not self.ended and self.state != "COMPLETING"
+
+    def why(self) -> str:
+        code = re.split("[,:]", self.reason)[0]
+        words = _HOPELESS.get(code) or _REASONS.get(code)
+        if not words and code.startswith(("QOS", "Assoc")):
+            words = "it is over a limit of its " + ("QOS" if code.startswith("QOS") else "account")
+        if not words:
+            return self.reason
+        return words if code == "None" else f"{words} ({self.reason})"
+
+    def ending(self) -> str:
+        words = ending_words(self.state)
+        return f"{words}: {self.why()}" if self.state == "FAILED" and self.reason != "None" else words
+
+
+def ending_words(state: str) -> str:
+    return _ENDINGS.get(state, f"is in Slurm's state {state}")
+
+
+def slurm_command(program: Sequence[str], arguments: Iterable[str]) -> list[str]:
+    """ssh joins its arguments and hands them to a shell, so they are quoted for it."""
+    remote = any(PurePath(word).name in ("ssh", "rsh") for word in program[:-1])
+    return [*program, *(map(shlex.quote, arguments) if remote else arguments)]
+
+
+def user_name() -> str:
+    try:
+        import pwd
+
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return getpass.getuser()
+
+
+def queue_arguments(user: str, job_names: Iterable[str]) -> list[str]:
+    names = ",".join(job_names)
+    return [
+        "--noheader",
+        "--all",  # or jobs in hidden partitions would seem to be gone
+        "--array",
+        "--states=all",
+        f"--user={user}",
+        f"--name={names}",
+        f"--format={_QUEUE_FORMAT}",
+    ]
+
+
+def parse_queue(output: str) -> list[QueueRow]:
+    rows = []
+    for fields in (line.split("|", 7) for line in output.splitlines()):
+        if len(fields) == 8:
+            job_id, task, state, left, start, nodes, name, reason = fields
+            index = int(task) if task.isdigit() else None
+            start = start if start[:1].isdigit() else ""
+            seconds = 0 if left == "INVALID" else slurm_seconds(left)  # as Slurm shows a job that is over its time
+            rows.append(QueueRow(job_id, index, state, seconds, start, nodes, name, reason))
+    return rows
+
+
+def parse_job_id(output: str) -> str | None:
+    """From sbatch --parsable, after whatever a site's wrapper prints."""
+    ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", output, re.MULTILINE)
+    return str(ids[-1]) if ids else None
+
+
+def is_outage(message: str) -> bool:
+    """Whether an error means that slurmctld did not answer, so that trying again can help."""
+    signs = r"unable to contact|timed out|connection (refused|reset|closed)|no route|try again|temporarily|zero bytes"
+    return bool(re.search(signs, message, re.I))

@@ -1,0 +1,156 @@
+"""From a number of workers to sbatch command lines. Pure, and used again when a run grows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ibstack.core.settings.rules import option_name
+from ibstack.core.settings.sections import SlurmSettings
+from ibstack.core.slurm.commands import slurm_command
+from ibstack.core.units import MIB, slurm_bytes
+
+# For the agent, squashfuse and slurmstepd, beside the workers' own limits.
+NODE_OVERHEAD = 512 * MIB
+SCHEDULER_ID = "<scheduler>"
+_MEMORY_OPTIONS = {"--mem", "--mem-per-cpu", "--mem-per-gpu"}
+_CPU_OPTIONS = {"--cpus-per-task", "-c"}
+_GPU_OPTIONS = {"--gres", "--gpus", "-G", "--gpus-per-node", "--gpus-per-task"}
+
+
+@dataclass(frozen=True)
+class Group:
+    """Workers of one kind, and what their jobs ask for."""
+
+    name: str
+    workers: int
+    workers_per_node: int
+    threads: int
+    memory_per_worker: int
+    nodes_per_job: int
+    array_limit: int
+    options: tuple[str, ...]
+    gres: str = ""
+    """gpu or gpu:TYPE, for GPU workers."""
+
+
+@dataclass(frozen=True)
+class Array:
+    """One job array. Its workers are spread evenly over its nodes."""
+
+    number: int
+    group: str
+    tasks: int
+    nodes_per_task: int
+    workers: int
+    job_id: str = ""
+
+    @property
+    def nodes(self) -> int:
+        return self.tasks * self.nodes_per_task
+
+    def workers_on(self, node: int) -> int:
+        return self.workers // self.nodes + (node < self.workers % self.nodes)
+
+    def nodes_of(self, task: int) -> range:
+        return range(task * self.nodes_per_task, (task + 1) * self.nodes_per_task)
+
+    def workers_of(self, task: int) -> int:
+        return sum(map(self.workers_on, self.nodes_of(task)))
+
+    def node_id(self, node: int) -> str:
+        return f"{self.number}.{node}"
+
+    def log_name(self, task: int | str) -> str:
+        return f"workers-{self.number}-{task}.log"
+
+
+def split(group: Group, workers: int, first_number: int) -> list[Array]:
+    """Exactly `workers` on the fewest nodes, in as few arrays as the site allows."""
+    nodes = math.ceil(workers / group.workers_per_node)
+    if not nodes:
+        return []
+    base, extra = divmod(workers, nodes)
+    arrays: list[Array] = []
+    placed = 0
+    while placed < nodes:
+        # Slurm gives all tasks of an array the same GPUs, so nodes with one worker more go apart.
+        end = extra if group.gres and placed < extra else nodes
+        width = min(group.nodes_per_job, end - placed)
+        tasks = min((end - placed) // width, max(group.array_limit, 1))
+        span = tasks * width
+        share = span * base + min(max(extra - placed, 0), span)
+        arrays.append(Array(first_number + len(arrays), group.name, tasks, width, share))
+        placed += span
+    return arrays
+
+
+def memory_options(how: str, size: int, cpus: int, gpus: int = 0) -> list[str]:
+    if how == "none":
+        return []
+    if how == "cpu":
+        return [f"--mem-per-cpu={math.ceil(size / cpus / MIB)}M"]
+    if how == "gpu" and gpus:
+        return [f"--mem-per-gpu={math.ceil(size / gpus / MIB)}M"]
+    return [f"--mem={math.ceil(size / MIB)}M"]
+
+
+def _last_value(options: Sequence[str], *names: str) -> str:
+    values = [
+        option.removeprefix(option_name(option)).lstrip("=") for option in options if option_name(option) in names
+    ]
+    return values[-1] if values else ""
+
+
+def granted_cpus(extra: Sequence[str], cpus: int) -> int:
+    """Those of a node's job, which an extra option may change."""
+    value = _last_value(extra, *_CPU_OPTIONS)
+    return int(value) if value.isdecimal() and int(value) else cpus
+
+
+def granted_memory(extra: Sequence[str], cpus: int, gpus: int) -> int | None:
+    """What an extra option gives a node's job. None without one, and for --mem=0, which takes all there is."""
+    factors = {"--mem": 1, "--mem-per-cpu": granted_cpus(extra, cpus), "--mem-per-gpu": gpus}
+    sizes = ((slurm_bytes(_last_value(extra, name)) or 0) * factor for name, factor in factors.items())
+    return next(filter(None, sizes), None)
+
+
+def log_option(run_path: Path, pattern: str) -> str:
+    return f"--output={str(run_path).replace('%', '%%')}/logs/{pattern}"
+
+
+def sbatch(settings: SlurmSettings, own: Iterable[str], extra: Sequence[str], script: Iterable[str]) -> list[str]:
+    """The whole command. An extra option takes the place of ibstack's own of the same kind."""
+    dropped = {option_name(option) for option in extra} | {f"--{name.strip('-=')}" for name in settings.omit}
+    for family in (_MEMORY_OPTIONS, _CPU_OPTIONS, _GPU_OPTIONS):
+        if family & set(map(option_name, extra)):
+            dropped |= family
+    # Soft limits would be copied from the submitting shell, and a requeued job would wait two minutes.
+    fixed = ["--parsable", "--propagate=NONE", "--no-requeue", "--export=ALL"]
+    options = [option for option in (*fixed, *own) if option_name(option) not in dropped]
+    return slurm_command(settings.submit_command, [*options, *extra, *script])
+
+
+def array_command(
+    settings: SlurmSettings, run_path: Path, job_name: str, group: Group, array: Array, after: str = ""
+) -> list[str]:
+    most = array.workers_on(0)
+    cpus, gpus = granted_cpus(settings.options, most * group.threads), most if group.gres else 0
+    own = [
+        f"--job-name={job_name}",
+        f"--chdir={run_path}",
+        log_option(run_path, array.log_name("%a" if group.array_limit else 0)),
+        *([f"--array=0-{array.tasks - 1}"] if group.array_limit else []),
+        f"--nodes={array.nodes_per_task}",
+        f"--ntasks={array.nodes_per_task}",
+        f"--cpus-per-task={cpus}",
+        *memory_options(settings.memory_request, most * group.memory_per_worker + NODE_OVERHEAD, cpus, gpus),
+        *([f"--gres={group.gres}:{gpus}"] if gpus else []),
+        *group.options,
+        *([f"--dependency=after:{after}"] if after else []),
+    ]
+    shape = (array.number, group.name, array.tasks, array.nodes_per_task, array.workers)
+    script = [str(run_path / "slurm/workers.sbatch"), str(run_path), *map(str, shape)]
+    return sbatch(settings, own, settings.options, script)

@@ -1,0 +1,1 @@
+"""The apptainer command: its binds, devices and variables."""

@@ -1,0 +1,107 @@
+"""Runs clients in a run's image."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from ibstack.core.errors import InputError
+from ibstack.core.manifest import IMAGE_PYTHON
+from ibstack.core.run.directory import RunDirectory
+from ibstack.host.container.apptainer import Apptainer, Bind
+from ibstack.host.container.mounts import run_binds, script_binds
+
+_PARTING_SECONDS = 5
+# Inside an salloc, the first keeps a client to its own GPUs.
+_FROM_THE_SHELL = ("CUDA_VISIBLE_DEVICES", "IBSTACK_RDMA")
+
+
+def client_command(run: RunDirectory, command: Sequence[str], place: str = "") -> list[str]:
+    record, here = run.record, Path.cwd()
+    binds = run_binds(record.spec, run.path, Path(record.workdir), here) + script_binds(command, here)
+    # An unchanged script imports Dask and UCX itself, and they would read these.
+    masks = [
+        (str(run.path / "empty"), "~/.config/dask"),
+        (os.devnull, "~/ucx.conf"),
+        (os.devnull, "ucx.conf"),
+    ]
+    for source, path in masks:
+        target = os.path.abspath(os.path.expanduser(path))
+        if os.path.exists(target) and not record.spec.contain:
+            binds.append(Bind(source, target, read_only=True))
+    if record.spec.contain and os.path.isdir("/dev/infiniband"):
+        binds.append(Bind("/dev/infiniband", "/dev/infiniband"))
+    gpu = bool(record.spec.gpus_per_node) and os.path.exists("/dev/nvidiactl")
+    container = Apptainer.find().exec_command(binds, contain=record.spec.contain, gpu=gpu)
+    runtime = [IMAGE_PYTHON, "-I", "-m", "ibstack.runtime", "exec", str(run.path), "", place]
+    kept = [f"{name}={os.environ[name]}" for name in _FROM_THE_SHELL if name in os.environ]
+    return [*container, "--pwd", str(here), record.image, *(["env", *kept] if kept else []), *runtime, *command]
+
+
+def client_environment() -> dict[str, str]:
+    return {
+        name: value for name, value in os.environ.items() if not name.startswith(("APPTAINERENV_", "SINGULARITYENV_"))
+    }
+
+
+def run_clients(run: RunDirectory, command: Sequence[str], count: int) -> int:
+    """Returns the first exit status that is not 0, in a shell's terms."""
+    processes: list[subprocess.Popen[bytes]] = []
+    try:
+        for index in range(count):
+            words, stdin = client_command(run, command, f"{index}/{count}"), subprocess.DEVNULL if index else None
+            processes.append(subprocess.Popen(words, stdin=stdin, env=client_environment()))
+        statuses = [process.wait() for process in processes]
+    finally:
+        _end(processes)
+    return next((status if status > 0 else 128 - status for status in statuses if status), 0)
+
+
+def _end(processes: Sequence[subprocess.Popen[bytes]]) -> None:
+    deadline = time.monotonic() + _PARTING_SECONDS
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        try:
+            process.wait(max(deadline - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            process.kill()
+
+
+def script_command(script: str, arguments: Sequence[str]) -> list[str]:
+    """Python runs it, unless it is an executable of another kind, or `python` itself."""
+    if script == "python" and arguments and not os.path.isfile(script):
+        return [script, *arguments]
+    if not os.path.isfile(script):
+        raise InputError(f"the script {script} does not exist.", "give ibstack's options first, then the script.")
+    if not script.endswith(".py") and os.access(script, os.X_OK):
+        return [os.path.abspath(script), *arguments]
+    return ["python", script, *arguments]
+
+
+class Signalled(KeyboardInterrupt):
+    def __init__(self, number: int):
+        self.exit_status = 128 + number
+
+
+@contextmanager
+def signals_as_interrupts() -> Iterator[None]:
+    """So that a closed terminal or a kill still stops the cluster."""
+    ending = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    numbers = [number for number in ending if signal.getsignal(number) != signal.SIG_IGN]
+
+    def interrupt(number: int, _: object) -> None:
+        raise Signalled(number)
+
+    for number in numbers:
+        signal.signal(number, interrupt)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_IGN)  # the stopping has begun

@@ -1,0 +1,89 @@
+"""The folders that a run's containers see."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ibstack.core.errors import InputError
+from ibstack.core.manifest import IMAGE_PREFIX
+from ibstack.core.settings.spec import Spec
+from ibstack.host.container.apptainer import Bind
+
+_SYSTEM_FOLDERS = (
+    "/bin",
+    "/dev",
+    "/etc",
+    "/lib",
+    "/lib64",
+    "/proc",
+    "/sbin",
+    "/sys",
+    "/usr",
+    "/usr/lib",
+    "/var",
+)
+
+
+def parse_bind(text: str, workdir: Path) -> Bind:
+    """SOURCE[:TARGET[:ro]]. A folder that exists is taken whole, colons and all."""
+
+    def on_host(name: str) -> str:
+        return os.path.normpath(workdir / os.path.expanduser(name))
+
+    source, target, mode, *extra = [text, "", ""] if os.path.exists(on_host(text)) else [*text.split(":"), "", ""]
+    if target in ("ro", "rw") and not mode:
+        target, mode = "", target
+    if any(extra) or mode not in ("", "ro", "rw") or (target and not target.startswith("/")):
+        raise InputError(f"cannot read the bind {text!r}.", "write SOURCE, SOURCE:/TARGET or SOURCE:/TARGET:ro.")
+    bind = Bind(on_host(source), target or on_host(source), mode == "ro")
+    if Path(bind.target).is_relative_to("/dev/infiniband"):
+        raise InputError("a bind of /dev/infiniband breaks the devices.", "remove it: ibstack passes them in itself.")
+    if _hides_image(Path(bind.target)):
+        raise InputError(f"a bind at {bind.target} would hide the image's own files.", "bind a folder inside it.")
+    return bind
+
+
+def parse_binds(texts: Sequence[str], workdir: Path) -> list[Bind]:
+    """As for Apptainer, a comma parts two binds, unless it belongs to a folder's name."""
+    binds = []
+    for text in texts:
+        is_one = any(
+            os.path.exists(workdir / os.path.expanduser(name)) for name in (text, text.partition(":")[0]) if "," in name
+        )
+        binds += [parse_bind(part, workdir) for part in ([text] if is_one else re.split(r",(?=[/~])", text))]
+    return binds
+
+
+def _hides_image(target: Path) -> bool:
+    return str(target) in _SYSTEM_FOLDERS or IMAGE_PREFIX.is_relative_to(target)
+
+
+def _is_the_images(folder: Path) -> bool:
+    programs = (str(IMAGE_PREFIX), "/bin", "/dev", "/usr/bin", "/usr/lib")
+    return _hides_image(folder) or any(folder.is_relative_to(place) for place in programs)
+
+
+def run_binds(spec: Spec, run_path: Path, *workdirs: Path) -> list[Bind]:
+    """Relative binds start from the first of the working folders."""
+    own = [Bind(str(path), str(path)) for path in (*workdirs, run_path) if not _hides_image(path)]
+    return own + script_binds(spec.preload, workdirs[0]) + parse_binds(spec.bind, workdirs[0])
+
+
+def script_binds(command: Sequence[str], workdir: Path) -> list[Bind]:
+    """The folders of scripts and Jupyter connection files that a command names outside the working folder."""
+    scripts = [word for word in command[:2] if "/" in word] + [w for w in command if w.endswith((".py", ".json"))]
+    files = [Path(os.path.normpath(workdir / word)) for word in scripts]
+    outside = [file.parent for file in files if os.path.isfile(file) and not file.is_relative_to(workdir)]
+    return [Bind(str(folder), str(folder)) for folder in outside if not _is_the_images(folder)]
+
+
+def check_sources(spec: Spec, workdir: Path) -> None:
+    for bind in parse_binds(spec.bind, workdir):
+        if not os.path.exists(bind.source):
+            raise InputError(f"the bind {bind.source} does not exist.", "create it, or correct `bind`.")
+    for name in spec.preload:
+        if name.endswith(".py") and not (workdir / name).exists():
+            raise InputError(f"the preload script {name} does not exist.", "give its path from the current folder.")

@@ -1,0 +1,1 @@
+"""Submits, observes, scales and stops runs."""

@@ -1,0 +1,131 @@
+"""Executes a Submission: all of its jobs are queued, or none stays."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+
+from ibstack.core.errors import IbstackError, InputError
+from ibstack.core.files import write_json, write_text
+from ibstack.core.run.directory import FOLDERS, RunDirectory, runs_index
+from ibstack.core.slurm.jobs import SCHEDULER_ID
+from ibstack.host.runs import lifecycle
+from ibstack.host.runs.preparation import Submission
+from ibstack.host.slurm.adapter import Slurm, SlurmDown
+
+_DEPENDENCY = "--dependency=after:"
+# Given up when the disk is full, so that the run's end can still be recorded.
+_RESERVE_BYTES = 32768
+
+
+def launch(submission: Submission) -> RunDirectory:
+    adapter = Slurm(submission.record.spec.slurm)
+    with _interruptions_held() as interrupted:
+        run = _create_directory(submission)
+        ids: list[str] = []
+        try:
+            for job in submission.jobs:
+                waiting = _DEPENDENCY + SCHEDULER_ID
+                argv = [_DEPENDENCY + ids[0] if word.strip("'") == waiting else word for word in job.argv]
+                ids.append(adapter.submit(argv))
+                if interrupted:
+                    raise KeyboardInterrupt
+            queued = list(zip(submission.jobs, ids, strict=True))
+            arrays = [asdict(replace(job.array, job_id=job_id)) for job, job_id in queued if job.array]
+            write_json(run.jobs_file, {"scheduler": ids[0], "arrays": arrays})
+        except BaseException as error:
+            # Ctrl-C also reaches an ssh, whose sbatch may go on.
+            unsure = isinstance(error, SlurmDown) or bool(interrupted and isinstance(error, IbstackError))
+            withdrawn = _withdraw(run, adapter, certain=not unsure)
+            if not withdrawn and ids:
+                raise IbstackError(
+                    f"run {run.name} was not submitted in full, and its queued jobs could not be cancelled.",
+                    f"they end as soon as they start. When `sinfo` works, `ibstack stop {run.name}` cancels them.",
+                    excerpt=getattr(error, "message", ""),
+                ) from error
+            if interrupted:
+                raise KeyboardInterrupt from None
+            if type(error) is IbstackError:
+                hint = "nothing was left queued. `ibstack submit --dry-run` shows the commands."
+                raise InputError(error.message, hint) from error
+            raise
+    return run
+
+
+@contextmanager
+def _interruptions_held() -> Iterator[list[int]]:
+    """Signals are noted, and acted on between two calls to sbatch."""
+    received: list[int] = []
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = [
+        n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if in_main and signal.getsignal(n) != signal.SIG_IGN
+    ]
+    before = {number: signal.signal(number, lambda caught, _: received.append(caught)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _create_directory(submission: Submission) -> RunDirectory:
+    path, link = submission.path, runs_index().resolve() / submission.path.name
+    for taken in dict.fromkeys([path, link]):
+        if os.path.lexists(taken):
+            _set_aside(RunDirectory(taken.resolve()))
+            if taken.is_symlink():
+                taken.unlink()
+    partial = path.with_name(f".{path.name}.{submission.record.token}")
+    try:
+        link.parent.mkdir(parents=True, exist_ok=True)
+        partial.mkdir(mode=0o700, parents=True)
+        for folder in FOLDERS:
+            (partial / folder).mkdir()
+        for name, text in submission.files.items():
+            write_text(partial / name, text)
+        write_text(RunDirectory(partial).reserve_file, os.urandom(_RESERVE_BYTES // 2).hex())
+        partial.rename(path)
+        if link != path:
+            link.symlink_to(path)
+    except OSError as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise IbstackError(
+            f"cannot create the run directory {path}: {error.strerror}.",
+            "free some space with `ibstack status --prune 0`, or set runs_dir.",
+        ) from error
+    return RunDirectory(path)
+
+
+def _set_aside(old: RunDirectory) -> None:
+    """A name can be used again. The ended run keeps its logs, under that name and its date."""
+    if not old.path.exists():
+        return
+    if not old.record_file.exists():
+        raise InputError(f"{old.path} exists, and is not a run.", "choose another --name or runs_dir.")
+    if not lifecycle.is_over(old):
+        raise InputError(
+            f"run {old.name} is still live.",
+            f"end it with `ibstack stop {old.name}`, or choose another --name.",
+        )
+    stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(old.record.created))
+    kept = old.path.rename(old.path.with_name(f"{old.name}.{stamp}"))
+    if kept.parent != runs_index().resolve():
+        (runs_index() / kept.name).symlink_to(kept)
+
+
+def _withdraw(run: RunDirectory, adapter: Slurm, *, certain: bool) -> bool:
+    """Unless it is certain that no job is left, the directory stays, so that a later command can cancel it."""
+    run.end("failed", "its submission did not complete")
+    try:
+        lifecycle.cancel_all(run, adapter)
+    except IbstackError:
+        return False
+    if certain:
+        lifecycle.remove(run)
+    return True

@@ -1,0 +1,209 @@
+"""Ends runs from the login node, and sees that ended ones hold no jobs."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ibstack.core.errors import IbstackError
+from ibstack.core.run.directory import RunDirectory, all_runs, find_run, runs_index
+from ibstack.core.slurm.commands import QueueRow
+from ibstack.host.slurm.adapter import Slurm, SlurmDown
+
+_GRACEFUL_SECONDS = 15
+_SUBMITTING_SECONDS = 300
+_SLOWEST_POLL = 30
+
+Answer = list[QueueRow] | IbstackError
+
+
+def adapter_for(run: RunDirectory) -> Slurm:
+    return Slurm(run.record.spec.slurm)
+
+
+def poll(run: RunDirectory) -> list[QueueRow]:
+    """The run's jobs, after which the run's files agree with Slurm."""
+    if run.swept_file.exists():
+        return []
+    submitted = run.jobs_file.exists()
+    rows = adapter_for(run).queue(run.record.user, run.record.job_names)
+    reconcile(run, rows, submitted=submitted)
+    return rows
+
+
+def ask(run: RunDirectory) -> Answer:
+    try:
+        return poll(run)
+    except IbstackError as error:
+        return error
+
+
+class QueueWatch:
+    """For those who look at a run again and again: Slurm is asked less and less often."""
+
+    def __init__(self, run: RunDirectory, first: Answer | None = None):
+        self._run = run
+        self._answer: Answer = [] if first is None else first
+        self._start = time.monotonic()
+        self._due = self._start + 1
+        self._can_ask = adapter_for(run).is_installed  # not so in a container
+
+    def latest(self) -> Answer:
+        if self._can_ask and time.monotonic() >= self._due:
+            self._answer = ask(self._run)
+            now = time.monotonic()
+            self._due = now + min(1 + (now - self._start) / 3, _SLOWEST_POLL)
+        return self._answer
+
+
+def reconcile(run: RunDirectory, rows: Sequence[QueueRow], *, submitted: bool) -> None:
+    """`submitted` is whether submit had finished before Slurm was asked."""
+    record = run.record
+    abandoned = not submitted and time.time() - record.created > _SUBMITTING_SECONDS
+    scheduler = next((row for row in rows if row.name == record.job_name("scheduler")), None)
+    live = [row for row in rows if not row.ended]
+    if not run.ending():
+        if scheduler and scheduler.ended:
+            started = (run.logs / "scheduler.log").exists() or scheduler.nodes
+            before = "" if started else " before it started"
+            run.end("failed", f"the scheduler's job {scheduler.ending()}{before}", log="scheduler.log")
+        elif not scheduler and run.shows_life():
+            return  # The run is on another cluster, which shares this home folder.
+        elif abandoned and not run.jobs_file.exists() and not run.state_file.exists():
+            run.end("failed", "its submission did not complete")
+        elif not scheduler and (submitted or abandoned):
+            run.end("failed", "the scheduler's job has left the queue without a word", log="scheduler.log")
+        # Once the scheduler is up, it judges the worker jobs itself.
+        elif not run.state() and (stuck := next((row for row in live if row.hopeless), None)):
+            run.end(
+                "failed",
+                f"job {stuck.job_id} can never start: {stuck.why()}",
+                "change the request, and submit again.",
+            )
+    ending = run.ending()
+    if ending and not live and (submitted or abandoned):
+        with suppress(OSError):
+            run.swept_file.touch()
+    elif ending or (scheduler and scheduler.ended):
+        # A scheduler that is still there ends the run in good order, given a moment.
+        recent = ending and time.time() - ending.time < _GRACEFUL_SECONDS
+        in_hand = recent and scheduler and scheduler.state == "RUNNING"
+        if not in_hand and any(row.holds_on for row in live):
+            cancel_all(run, adapter_for(run))
+
+
+def cancel_all(run: RunDirectory, adapter: Slurm) -> None:
+    # Workers first: cancelling a pending scheduler would release them.
+    for role in ("workers", "clients", "scheduler"):
+        adapter.cancel(run.record.user, run.record.job_name(role))
+
+
+def sweep() -> dict[Path, Answer]:
+    """Cancel what failed runs have left in the queue. One call to squeue serves all that share their commands."""
+    by_commands: dict[tuple[tuple[str, ...], str], list[RunDirectory]] = {}
+    for run in all_runs():
+        with suppress(IbstackError):
+            if not run.swept_file.exists():
+                by_commands.setdefault((run.record.spec.slurm.queue_command, run.record.user), []).append(run)
+    answers: dict[Path, Answer] = {}
+    for (_, user), runs in by_commands.items():
+        try:
+            submitted = [run.jobs_file.exists() for run in runs]
+            rows = adapter_for(runs[0]).queue(user, [name for run in runs for name in run.record.job_names])
+            for run, done in zip(runs, submitted, strict=True):
+                answers[run.path] = own = [row for row in rows if row.name in run.record.job_names]
+                reconcile(run, own, submitted=done)
+        except IbstackError as error:
+            answers |= {run.path: error for run in runs}
+    return answers
+
+
+def is_over(run: RunDirectory) -> bool:
+    poll(run)
+    return run.swept_file.exists()
+
+
+def stop(run: RunDirectory) -> None:
+    """Returns when Slurm has let go of the run's jobs, or is about to."""
+    if run.swept_file.exists():
+        return
+    # The scheduler watches for this file, and closes its workers. From a container, that is all that can be done.
+    run.end("stopped", "you stopped it")
+    told = run.end_file.exists()
+    try:
+        adapter = adapter_for(run)
+    except IbstackError:
+        if told and run.state():
+            return
+        raise IbstackError(
+            f"{run.record_file} is missing or damaged, so the run's jobs cannot be found.",
+            "look for them with `squeue --me`, cancel them, and remove the folder.",
+        ) from None
+    try:
+        if adapter.is_installed or not told:
+            _see_out(run, adapter, graceful=told and run.scheduler_file.exists())
+    except SlurmDown as error:
+        if told:
+            error.hint = f"run {run.name} has been told to end. When `sinfo` works, `ibstack stop` checks that it has."
+        raise
+
+
+def _see_out(run: RunDirectory, adapter: Slurm, *, graceful: bool) -> None:
+    record, start, cancelled = run.record, time.monotonic(), False
+    while True:
+        waited = time.monotonic() - start
+        if not cancelled and (not graceful or waited > _GRACEFUL_SECONDS):
+            cancel_all(run, adapter)
+            cancelled = True
+        time.sleep(min(0.3 + waited / 4, 3))
+        rows = adapter.queue(record.user, record.job_names)
+        if all(row.ended for row in rows):
+            reconcile(run, rows, submitted=run.jobs_file.exists())
+            return
+        if cancelled and waited > 3 * _GRACEFUL_SECONDS:
+            if left := [row.slurm_id for row in rows if row.holds_on]:
+                raise IbstackError(
+                    f"jobs of run {run.name} are still queued after scancel: {' '.join(left[:10])}.",
+                    "check slurm.cancel_command, and cancel them by hand.",
+                )
+            return
+        graceful &= any(row.name == record.job_name("scheduler") and row.state == "RUNNING" for row in rows)
+
+
+def remove(run: RunDirectory) -> None:
+    link = runs_index() / run.name
+    if link.is_symlink():
+        link.unlink()
+    # Renamed first: a job that is still ending could write to it, and leave half a run.
+    doomed = run.path.with_name(f".{run.name}.{os.urandom(4).hex()}.removed")
+    try:
+        run.path.rename(doomed)
+    except OSError:
+        doomed = run.path
+    shutil.rmtree(doomed, ignore_errors=True)
+
+
+def prune(older_than: float) -> list[str]:
+    """Remove runs that ended that many seconds ago, and hold no job."""
+    sweep()
+    old = [run for run in all_runs() if run.swept_file.exists() and run.end_file.exists()]
+    old = [run for run in old if not older_than or time.time() - run.end_file.stat().st_mtime >= older_than]
+    for run in old:
+        remove(run)
+    return [run.name for run in old]
+
+
+def select_run(name: str | None) -> RunDirectory:
+    """As find_run, once runs that died unnoticed no longer count as live."""
+    sweep()
+    return find_run(name)
+
+
+def select_and_ask(name: str | None) -> tuple[RunDirectory, Answer]:
+    answers = sweep()
+    run = find_run(name)
+    return run, answers[run.path] if run.path in answers else ask(run)

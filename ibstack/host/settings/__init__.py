@@ -1,0 +1,1 @@
+"""From files and flags to a Spec, and the files that `ibstack init` writes."""

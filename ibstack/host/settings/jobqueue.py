@@ -1,0 +1,305 @@
+"""Turns a dask-jobqueue configuration file into ibstack's settings, with dask-jobqueue's meaning of each value."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ibstack.core.errors import InputError, suggest
+from ibstack.core.settings import kinds
+from ibstack.core.settings.rules import option_name, setting_for_option
+from ibstack.core.settings.spec import KEYS, SETTINGS_FORMAT, Spec
+from ibstack.core.slurm.jobs import NODE_OVERHEAD
+from ibstack.core.units import exact_size, format_duration, format_size, parse_duration, parse_size, slurm_seconds
+from ibstack.host.settings import layers, yaml_file
+
+_OTHER_SCHEDULERS = ("htcondor", "local", "lsf", "moab", "oar", "pbs", "sge")
+_OLD_NAMES = {
+    "project": "account",
+    "extra": "worker_extra_args",
+    "job_extra": "job_extra_directives",
+    "env_extra": "job_script_prologue",
+    "header_skip": "job_directives_skip",
+}
+_SAME_MEANING = {
+    "queue": "slurm.partition",
+    "account": "slurm.account",
+    "interface": "interface",
+    "local_directory": "scratch",
+    "log_directory": "runs_dir",
+}
+# Why a key has no counterpart, and the packaged default, which deserves no remark.
+_NO_COUNTERPART = {
+    "name": ("each run has a name of its own; --name chooses it", "dask-worker"),
+    "python": ("workers run the image's Python; add packages with `ibstack build --pip NAME`", ""),
+    "shebang": ("job scripts are always bash", "#!/usr/bin/env bash"),
+    "worker_command": ("ibstack starts the workers itself; for GPUs set gpus_per_node", "distributed.cli.dask_worker"),
+    "shared_temp_directory": ("a run keeps its certificate in its own directory", ""),
+    "job_script_epilogue": ("there is no epilogue; the scratch folder is removed for you", ""),
+}
+# job-directives-skip drops each of these lines that holds one of its words.
+_HEADER_LINES = {"-n 1": "--ntasks", "--cpus-per-task=": "--cpus-per-task", "--mem=": "--mem", "-t ": "--time"}
+_HOST_SOFTWARE = re.compile(r"\bactivate\b|\bmodule +(load|add)\b|\bexport +\w*PATH=")
+
+
+def convert_file(path: Path, section: str | None = None) -> tuple[str, list[str]]:
+    """The text of an ibstack.yaml, and remarks for the user: first of all, what was not carried over."""
+    content = yaml_file.load(path)
+    sections = content.pop("jobqueue", None)
+    name = _choose_section(path, sections if isinstance(sections, dict) else {}, section)
+    conversion = _Conversion(sections[name], has_packaged_defaults=name == "slurm")
+    conversion.convert()
+    conversion.dask_configuration(content)
+    for other in sections:
+        if other != name and other not in _OTHER_SCHEDULERS:
+            conversion.drop(f"jobqueue.{other}", f"only {name} was read; --section {other} reads that one")
+    layers.check(conversion.settings, str(path))
+
+    lost = [f"  {line}" for line in conversion.lost]
+    lost = ["Not carried over:", *lost] if lost else []
+    header = [f"Converted from the dask-jobqueue section {name!r}. `ibstack config --all` lists every setting.", *lost]
+    values = layers.nested({"format": SETTINGS_FORMAT} | conversion.settings)
+    text = "".join(f"# {' '.join(line.splitlines())}\n" for line in header)
+    text += yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=1000)
+    return text, lost + [f"Note: {note}" for note in conversion.notes]
+
+
+def _choose_section(path: Path, sections: dict[str, Any], wanted: str | None) -> str:
+    names = [name for name, body in sections.items() if isinstance(body, dict)]
+    if wanted:
+        if wanted not in names:
+            raise InputError(f"{path} has no section jobqueue.{wanted}.", suggest(wanted, names, "sections"))
+        return wanted
+    names = [name for name in names if name not in _OTHER_SCHEDULERS]
+    sized = [name for name in names if sections[name].get("cores")] or names
+    if not sized:
+        raise InputError(
+            f"{path} has no settings for Slurm under `jobqueue:`.",
+            "if your script passes them to SLURMCluster, run `ibstack init`; docs/migration.md maps each argument.",
+        )
+    if len(sized) > 1 and "slurm" not in sized:
+        raise InputError(f"{path} has several sections: {', '.join(sized)}.", "choose one with --section NAME.")
+    return "slurm" if "slurm" in sized else sized[0]
+
+
+def dask_bytes(text: str) -> int:
+    """As dask.utils.parse_bytes: a bare G is decimal, and a bare number is bytes."""
+    tidy = text.replace(" ", "")
+    return parse_size(tidy if tidy[-1:].lower() in "bi" else f"{tidy}B")
+
+
+def dask_seconds(text: str) -> int:
+    return parse_duration(f"{text}s" if re.fullmatch(r"[\d.]+", text) else text)
+
+
+def default_processes(cores: int) -> int:
+    """Dask's choice: about the square root."""
+    if cores <= 4:
+        return cores
+    return next(count for count in range(math.isqrt(cores - 1) + 1, cores + 1) if cores % count == 0)
+
+
+class _Conversion:
+    def __init__(self, section: dict[str, Any], *, has_packaged_defaults: bool):
+        self.settings: dict[str, Any] = {}
+        self.lost: list[str] = []
+        self.notes: list[str] = []
+        self._given = {layers.normal(key): (key, value) for key, value in section.items() if value}
+        for old, new in _OLD_NAMES.items():
+            if entry := self._given.pop(old, None):
+                if new in self._given:
+                    self.drop(entry[0], f"{self._given[new][0]} is set too, and wins as it does in dask-jobqueue")
+                self._given.setdefault(new, entry)
+        if has_packaged_defaults:
+            self._given.setdefault("walltime", ("walltime", "00:30:00"))
+
+    def convert(self) -> None:
+        self._workers()
+        for name, key in _SAME_MEANING.items():
+            self._take(name, lambda value, key=key: self._set(key, value))  # type: ignore[misc]
+        self._take("walltime", self._walltime)
+        self._take("death_timeout", self._death_timeout)
+        self._take("job_cpu", lambda value: self._add("slurm.options", f"--cpus-per-task={kinds.count().read(value)}"))
+        self._take("job_mem", lambda value: self._add("slurm.options", f"--mem={kinds.WORD.read(value)}"))
+        self._take("job_directives_skip", self._skipped_directives)
+        self._take("job_extra_directives", self._directives)
+        self._take("job_script_prologue", self._prologue)
+        self._take("worker_extra_args", self._worker_arguments)
+        self._take("scheduler_options", self._scheduler_options)
+        for name, (written, value) in self._given.items():
+            reason, default = _NO_COUNTERPART.get(name, ("SLURMCluster does not read this key from a file", ""))
+            if value != default:
+                self.drop(written, reason)
+
+    def dask_configuration(self, content: dict[str, Any]) -> None:
+        if content.pop("labextension", None):
+            self.drop(
+                "labextension", "start runs with `ibstack submit`; `ibstack exec --install-kernel` serves Jupyter"
+            )
+        values = kinds.FREE_FORM.read({key: value for key, value in content.items() if value})
+        comm = values.get("distributed", {}).get("comm") if isinstance(values.get("distributed"), dict) else None
+        for key in list(comm) if isinstance(comm, dict) else ():
+            if comm and layers.normal(key) in ("tls", "require_encryption", "default_scheme", "ucx"):
+                del comm[key]
+                self.drop(f"distributed.comm.{key}", "the protocol setting decides this")
+        if values:
+            self.settings["dask"] = values
+
+    def drop(self, what: str, reason: str) -> None:
+        self.lost.append(f"{what}: {reason}.")
+
+    @contextmanager
+    def _reading(self, written: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            place = getattr(written, "place", "")
+            raise InputError(f"{place}: {written}: {error.message}".removeprefix(": "), error.hint) from None
+
+    def _take(self, name: str, read: Callable[[Any], Any]) -> Any:
+        if name not in self._given:
+            return None
+        written, value = self._given.pop(name)
+        with self._reading(written):
+            return read(value)
+
+    def _set(self, key: str, value: Any) -> None:
+        KEYS[key].kind.read(value)
+        self.settings[key] = str(value) if isinstance(value, str) else value
+
+    def _add(self, key: str, item: str) -> None:
+        self._set(key, [*self.settings.get(key, ()), str(item)])
+
+    def _workers(self) -> None:
+        cores = self._take("cores", kinds.count().read)
+        processes = self._take("processes", kinds.count().read) or (cores and default_processes(cores))
+        if processes:
+            self.settings |= {"workers": processes, "workers_per_node": processes}
+            self.notes.append(
+                f"workers is one job's worth. For scale(jobs=10), submit with --workers {10 * processes}."
+            )
+        if cores:
+            self.settings["threads"] = max(cores // processes, 1)
+        else:
+            self.notes.append("the file gives no cores, so each worker has one thread; set threads for more.")
+        if not processes and "memory" in self._given:
+            self.drop(
+                self._given.pop("memory")[0], "it is a whole job's, and the file does not say for how many workers"
+            )
+
+        def share(raw: Any) -> None:
+            self._set("memory_per_worker", exact_size(dask_bytes(kinds.WORD.read(raw)) // processes))
+            self.notes.append(
+                f"each job asks for {format_size(NODE_OVERHEAD)} beside its workers' memory. "
+                "If memory was a whole node's, leave memory_per_worker out."
+            )
+
+        self._take("memory", share)
+
+    def _walltime(self, raw: Any) -> None:
+        text = kinds.WORD.read(raw)
+        seconds = slurm_seconds(text)
+        if not seconds:
+            if text.lower() not in ("0", "-1", "infinite", "unlimited"):
+                raise InputError(f"{text!r} is not a time that sbatch reads.", "write it like '12:00:00'.")
+            self.drop("walltime", "a run needs a time limit; set time, and renew to go past it")
+            return
+        # Without quotes, YAML makes a number of 10:00, which dask-jobqueue hands to sbatch as minutes.
+        if getattr(raw, "plain", False) and re.fullmatch(r"[1-9]\d*(:[0-5]?\d){1,2}", text):
+            asked = seconds * 60
+            seconds = asked if text.count(":") == 1 else seconds
+            self.notes.append(
+                f"walltime {text} has no quotes, so dask-jobqueue asked Slurm for {format_duration(asked)}. "
+                f"time is {format_duration(seconds)}."
+            )
+        self._set("time", format_duration(math.ceil(seconds / 60) * 60))
+
+    def _death_timeout(self, raw: Any) -> None:
+        seconds = dask_seconds(kinds.WORD.read(raw))
+        if seconds >= Spec.startup_timeout:
+            self._set("startup_timeout", format_duration(seconds))
+        else:
+            self.drop(
+                "death-timeout", f"startup_timeout keeps its longer default, {format_duration(Spec.startup_timeout)}"
+            )
+
+    def _skipped_directives(self, raw: Any) -> None:
+        for word in kinds.PATHS.read(raw):
+            dropped = [option for line, option in _HEADER_LINES.items() if word in f"#SBATCH {line}"]
+            for option in dropped:
+                self._set("slurm.memory_request", "none") if option == "--mem" else self._add("slurm.omit", option)
+            if not dropped:
+                self.drop(f"the skipped directive {word}", "slurm.omit drops sbatch options by their long names")
+
+    def _directives(self, raw: Any) -> None:
+        for option in kinds.OPTIONS.read(raw):
+            name = option_name(option)
+            value, key = option.removeprefix(name).removeprefix("="), setting_for_option(name)
+            if key == "time":
+                self._walltime(value)
+            elif key and key.startswith("slurm."):
+                self._set(key, value)
+            elif key is not None:
+                self.drop(f"the directive {option}", f"see the {key} setting" if key else "ibstack cannot work with it")
+            elif option == "--exclusive":
+                self._set("slurm.exclusive", True)
+            else:
+                self._add("slurm.options", option)
+                if "gpu" in option:
+                    self.notes.append(f"{option} gives CPU workers a GPU. For dask-cuda's workers, set gpus_per_node.")
+
+    def _prologue(self, raw: Any) -> None:
+        lines = kinds.SCRIPT.read(raw).splitlines()
+        self._set("prologue", lines)
+        if any(_HOST_SOFTWARE.search(line) for line in lines):
+            self.notes.append(
+                "the prologue sets up the node's software, but workers see only the image's. "
+                "Add your packages with `ibstack build --pip NAME`."
+            )
+
+    def _worker_arguments(self, raw: Any) -> None:
+        # dask-jobqueue joins the items with spaces, for a shell to split.
+        for option in kinds.OPTIONS.read(" ".join(kinds.PATHS.read(raw))):
+            name, _, value = option.partition("=")
+            if name in ("--interface", "--local-directory"):
+                self._set(_SAME_MEANING[layers.normal(name[2:])], value)
+            elif name == "--nthreads":
+                self._set("threads", kinds.count().read(value))
+            elif name == "--memory-limit" and re.fullmatch(r"[\d.]+ ?[a-zA-Z]+", value):
+                self._set("memory_per_worker", exact_size(dask_bytes(value)))
+            elif name == "--death-timeout":
+                self._death_timeout(value)
+            elif name == "--preload":
+                self._add("preload", value)
+            elif name == "--resources":
+                self._set("resources", kinds.AMOUNTS.read(value.replace(",", " ").split()))
+            elif name.startswith("--lifetime"):
+                self.drop(f"the worker option {option}", "workers retire before the time limit; renew replaces them")
+            elif name == "--protocol":
+                self.drop(f"the worker option {option}", "the default, tls-ucx, uses RDMA; protocol chooses another")
+            else:
+                self.drop(f"the worker option {option}", "it has no counterpart")
+
+    def _scheduler_options(self, raw: Any) -> None:
+        for written, value in kinds.FREE_FORM.read(raw).items():
+            name = layers.normal(written)
+            if value is None:
+                continue
+            if name == "interface":
+                workers = {"workers": self.settings["interface"]} if "interface" in self.settings else {}
+                self._set("interface", {"scheduler": value} | workers)
+            elif name == "port":
+                self._set("scheduler.port", value)
+            elif name == "idle_timeout":
+                self._set("idle_timeout", format_duration(dask_seconds(str(value))))
+            elif name == "dashboard_address":
+                # The dashboard has no login, so it stays on loopback: `ibstack dashboard` makes the tunnel.
+                self._set("dashboard", f"127.0.0.1:{kinds.count(0, 65535).read(str(value).rpartition(':')[2])}")
+            else:
+                self.drop(f"the scheduler option {written}", "the scheduler runs in a job, and picks its own address")

@@ -1,0 +1,304 @@
+"""From the layers of settings to one Spec, remembering where each value came from."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ibstack.core.errors import InputError, suggest
+from ibstack.core.settings import kinds
+from ibstack.core.settings.rules import conflicts
+from ibstack.core.settings.schema import Key, from_dict
+from ibstack.core.settings.spec import KEYS, PLAIN_SLURM_KEYS, SETTINGS_FORMAT, Spec
+from ibstack.core.units import tidy
+from ibstack.host.settings import yaml_file
+
+PROJECT_FILE = Path("ibstack.yaml")
+_SECTIONS = {path.partition(".")[0] for path in KEYS if "." in path}
+_ACCUMULATING = ("bind", "image_stores")
+_MAPPINGS = [path for path, key in KEYS.items() if key.kind.name == "mapping"]
+# A site's file cannot know the user, so these may have parts such as $USER. scratch is expanded on the node.
+_HOST_PATHS = ("image", "runs_dir", "bind", "preload", "image_stores", "trusted_keys")
+_VARIABLE_PART = re.compile(r"(?<![^/:])\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})(?![^/:])")
+_NAMES_ELSEWHERE = {
+    "walltime": "time",
+    "queue": "slurm.partition",
+    "project": "slurm.account",
+    "cores": "threads",
+    "nthreads": "threads",
+    "processes": "workers_per_node",
+    "n_workers": "workers",
+    "memory": "memory_per_worker",
+    "memory_limit": "memory_per_worker",
+    "local_directory": "scratch",
+    "log_directory": "runs_dir",
+    "job_extra_directives": "slurm.options",
+    "job_script_prologue": "prologue",
+    "environment": "env",
+    "binds": "bind",
+    "mem": "memory_per_worker",
+    "nodes": "workers",
+    "gpus": "gpus_per_node",
+    "death_timeout": "startup_timeout",
+    "extra_options": "slurm.options",
+    "sbatch_options": "slurm.options",
+}
+
+Layer = dict[str, tuple[Any, str]]
+"""Value and place, by dotted key."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    spec: Spec
+    origins: dict[str, str]
+
+
+@dataclass(frozen=True)
+class _File:
+    layer: Layer
+    profiles: dict[str, Layer]
+    profile: str | None
+
+
+def _read_files(config: Path | None) -> list[_File]:
+    """The site's, the user's and the project's. One that was named has to exist."""
+    named_site = os.environ.get("IBSTACK_SITE_CONFIG")
+    user = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "ibstack/config.yaml")
+    candidates = [(Path(named_site or "/etc/ibstack/config.yaml"), named_site), (user, None)]
+    return [
+        _read_file(path) if named or os.path.exists(path) else _File({}, {}, None)
+        for path, named in (*candidates, (config or PROJECT_FILE, config))
+    ]
+
+
+def load(
+    overrides: Mapping[str, Any] | None = None,
+    config: Path | None = None,
+    profile: str | None = None,
+    origin: str = "argument",
+) -> Settings:
+    site, user, project = files = _read_files(config)
+    # Sites tell users to export these. ibstack takes them in, so that it plans for the right partition.
+    slurm = {f"slurm.{key}": f"SBATCH_{key.upper()}" for key in ("account", "partition", "qos", "reservation")}
+    image = _from_variables({"image": "IBSTACK_IMAGE"})
+    sources = [
+        _from_variables(slurm),
+        site,
+        user,
+        image,
+        project,
+        _File(_convert(overrides or {}, origin), {}, profile),
+    ]
+    # A profile beats what is weaker than the place that asks for it.
+    asker = next((source for source in reversed(sources) if source.profile), None)
+    layers: list[Layer] = []
+    for source in sources:
+        if source is asker and source.profile:
+            layers += _profile_layers(files, source.profile)
+        layers.append(source.layer)
+    _keep_site_keys(site.layer, layers)
+    return _resolve(layers)
+
+
+def _keep_site_keys(site: Layer, layers: list[Layer]) -> None:
+    required, site_place = site.get("trusted_keys", ((), ""))
+    for keys, place in (layer["trusted_keys"] for layer in layers if required and "trusted_keys" in layer):
+        if keys != required:
+            raise InputError(f"{place}: trusted_keys is fixed by the site ({site_place}).", "remove your own.")
+
+
+def profile_names() -> list[str]:
+    return sorted({name for file in _read_files(None) for name in file.profiles})
+
+
+def check(values: Mapping[str, Any], origin: str) -> Spec:
+    """These settings alone, with no file under them."""
+    return _resolve([_convert(values, origin)], expand=False).spec
+
+
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys as sections."""
+    result: dict[str, Any] = {}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (result.setdefault(section, {}) if section else result)[name] = value
+    return result
+
+
+def _from_variables(names: Mapping[str, str]) -> _File:
+    return _File({key: (os.environ[name], f"${name}") for key, name in names.items() if os.environ.get(name)}, {}, None)
+
+
+def normal(key: str) -> str:
+    return re.sub(r"[-\s]+", "_", tidy(key))
+
+
+def _read_file(path: Path) -> _File:
+    content = yaml_file.load(path)
+    written = _by_normal_name(content)
+    special = {name: content.pop(written[name]) for name in ("format", "profile", "profiles") if name in written}
+    if special.get("format") not in (None, str(SETTINGS_FORMAT)):
+        raise InputError(
+            f"{path} has format {special['format']}, and this ibstack reads {SETTINGS_FORMAT}.",
+            "upgrade ibstack.",
+        )
+    profiles = special.get("profiles") or {}
+    if not isinstance(profiles, dict) or not all(isinstance(body, dict | None) for body in profiles.values()):
+        raise InputError(f"{path}: profiles must hold a mapping of settings under each name.", "indent each one.")
+    layers = {name: _convert(profiles[key] or {}, str(path)) for name, key in _by_normal_name(profiles).items()}
+    chosen = special.get("profile")
+    if not isinstance(chosen, str | None):
+        raise InputError(f"{path}: profile must name one profile.", "define them under `profiles:`.")
+    return _File(_convert(content, str(path)), layers, chosen)
+
+
+def _by_normal_name(content: Mapping[str, Any]) -> dict[str, str]:
+    keys: dict[str, str] = {}
+    for key in content:
+        if keys.setdefault(normal(key), key) is not key:
+            raise yaml_file.duplicate(key, keys[normal(key)])
+    return keys
+
+
+def _profile_layers(files: list[_File], name: str) -> list[Layer]:
+    layers = [file.profiles[normal(name)] for file in files if normal(name) in file.profiles]
+    if not layers:
+        known = sorted({known for file in files for known in file.profiles})
+        raise InputError(f"there is no profile {name}.", suggest(name, known, "profiles"))
+    return [{key: (value, f"{place} (profile {name})") for key, (value, place) in layer.items()} for layer in layers]
+
+
+class _Entry(dict[str, Any]):
+    """One entry of a mapping, written with a dotted key."""
+
+
+def _entries(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str, Any]]:
+    """The dotted key, the key as written, and the value."""
+    for written, value in content.items():
+        path = prefix + normal(written)
+        if path in _SECTIONS and isinstance(value, Mapping | None):
+            yield from _entries(value or {}, f"{path}.")
+        elif holder := next((key for key in _MAPPINGS if path.startswith(f"{key}.")), None):
+            # env.NAME: what follows the setting keeps its spelling.
+            yield holder, written, _Entry({written.split(".", holder.count(".") + 1 - prefix.count("."))[-1]: value})
+        else:
+            yield f"slurm.{path}" if path in PLAIN_SLURM_KEYS else path, written, value
+
+
+def _convert(content: Mapping[str, Any], origin: str) -> Layer:
+    layer: Layer = {}
+    seen: dict[str, str] = {}
+    for path, written, raw in _entries(content):
+        place = getattr(written, "place", "") or origin
+        if path not in KEYS:
+            raise _unknown_key(path, place)
+        if not isinstance(raw, _Entry):
+            if path in seen:
+                raise yaml_file.duplicate(written, seen[path])
+            seen[path] = written
+        key = KEYS[path]
+        if _takes_back(raw, key):
+            layer[path] = key.default, place
+            continue
+        try:
+            if not _is_empty(raw, key.kind):
+                layer[path] = _merged(layer.get(path, (None,))[0], key.kind.read(raw)), place
+        except InputError as error:
+            raise InputError(f"{place}: {path}: {error.message}", error.hint) from None
+    return layer
+
+
+def _takes_back(raw: Any, key: Key) -> bool:
+    """Empty quotes for text, and auto for what ibstack can work out, undo what a weaker layer has set."""
+    word = tidy(raw) if isinstance(raw, str) else None
+    if word == "auto":
+        return bool(key.unset) and (
+            key.kind.name in ("number", "size", "time", "true | false") or key.path == "interface"
+        )
+    return word == "" and key.kind.name in ("text", "shell") and not key.default
+
+
+def _is_empty(raw: Any, kind: kinds.Kind) -> bool:
+    if isinstance(raw, kinds.Text) and raw.place:
+        return not raw.strip() or (raw.plain and raw == "None" and "none" not in kind.name)
+    if isinstance(raw, str) and not raw.strip():  # most likely an unset shell variable
+        raise InputError("the value is empty.", "give one, or leave the option out.")
+    return raw is None
+
+
+def _unknown_key(path: str, place: str) -> InputError:
+    if path in _SECTIONS:
+        example = next(key for key in KEYS if key.startswith(f"{path}.")).partition(".")[2]
+        return InputError(f"{place}: {path} is a section, not a value.", f"write {path}: {{{example}: ...}}.")
+    last = path.rpartition(".")[2]
+    moved = _NAMES_ELSEWHERE.get(last) or next((key for key in KEYS if key.rpartition(".")[2] == last), None)
+    hint = f"did you mean {moved}?" if moved else suggest(path, [*KEYS, *PLAIN_SLURM_KEYS, *_SECTIONS], "keys")
+    if path == "jobqueue":
+        hint = "this is a dask-jobqueue file: convert it with `ibstack init --from-jobqueue FILE`."
+    elif not hint.startswith("did"):
+        hint = "`ibstack config --all` lists the settings."
+    return InputError(f"{place}: there is no setting {path}.", hint)
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+    return new
+
+
+def _expanded(path: str, origin: str) -> str:
+    """Only a whole part of a path can be a variable, and a path that exists as written stays."""
+
+    def value(match: re.Match[str]) -> str:
+        if not os.environ.get(name := match[1] or match[2]):
+            raise InputError(f"{origin}: {path} needs ${name}, which is not set.", "set it, or write the path in full.")
+        return os.environ[name]
+
+    return path if os.path.exists(path) else _VARIABLE_PART.sub(value, path)
+
+
+def _make_way(layer: Layer, values: dict[str, Any], origins: dict[str, str]) -> None:
+    """--adapt and a GPU profile set aside the sizes of a weaker layer that they leave no room for."""
+    outdated = []
+    if "adapt" in layer and "workers" in values:
+        least, most = layer["adapt"][0]
+        outdated += ["workers"] * (not least <= values["workers"] <= most)
+    if layer.get("gpus_per_node", (None,))[0] and "workers_per_node" in values and "cpu_workers" not in values | layer:
+        outdated.append("workers_per_node")
+    for key in outdated:
+        del values[key], origins[key]
+
+
+def _resolve(layers: list[Layer], *, expand: bool = True) -> Settings:
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for layer in layers:
+        _make_way(layer, values, origins)
+        for key, (value, place) in layer.items():
+            earlier = values.get(key)
+            adds = earlier and (key in _ACCUMULATING or (isinstance(earlier, dict) and isinstance(value, dict)))
+            values[key] = (
+                tuple(dict.fromkeys(earlier + value)) if earlier and key in _ACCUMULATING else _merged(earlier, value)
+            )
+            origins[key] = f"{origins[key]}; {place}" if adds else place
+    for key in (key for key in _HOST_PATHS if expand and key in values):
+        origin, paths = f"{origins[key]}: {key}", values[key]
+        values[key] = _expanded(paths, origin) if isinstance(paths, str) else tuple(_expanded(p, origin) for p in paths)
+    if "preload" in values:
+        values["preload"] = tuple(map(os.path.expanduser, values["preload"]))
+    if "gpus_per_node" in values:
+        values.setdefault("protocol", "ucx")
+        values.setdefault("workers", values["gpus_per_node"])
+        values.setdefault("image", "cuda")
+    if "adapt" in values and "workers" not in origins:
+        values["workers"] = values["adapt"][0]
+    spec = from_dict(Spec, nested(values))
+    for conflict in conflicts(spec):
+        named = " and ".join(f"{key} ({origins.get(key, 'default')})" for key in conflict.keys)
+        raise InputError(f"{named}: {conflict.message}", conflict.hint)
+    return Settings(spec, origins)

@@ -1,0 +1,1 @@
+"""Calls Slurm's commands, and turns their answers into a Site."""

@@ -1,0 +1,1 @@
+"""A node: its fork server, its workers and their supervision."""

@@ -1,0 +1,139 @@
+"""The agent's hold on a node's GPU workers, which dask-cuda starts and Dask's nannies keep running."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import pickle
+import shlex
+import signal
+import subprocess
+import sys
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ibstack.core.errors import IbstackError
+from ibstack.core.fabric.ports import natural_order
+from ibstack.core.files import read_json
+from ibstack.core.run.directory import RunRecord
+from ibstack.core.settings import gpu_options
+from ibstack.core.slurm.jobs import Group
+from ibstack.runtime.gpu.devices import Gpu
+from ibstack.runtime.gpu.placement import place_gpu_workers
+from ibstack.runtime.gpu.process import make_log_directory
+from ibstack.runtime.startup.network import Network
+
+logger = logging.getLogger("ibstack.agent")
+_CHECK_SECONDS = 0.5
+_CLOSING_SECONDS = 5
+
+
+class GpuSupervisor:
+    """To AgentLink it is what Supervisor is on a CPU node."""
+
+    def __init__(
+        self,
+        record: RunRecord,
+        group: Group,
+        node: str,
+        gpus: Sequence[Gpu],
+        network: Network,
+        scheduler: str,
+        scratch: Path,
+    ):
+        from ibstack.runtime.gpu.nanny import FAILURE_FILE, NodeLayout
+
+        self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._reports = scratch / "gpu-workers"
+        self._reports.mkdir()
+        self._failure = self._reports / FAILURE_FILE
+        self._process: subprocess.Popen[bytes] | None = None
+        self._winding_down = False
+        self.env: dict[str, str] = {}
+        make_log_directory(gpu_options.log_directory(record.spec.gpu, record.workdir))
+
+        placements = place_gpu_workers(
+            gpus, network.policy, network.interface.name, os.sched_getaffinity(0), group.threads
+        )
+        self.notes = list(dict.fromkeys(placement.note for placement in placements if placement.note))
+        self._layout = scratch / "layout.pickle"
+        self._layout.write_bytes(pickle.dumps(NodeLayout(record.spec, placements, self._reports)))
+        self._arguments = gpu_options.worker_arguments(
+            record.spec,
+            scheduler=scheduler,
+            host=network.interface.ip,
+            node=node,
+            gpus=len(gpus),
+            memory=group.memory_per_worker,
+            directory=scratch,
+            workdir=record.workdir,
+        )
+        # The nannies' process has a context on the first GPU, and so that GPU's transports.
+        self._variables = placements[0].variables | {
+            "CUDA_VISIBLE_DEVICES": ",".join(gpu.device for gpu in gpus),
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+            # Python reports the semaphores of each worker that was killed, and then removes them.
+            "PYTHONWARNINGS": ",".join(filter(None, [os.environ.get("PYTHONWARNINGS"), "ignore:resource_tracker"])),
+        }
+
+    def start(self) -> None:
+        logger.info("Running dask cuda worker %s", shlex.join(self._arguments))
+        command = [sys.executable, "-P", "-m", "ibstack.runtime.gpu.launcher", str(self._layout), *self._arguments]
+        self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=os.environ | self._variables)
+        self._check()
+
+    def _check(self) -> None:
+        status = self._process.poll() if self._process else 0
+        failure = read_json(self._failure)
+        if self.finished.done():
+            return
+        if failure and not self._winding_down:
+            self.finished.set_exception(IbstackError(failure["error"], failure["hint"]))
+        elif status is None:
+            asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._check)
+        elif status == 0 or self._winding_down:
+            self.finished.set_result(None)
+        else:
+            how = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
+            self.finished.set_exception(IbstackError(f"dask-cuda {how}.", "its last lines are in the log."))
+
+    def _live_reports(self) -> list[dict[str, Any]]:
+        return [report for report in self._all_reports() if os.path.exists(f"/proc/{report['pid']}")]
+
+    def _all_reports(self) -> list[dict[str, Any]]:
+        files = sorted(self._reports.glob("*-*.json"), key=lambda file: natural_order(file.name))
+        return list(filter(None, map(read_json, files)))
+
+    def news(self) -> dict[str, Any]:
+        return {
+            "restarts": sum(report["restarts"] for report in self._all_reports()),
+            "gpu_workers": [report["status"] for report in self._live_reports()],
+        }
+
+    def restart(self, names: Collection[str] | None = None) -> None:
+        """Their nannies start them again."""
+        for report in self._live_reports():
+            if names is None or report["status"]["name"] in names:
+                with suppress(ProcessLookupError):
+                    os.kill(report["pid"], signal.SIGKILL)
+
+    def wind_down(self) -> None:
+        """The scheduler closes the workers. A signal now would close the nannies that they have yet to tell."""
+        self._winding_down = True
+        if not self._process:
+            self._check()
+
+    def close(self) -> None:
+        """An orderly end takes the nannies' semaphores out of /dev/shm."""
+        if not self._process:
+            return
+        for patience, end in (
+            (_CLOSING_SECONDS * self._winding_down, self._process.terminate),
+            (_CLOSING_SECONDS, self._process.kill),
+        ):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(patience)
+            end()

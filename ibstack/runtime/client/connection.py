@@ -1,0 +1,97 @@
+"""`ibstack.connect()`."""
+
+from __future__ import annotations
+
+import os
+import socket
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ibstack.core.errors import IbstackError
+from ibstack.core.fabric.ucx_policy import needs_rdma
+from ibstack.core.run.directory import RunDirectory, find_run
+from ibstack.core.run.versions import check_versions
+from ibstack.core.run.waiting import wait_for_state
+from ibstack.core.settings.spec import Spec
+from ibstack.core.units import parse_duration
+from ibstack.runtime.gpu.process import has_gpu, initialize
+from ibstack.runtime.startup.dask_settings import run_config
+from ibstack.runtime.startup.environment import raise_limits
+from ibstack.runtime.startup.network import Network
+from ibstack.runtime.startup.preflight import preflight
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_REACH_SECONDS = 10
+
+
+def connect(
+    run: str | os.PathLike[str] | None = None,
+    *,
+    timeout: float | str | None = None,
+    wait: bool = True,
+    **client_options: Any,
+) -> Client:
+    """Connect to a run, on its UCX policy and Dask configuration, and return a plain Client.
+
+    `run` is a name or a run directory; the default is IBSTACK_RUN, else the only live run. The call waits
+    until the run is ready, or with `wait=False` only for its scheduler. `timeout` is in seconds or like "2h",
+    and defaults to the run's startup_timeout. Other arguments go to `distributed.Client`.
+    """
+    directory = find_run(run)
+    record = directory.record
+    check_versions(record)
+    seconds = parse_duration(timeout) if isinstance(timeout, str) else timeout
+    state, _ = prepare(directory, record.spec.startup_timeout if seconds is None else seconds, wait=wait)
+
+    import dask.config
+    from distributed import Client
+
+    from ibstack.runtime.dask_internals.security import RunSecurity
+
+    dask.config.set(run_config(directory))
+    initialize(record.spec, gpu=has_gpu(record.spec))
+    security = RunSecurity(directory.key_file, require_encryption=record.spec.protocol.startswith("tls"))
+    try:
+        return Client(state["address"], **({"security": security} | client_options))
+    except OSError as error:
+        raise _unreachable(directory, state, error) from error
+
+
+def prepare(run: RunDirectory, timeout: float | None, *, wait: bool) -> tuple[dict[str, Any], Network]:
+    """Wait for the run, see that it can be reached, and give this process its network policy."""
+    state = wait_for_state(run, timeout, lambda state: not wait or state["ready"])
+    host, port = state["control"]
+    try:
+        socket.create_connection((host, port), _REACH_SECONDS).close()
+    except OSError as error:
+        raise _unreachable(run, state, error) from error
+    raise_limits()
+    try:
+        network = own_network(run.record.spec, "clients", host)
+        preflight(network)
+    except IbstackError as error:
+        hint = f"{error.hint} To keep only this client off RDMA, set IBSTACK_RDMA=off." * (
+            not needs_rdma(run.record.spec)
+        )
+        raise IbstackError(f"this client on {socket.gethostname()}: {error.message}", hint or error.hint) from error
+    network.apply(gpu=has_gpu(run.record.spec))
+    return state, network
+
+
+def own_network(spec: Spec, role: str, scheduler_ip: str = "") -> Network:
+    if role == "clients" and os.environ.get("IBSTACK_RDMA") == "off" and not needs_rdma(spec):
+        spec = replace(spec, rdma="off")
+    return Network.resolve(spec, role, scheduler_ip)
+
+
+def _unreachable(run: RunDirectory, state: dict[str, Any], error: OSError) -> IbstackError:
+    if ending := run.ending():
+        return run.error_for(ending)
+    if isinstance(error, ConnectionRefusedError):
+        hint = "it has probably died: `ibstack status` says what became of it."
+    else:
+        hint = "some sites close the compute network to login nodes: run the client as a job, `ibstack run --detach`."
+    message = f"cannot reach the scheduler of run {run.name} at {state['address']} from {socket.gethostname()}"
+    return IbstackError(f"{message}: {error}.", hint)

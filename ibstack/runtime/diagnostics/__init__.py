@@ -1,0 +1,1 @@
+"""`doctor` and `verify` inside the image, and the image's own tests."""

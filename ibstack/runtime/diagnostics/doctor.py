@@ -1,0 +1,31 @@
+"""`ibstack doctor`, inside the container."""
+
+import json
+import os
+import sys
+from dataclasses import asdict
+
+from ibstack.core.fabric.checks import FAILED
+from ibstack.core.fabric.node_report import NodeReport, examine
+from ibstack.core.settings.schema import from_dict
+from ibstack.core.settings.spec import Spec
+from ibstack.runtime.diagnostics.gpu_checks import gpu_checks
+from ibstack.runtime.gpu.devices import image_cuda
+from ibstack.runtime.startup.environment import raise_limits
+from ibstack.runtime.startup.network import Network
+from ibstack.runtime.startup.preflight import image_manifest, try_devices
+
+
+def diagnose(spec: Spec, *, in_job: bool = False) -> NodeReport:
+    raise_limits()
+    os.environ.update(spec.env)
+    report = examine(spec, image_manifest())
+    if report.rdma_devices and not any(check.status == FAILED for check in report.checks):
+        report.checks += try_devices(Network.resolve(spec, "workers"))
+    if image_cuda():
+        report.checks += gpu_checks(has_rdma=bool(report.rdma_devices), in_job=in_job and bool(spec.gpus_per_node))
+    return report
+
+
+def main() -> None:
+    print(json.dumps(asdict(diagnose(from_dict(Spec, json.load(sys.stdin)), in_job=sys.argv[1:] == ["job"]))))

@@ -1,0 +1,68 @@
+"""What `doctor` says of a node's GPUs."""
+
+from __future__ import annotations
+
+import platform
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from ibstack.core.errors import IbstackError
+from ibstack.core.fabric.checks import FAILED, OK, SKIPPED, WARNING, Check, attempt
+from ibstack.core.fabric.ports import SYSFS
+from ibstack.core.files import read_line
+from ibstack.runtime.gpu import devices
+
+# The files that UCX itself looks for.
+_PEER_MEMORY = {
+    "module/nvidia_peermem/version": "nvidia_peermem",
+    "module/nv_peer_mem/version": "nv_peer_mem",
+    "kernel/mm/memory_peers/nv_mem/version": "nv_peer_mem",
+}
+_FIRST_KERNEL_WITH_DMABUF = (5, 12)
+
+
+def gpu_checks(*, has_rdma: bool, in_job: bool) -> Iterator[Check]:
+    try:
+        driver = devices.find_driver()
+    except IbstackError as error:
+        if in_job:
+            yield Check("GPU driver", FAILED, error.message, error.hint)
+        else:
+            hint = "login nodes often have no GPU: check a compute node with `ibstack doctor --job`."
+            yield Check("GPU driver", WARNING, error.message, hint)
+        yield Check("GPUDirect RDMA", SKIPPED, "it needs the driver")
+        return
+
+    def pair() -> str:
+        devices.check_driver(driver, devices.image_cuda())
+        return f"host: {driver}; image: CUDA {devices.image_cuda()}"
+
+    def models() -> str:
+        counts = Counter(gpu.model for gpu in devices.visible_gpus())
+        if in_job and not counts:
+            raise IbstackError("the job sees no GPU.", "choose a partition with GPUs.")
+        return ", ".join(f"{count} x {model}" for model, count in counts.items()) or "none"
+
+    yield (paired := attempt("GPU driver", pair))
+    if paired.status == OK:
+        yield attempt("GPUs", models)
+    yield gpudirect(has_rdma=has_rdma, kernel=platform.release())
+
+
+def gpudirect(*, has_rdma: bool, kernel: str, sysfs: Path = SYSFS, proc: Path = Path("/proc")) -> Check:
+    name = "GPUDirect RDMA"
+    if not has_rdma:
+        return Check(name, SKIPPED, "not available, because there is no RDMA")
+    if module := next((module for file, module in _PEER_MEMORY.items() if (sysfs / file).exists()), None):
+        return Check(name, OK, f"available through {module}")
+    is_open = "Open Kernel Module" in read_line(proc / "driver/nvidia/version")
+    if is_open and tuple(map(int, re.findall(r"\d+", kernel)[:2])) >= _FIRST_KERNEL_WITH_DMABUF:
+        return Check(name, OK, "available through dmabuf, on GPUs that support it")
+    return Check(
+        name,
+        WARNING,
+        "not available, so GPU data goes between nodes through host memory",
+        "ask your administrator to load nvidia_peermem, or for the open driver on Linux 5.12 or later.",
+    )

@@ -1,0 +1,1 @@
+"""The scheduler's job: the run's state, its worker jobs, retirement and adapt."""

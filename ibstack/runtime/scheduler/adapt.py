@@ -1,0 +1,39 @@
+"""How many workers an adaptive run should have: quick to grow, slow to shrink, by whole nodes."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+
+from ibstack.core.settings.spec import Spec
+
+_SAMPLE_SECONDS = 1
+_SAMPLES_TO_GROW = 2
+_PAUSE_SECONDS = 60
+
+
+class AdaptPolicy:
+    def __init__(self, spec: Spec, workers_per_node: int):
+        self._least, self._most = spec.adapt or (spec.workers, spec.workers)
+        self._wait = spec.adapt_wait
+        self._per_node = workers_per_node
+        self._samples: deque[tuple[float, int]] = deque()
+        self._next = 0.0
+
+    def is_due(self, now: float) -> bool:
+        return now >= self._next
+
+    def pause(self, now: float) -> None:
+        self._next = now + _PAUSE_SECONDS
+
+    def target(self, demand: int, size: int, now: float) -> int:
+        self._next = now + _SAMPLE_SECONDS
+        wanted = min(max(math.ceil(demand / self._per_node) * self._per_node, self._least), self._most)
+        self._samples.append((now, wanted))
+        while len(self._samples) > _SAMPLES_TO_GROW and now - self._samples[1][0] >= self._wait:
+            self._samples.popleft()
+        values = [value for _, value in self._samples]
+        if len(values) >= _SAMPLES_TO_GROW and min(values[-_SAMPLES_TO_GROW:]) > size:
+            return min(values[-_SAMPLES_TO_GROW:])
+        # Shrink only to the highest demand of a whole waiting period.
+        return min(size, max(values)) if now - self._samples[0][0] >= self._wait else size

@@ -1,0 +1,1 @@
+"""What every role does to its own process before it runs Dask."""

@@ -1,0 +1,65 @@
+"""The Dask configuration that every role of a run shares."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from ibstack.core.fabric.ucx_policy import needs_rdma
+from ibstack.core.run.directory import RunDirectory
+from ibstack.runtime.startup.environment import without_home
+
+
+def run_config(run: RunDirectory) -> dict[str, Any]:
+    """Dotted keys. The user's own come last, and win."""
+    spec = run.record.spec
+    size = spec.most_workers
+    config: dict[str, Any] = {
+        # Thousands of workers that start together keep the scheduler busy for a while.
+        "distributed.comm.timeouts.connect": f"{30 + size // 50}s",
+        "distributed.comm.timeouts.tcp": f"{60 + size // 50}s",
+        "distributed.comm.socket-backlog": min(max(2048, 2 * size), 65535),
+        # Each refresh lists every worker.
+        "distributed.client.scheduler-info-interval": f"{2 + size // 100}s",
+        "distributed.worker.profile.enabled": False,
+        # Each worker would search the shared file system for its optional module, which then polls.
+        "distributed.admin.system-monitor.gil.enabled": False,
+        "distributed.worker.use-file-locking": False,
+        "distributed.diagnostics.nvml": bool(spec.gpus_per_node),
+        "ibstack.require-rdma": needs_rdma(spec),
+    }
+    if spec.ucx.threshold:
+        config["ibstack.threshold"] = spec.ucx.threshold
+    if spec.protocol in ("tls", "tls-ucx"):
+        config |= {
+            "distributed.comm.require-encryption": True,
+            "distributed.comm.tls.ca-file": str(run.key_file),
+        }
+        config |= {f"distributed.comm.tls.{role}.cert": str(run.key_file) for role in ("client", "scheduler", "worker")}
+    return config | dotted(spec.dask)
+
+
+def dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {prefix + key: value}
+    return flat
+
+
+def configure_job(run: RunDirectory) -> None:
+    """Call before distributed is imported, which reads some keys once."""
+    with without_home():  # Dask fixes its search path, with ~/.config/dask, at import.
+        import dask.config
+
+    dask.config.set(run_config(run))
+    import distributed  # noqa: F401
+
+    # Thousands of routine lines would hide the few that matter, and each is a write to the shared disk.
+    if not any(key.startswith(("logging", "distributed.logging")) for key in dotted(run.record.spec.dask)):
+        for handler in logging.getLogger("distributed").handlers:
+            handler.setLevel(logging.WARNING)
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(dask.config.get("distributed.admin.log-format")))
+    logging.getLogger("ibstack").addHandler(handler)
+    logging.getLogger("ibstack").setLevel(logging.INFO)
