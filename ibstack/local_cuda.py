@@ -1,7 +1,5 @@
 """`ibstack.local_cuda_cluster()`. It joins the settings loader to the runtime, which may not import each other."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any

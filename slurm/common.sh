@@ -15,11 +15,7 @@ say() { echo "ibstack: $*" >&2; }
 # Jobs that this one submits must inherit neither its shape from Slurm nor what its prologue sets.
 slurm_environment=()
 for name in $(compgen -e); do
-    case $name in
-    SLURM_CONF | SLURM_CONF_SERVER | SLURM_JWT | SBATCH_WCKEY) ;;
-    SLURM* | SBATCH_* | SQUEUE_* | SCANCEL_* | CUDA_VISIBLE_DEVICES | SHELLOPTS | BASHOPTS) continue ;;
-    esac
-    slurm_environment+=("$name=${!name}")
+    if [[ $name =~ ^($slurm_needs)$ || ! $name =~ ^($not_for_slurm)$ ]]; then slurm_environment+=("$name=${!name}"); fi
 done
 
 call_slurm() (
@@ -36,15 +32,15 @@ publish() {
     rm -f "$partial"
 }
 
-# end_run STATE REASON [LOG]. The reserve holds room for this on a full disk.
+# end_run STATE CODE REASON [LOG]. The reserve holds room for this on a full disk.
 end_run() {
-    local reason=$2 _
+    local reason=$3 _
     for _ in first again; do
         if [ -e "$run/end.json" ]; then return; fi
-        publish "$run/end.json" "{\"state\": \"$1\", \"reason\": \"$reason\", \"log\": \"${3:-}\", \"time\": $(date +%s)}"
+        publish "$run/end.json" "{\"state\": \"$1\", \"reason_code\": \"$2\", \"reason\": \"$reason\", \"log\": \"${4:-}\", \"time\": $(date +%s)}"
         if $disk_full; then
             rm -f "$run/reserve"
-            reason="$2, and the run directory's disk is full"
+            reason="$3, and the run directory's disk is full"
         fi
     done
 }
@@ -99,7 +95,7 @@ after_prologue() {
     set +eu
     trap finish EXIT
     stage=scratch
-    local root
+    local root devices
     root=$(TMPDIR=${TMPDIR:-/tmp} expand "$scratch_root") && mkdir -p "$root" && scratch=$(mktemp -d "$root/ibstack.XXXXXX") || exit 1
     # The container starts with a clean environment, and takes from these what it needs.
     base64 -d <<<"$environment_before" >"$scratch/environment.before"
@@ -114,9 +110,8 @@ after_prologue() {
     *[:,\"]*) container+=(--mount "type=bind,\"source=${scratch//\"/\"\"}\",\"destination=${scratch//\"/\"\"}\"") ;;
     *) container+=(--bind "$scratch") ;;
     esac
-    # Bound without --contain, the devices would be nodev and could not be opened.
-    if $contain && [ -d /dev/infiniband ]; then container+=(--bind /dev/infiniband); fi
-    if $gpu_image && [[ -n ${CUDA_VISIBLE_DEVICES:-} || ${group:-} = gpu ]]; then container+=(--nv); fi
+    IFS=$' \n' read -rd '' -a devices < <("$BASH" "$run/slurm/devices.sh" "$contain" "$gpu_image" "${group:-}")
+    container+=("${devices[@]}")
 }
 
 # Starts the runtime. It reads lines from descriptor 3, and ends when that closes; it answers on 4.

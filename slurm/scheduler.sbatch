@@ -7,27 +7,16 @@ source "$run/slurm/common.sh"
 calls=() frozen=false
 
 explain_end() {
-    local status=$1 how due
+    local status=$1 how due state code
     if $cancelled; then
         # While a job is ending, squeue does not say why. Slurm's line in the log does.
-        due=$(tail -n 100 "$run/logs/scheduler.log" | grep -oE 'CANCELLED AT [^ ]+ DUE TO [A-Z ]+')
-        case $due in
-        *PREEMPTION* | *REQUEUE*) end_run failed "the scheduler's job on $host was pre-empted" ;;
-        *NODE\ FAILURE*) end_run failed "the scheduler's job lost its node, $host" ;;
-        *TIME\ LIMIT*) end_run stopped "the scheduler's job reached its time limit" ;;
-        *) end_run stopped "the scheduler's job was cancelled" ;;
-        esac
+        due=$(tail -n 100 "$run/logs/scheduler.log" | sed -nE 's/.*CANCELLED AT [^ ]+ DUE TO ([A-Z ]*[A-Z]).*/\1/p' | tail -n 1)
+        IFS=' ' read -r state code how <<<"${cancel_endings[${due:-other}]:-${cancel_endings[other]}}"
+        end_run "$state" "$code" "${how/HOST/$host}"
         return
     fi
-    case $stage:$status in
-    prologue:*) how="failed in its prologue: its script exited with status $status" ;;
-    scratch:*) how="failed while making its scratch folder" ;;
-    *:255 | *:126 | *:127) how="failed because its container did not start" ;;
-    *:137) how="was killed (signal 9); if it ran out of memory, raise scheduler.memory" ;;
-    *:129 | *:1[3-5]?) how="died of signal $((status - 128))" ;;
-    *) how="exited with status $status" ;;
-    esac
-    end_run failed "the scheduler on $host $how" scheduler.log
+    how=${exit_words[$stage]:-${exit_words[$status]:-${exit_words[other]}}}
+    end_run failed scheduler-failed "the scheduler on $host ${how/STATUS/$status}" scheduler.log
 }
 
 finish() {
@@ -69,7 +58,7 @@ release_waiting_jobs 2>/dev/null &
 watch_start() {
     read -r -t "$startup_timeout"
     if [ $? -le 128 ]; then return; fi
-    end_run failed "the scheduler on $host did not come up within $startup_timeout s (startup_timeout)" scheduler.log
+    end_run failed scheduler-failed "the scheduler on $host did not come up within $startup_timeout s (startup_timeout)" scheduler.log
     call_slurm_with_retries "${cancel_scheduler[@]}"
 }
 exec 5> >(watch_start)
@@ -95,7 +84,7 @@ while [ "$word" != exit ]; do
         calls[argument % 8]=$!
     fi
     if ! read -r -t "$grace" -u 4 word argument; then
-        end_run failed "the scheduler on $host froze: it gave no sign for $grace s (scheduler.grace)" scheduler.log
+        end_run failed scheduler-failed "the scheduler on $host froze: it gave no sign for $grace s (scheduler.grace)" scheduler.log
         frozen=true
         exit 1
     fi

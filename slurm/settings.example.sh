@@ -6,3 +6,5 @@ container=(apptainer exec)
 list_scheduler=(squeue) list_workers=(squeue) list_waiting=(squeue)
 release=(scontrol update)
 cancel_pending_workers=(scancel) cancel_workers=(scancel) cancel_clients=(scancel) cancel_scheduler=(scancel)
+not_for_slurm='SLURM.+' slurm_needs=SLURM_CONF
+declare -A exit_words=([other]='exited with status STATUS') cancel_endings=([other]='stopped cancelled it was cancelled')

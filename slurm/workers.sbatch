@@ -25,9 +25,9 @@ scheduler_is_gone() {
     local jobs
     jobs=$(call_slurm "${list_scheduler[@]}" --all) && [ -z "$jobs" ] || return
     if [ -e "$run/logs/scheduler.log" ]; then
-        end_run failed "the scheduler's job was killed or lost its node" scheduler.log
+        end_run failed scheduler-failed "the scheduler's job was killed or lost its node" scheduler.log
     else
-        end_run failed "the scheduler's job was cancelled before it started"
+        end_run failed scheduler-failed "the scheduler's job was cancelled before it started"
     fi
 }
 

@@ -44,10 +44,10 @@ def build(
 
     Example: ibstack build --from default --pip xarray
     """
-    from ibstack.host.container.clients import signals_as_interrupts
     from ibstack.host.images import build as building
     from ibstack.host.images import lookup
     from ibstack.host.images.store import Name
+    from ibstack.host.interrupts import signals_as_interrupts
 
     if show:
         print(building.definition(settings.spec), end="")

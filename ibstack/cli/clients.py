@@ -41,8 +41,7 @@ def execute(
     if print_only:
         print(shlex.join(words))
         return
-    if ending := directory.ending():
-        raise directory.error_for(ending)
+    directory.raise_if_ended()
     os.execve(words[0], words, client_environment())
 
 
@@ -58,7 +57,8 @@ def run(
 
     Example: ibstack run --workers 500 analysis.py --year 2025
     """
-    from ibstack.host.container.clients import Signalled, run_clients, script_command, signals_as_interrupts
+    from ibstack.host.container.clients import run_clients, script_command
+    from ibstack.host.interrupts import Signalled, signals_as_interrupts
     from ibstack.host.runs import lifecycle
     from ibstack.host.runs.preparation import prepare
 

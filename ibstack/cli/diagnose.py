@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import subprocess
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ibstack.cli.options import RUN_KEYS, JsonFlag, RunArgument, takes_settings
 from ibstack.cli.output import print_json, print_remark, table
 from ibstack.core.errors import IbstackError, InputError
+from ibstack.core.fabric.transfers import PathReport
+from ibstack.core.records import decode
 from ibstack.core.settings import kinds
 from ibstack.core.units import format_size
 
@@ -45,7 +46,7 @@ def doctor(
     else:
         report = examiner.examine_in_job(settings.spec, print_remark) if job else examiner.examine_here(settings.spec)
     if as_json:
-        print_json(asdict(report))
+        print_json(report)
     else:
         rows = [("ok", "node", report.host)] if report.host and not sysfs else []
         for check in report.checks:
@@ -67,8 +68,7 @@ def verify(
     from ibstack.host.runs.lifecycle import select_run
 
     byte_count, directory = kinds.size(2**20).read(kinds.Text(size)), select_run(run)
-    if ending := directory.ending():
-        raise directory.error_for(ending)
+    directory.raise_if_ended()
     command = client_command(directory, ["python", "-P", "-m", "ibstack.runtime.verify", str(byte_count)])
     answer = subprocess.run(command, env=client_environment(), stdout=subprocess.PIPE, text=True, check=False)
     results = [line for line in answer.stdout.splitlines() if line.startswith("[{")]
@@ -77,34 +77,28 @@ def verify(
             print_remark(line)
     if not results:
         raise typer.Exit(1)
-    paths, protocol = json.loads(results[0]), directory.record.spec.protocol
-    failed = [path for path in paths if not path["ok"]]
+    paths, protocol = [decode(PathReport, path) for path in json.loads(results[0])], directory.record.spec.protocol
+    failed = [path for path in paths if not path.ok]
     if as_json:
         print_json({"run": directory.name, "protocol": protocol, "size": byte_count, "ok": not failed, "paths": paths})
     else:
-        print(
-            table(
-                [
-                    ("PATH", "NODES", "TRANSPORT", "BANDWIDTH", "PORT PACKETS", "RDMA"),
-                    *(_row(p, protocol) for p in paths),
-                ]
-            )
-        )
+        headings = ("PATH", "NODES", "TRANSPORT", "BANDWIDTH", "PORT PACKETS", "RDMA")
+        print(table([headings, *(_row(path, protocol) for path in paths)]))
     if failed:
-        problem = "RDMA was expected and not used" if failed[0]["intact"] else "the data came back changed"
+        problem = "RDMA was expected and not used" if failed[0].intact else "the data came back changed"
         raise IbstackError(
-            f"{problem}: {', '.join(path['path'] for path in failed)}.",
+            f"{problem}: {', '.join(path.path for path in failed)}.",
             "look for UCX's warnings with `ibstack logs --errors`, and check ucx.threshold and ucx.env.",
         )
 
 
-def _row(path: dict[str, Any], protocol: str) -> tuple[str, ...]:
-    lanes = ", ".join(f"{lane['transport']}/{lane['device']}" for lane in path["transports"])
+def _row(path: PathReport, protocol: str) -> tuple[str, ...]:
+    lanes = ", ".join(f"{lane.transport}/{lane.device}" for lane in path.transports)
     return (
-        path["path"],
-        f"{path['source']} to {path['target']}",
+        path.path,
+        f"{path.source} to {path.target}",
         lanes or ("TCP" if protocol == "tcp" else "TLS over TCP"),
-        f"{format_size(path['bytes_per_second'])}/s",
-        "-" if path["packets"] is None else f"+{path['packets']:,}",
-        "yes" if path["rdma_used"] else "EXPECTED" if path["rdma_expected"] else "no",
+        f"{format_size(path.bytes_per_second)}/s",
+        "-" if path.packets is None else f"+{path.packets:,}",
+        "yes" if path.rdma_used else "EXPECTED" if path.rdma_expected else "no",
     )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ibstack.cli.output import table
 from ibstack.core.units import format_size
 
 if TYPE_CHECKING:
+    from ibstack.core.run.files import GpuWorker
     from ibstack.host.runs.status import Status
 
 _HEADINGS = ("WORKER", "NODE", "GPU", "MEMORY", "SPILLS AT", "RMM", "SENDS FROM", "UCX_TLS", "UCX_NET_DEVICES")
@@ -18,7 +19,7 @@ def gpu_table(status: Status) -> str:
     return table([_HEADINGS, *rows]) if rows else ""
 
 
-def _row(host: str, worker: dict[str, Any]) -> tuple[str, ...]:
+def _row(host: str, worker: GpuWorker) -> tuple[str, ...]:
     allocator = " on ".join(
         name.removesuffix("MemoryResource").removesuffix("ResourceAdaptor") for name in worker["allocator"]
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,6 +15,8 @@ from ibstack.core.settings import kinds
 from ibstack.core.units import format_size
 
 if TYPE_CHECKING:
+    from ibstack.core.manifest import Manifest
+    from ibstack.host.images.catalogue import Entry
     from ibstack.host.images.pruning import Verdict
     from ibstack.host.images.store import Store
     from ibstack.host.settings.layers import Settings
@@ -83,19 +85,15 @@ def _print_stores(stores: list[Store], as_json: bool) -> None:
         print("\n\n".join(tables))
 
 
-def _row(image: dict[str, Any]) -> list[str]:
-    notes = [image["problem"]]
-    if manifest := image["manifest"]:
-        notes = [
-            manifest["flavour"],
-            manifest["architecture"],
-            "Python {python}, Dask {dask}".format(**manifest["versions"]),
-        ]
-        notes += ["extended"] * bool(manifest["additions"]) + ["signed"] * image["signed"]
-        notes += [f"{image['readers']} only"] * (image["readers"] != "everyone")
-    size = format_size(image["size"]) if image["size"] else "-"
-    names = ", ".join(image["names"]) or "(no name)"
-    return [names, (image["sha256"] or "-")[:12], size, (image["added"] or "-")[:10], ", ".join(notes)]
+def _row(image: Entry) -> list[str]:
+    notes = [image.problem or ""]
+    if manifest := image.manifest:
+        notes = [manifest.flavour, manifest.architecture, "Python {python}, Dask {dask}".format(**manifest.versions)]
+        notes += ["extended"] * bool(manifest.additions) + ["signed"] * bool(image.signed)
+        notes += [f"{image.readers} only"] * (image.readers != "everyone")
+    size = format_size(image.size) if image.size else "-"
+    names = ", ".join(image.names) or "(no name)"
+    return [names, (image.sha256 or "-")[:12], size, (image.added or "-")[:10], ", ".join(notes)]
 
 
 @app.command()
@@ -123,23 +121,22 @@ def inspect(
         lists = loaded.manifest.packages.items()
         print(table((source, name, version) for source, versions in lists for name, version in versions.items()))
     else:
-        print(table((f"{label}:", text) for label, text in _summary(facts) if text))
+        print(table((f"{label}:", text) for label, text in _summary(facts, loaded.manifest) if text))
 
 
-def _summary(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    manifest = facts["manifest"]
-    yield "Names", ", ".join(facts["names"])
-    yield "Path", facts["path"]
-    yield "Size", format_size(facts["size"])
-    yield "Added", f"{facts['added']} by {facts['owner']}, readable by {facts['readers']}"
-    yield "Signed", "yes; `ibstack images verify --key` tells by whom" if facts["signed"] else "no"
-    yield "Kind", f"{manifest['flavour']}, {manifest['architecture']}"
-    yield "Versions", ", ".join(f"{name} {version}" for name, version in manifest["versions"].items())
-    yield "Verbs", f"{manifest['verbs_stack']}; UCX modules {', '.join(manifest['transports'])}"
-    for protocol, reason in manifest["unavailable_protocols"].items():
+def _summary(facts: Entry, manifest: Manifest) -> Iterator[tuple[str, str]]:
+    yield "Names", ", ".join(facts.names)
+    yield "Path", facts.path
+    yield "Size", format_size(facts.size or 0)
+    yield "Added", f"{facts.added} by {facts.owner}, readable by {facts.readers}"
+    yield "Signed", "yes; `ibstack images verify --key` tells by whom" if facts.signed else "no"
+    yield "Kind", f"{manifest.flavour}, {manifest.architecture}"
+    yield "Versions", ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
+    yield "Verbs", f"{manifest.verbs_stack}; UCX modules {', '.join(manifest.transports)}"
+    for protocol, reason in manifest.unavailable_protocols.items():
         yield "Cannot run", f"protocol {protocol}: {reason}"
-    yield "Additions", "; ".join(manifest["additions"])
-    yield "Packages", ", ".join(f"{len(versions)} {source}" for source, versions in manifest["packages"].items())
+    yield "Additions", "; ".join(manifest.additions)
+    yield "Packages", ", ".join(f"{len(versions)} {source}" for source, versions in manifest.packages.items())
 
 
 @app.command()
@@ -168,9 +165,9 @@ def publish(
 
     Example: ibstack images publish default --store /shared/images --name dask
     """
-    from ibstack.host.container.clients import signals_as_interrupts
     from ibstack.host.images import lookup, publishing
     from ibstack.host.images.store import Name, Store, readers
+    from ibstack.host.interrupts import signals_as_interrupts
 
     source = lookup.resolve(image, _searched(settings, None)).path
     target = Store.at(store) if store else Store.own()
@@ -282,8 +279,8 @@ def sign(
 
     Example: ibstack images sign default --key key.pem
     """
-    from ibstack.host.container.clients import signals_as_interrupts
     from ibstack.host.images import lookup, publishing
+    from ibstack.host.interrupts import signals_as_interrupts
 
     stores = [] if lookup.is_path(image) else [_in_changed_store(settings, image, store)[0]]
     with signals_as_interrupts():

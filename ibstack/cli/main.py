@@ -1,7 +1,5 @@
 """The `ibstack` command: its verbs, and the one place where errors are printed."""
 
-from __future__ import annotations
-
 import os
 import sys
 from typing import Annotated

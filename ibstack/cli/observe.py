@@ -50,12 +50,12 @@ def status(
         return
     if every:
         statuses = all_statuses()
-        print_json([status.to_json() for status in statuses]) if as_json else print(_listing(statuses))
+        print_json(statuses) if as_json else print(_listing(statuses))
         return
     directory, answer = lifecycle.select_and_ask(run)
     if not watch:
         current = status_of(directory, answer)
-        print_json(current.to_json()) if as_json else print(_description(current))
+        print_json(current) if as_json else print(_description(current))
         return
     queue = lifecycle.QueueWatch(directory, answer)
     with suppress(KeyboardInterrupt):
@@ -152,7 +152,7 @@ def dashboard(
 
     route = find_dashboard(select_run(run), port)
     if as_json:
-        print_json(route.to_json())
+        print_json(route)
         return
     print(f"Dashboard: {route.url}")
     if route.tunnel:

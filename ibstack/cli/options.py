@@ -70,9 +70,7 @@ def takes_settings(*paths: str) -> Callable[[Callable[..., None]], Callable[...,
     flags = {path: _flag_for(KEYS[path]) for path in paths}
     general = [
         _parameter(
-            "config_file",
-            Path | None,
-            typer.Option("--config", help="Settings file, in place of ./ibstack.yaml."),
+            "config_file", Path | None, typer.Option("--config", help="Settings file, in place of ./ibstack.yaml.")
         ),
         _parameter(
             "profile",

@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from ibstack.core.records import encode
+from ibstack.core.run.reasons import RETIREMENT_IS_STUCK
+
 if TYPE_CHECKING:
     from ibstack.host.runs.status import Status
 
@@ -18,7 +21,7 @@ def print_remark(text: str) -> None:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2), flush=True)
+    print(json.dumps(encode(value), indent=2), flush=True)
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
@@ -28,9 +31,8 @@ def table(rows: Iterable[Sequence[object]]) -> str:
 
 
 def _reason(status: Status) -> str:
-    if status.reason or status.workers <= status.expected_workers:
-        return status.reason
-    return next((note for note in status.notes if "to retire stay" in note), "workers are handing over their data")
+    words = {"retiring": "workers are handing over their data", "retirement-stuck": RETIREMENT_IS_STUCK}
+    return status.reason or words.get(status.reason_code, "")
 
 
 @contextmanager
@@ -41,7 +43,7 @@ def worker_progress() -> Iterator[Callable[[Status], None]]:
 
         def print_change(status: Status) -> None:
             reason = _reason(status)
-            # Slurm's estimate moves with each of its passes.
+            # Slurm's estimate moves with each of its passes, so a reason's times of day do not count.
             stage = [re.sub(r"\d\d:\d\d:\d\d", "", reason), 4 * status.workers // max(status.expected_workers, 1)]
             if stage != shown and reason:
                 shown[:] = stage

@@ -15,8 +15,8 @@ from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.units import format_duration, format_size, plural
 
 if TYPE_CHECKING:
+    from ibstack.core.planning.submission import Submission
     from ibstack.core.run.directory import RunDirectory
-    from ibstack.host.runs.preparation import Submission
     from ibstack.host.runs.status import Status
     from ibstack.host.settings.layers import Settings
 
@@ -38,9 +38,11 @@ def submit(
     submission = prepare(settings.spec, dry_run=dry_run)
     if dry_run:
         _describe_plan(submission)
-        print_json(submission.to_json()) if as_json else print(
-            *(shlex.join(job.argv) for job in submission.jobs), sep="\n"
-        )
+        if as_json:
+            listed = [{"role": job.role, "argv": job.argv} for job in submission.jobs]
+            print_json({"workers": submission.resources.workers, "nodes": submission.resources.nodes, "jobs": listed})
+        else:
+            print(*(shlex.join(job.argv) for job in submission.jobs), sep="\n")
         return
     run = start(submission)
     with _left_running_on_interrupt(run):
@@ -48,7 +50,7 @@ def submit(
             print(f"Submitted run {run.name}.", flush=True)
         status = await_workers(run) if wait else status_of(run, [])
     if as_json:
-        print_json(status.to_json())
+        print_json(status)
     else:
         print("Connect with `ibstack exec -- python SCRIPT`, or with ibstack.connect() in the image:")
         print(f"  apptainer exec {shlex.quote(run.record.image)} python SCRIPT")
@@ -66,8 +68,8 @@ def _left_running_on_interrupt(run: RunDirectory) -> Iterator[None]:
 
 
 def _describe_plan(submission: Submission) -> None:
-    for group in submission.plan.groups:
-        nodes = sum(array.nodes for array in submission.plan.arrays if array.group == group.name)
+    for group in submission.resources.groups:
+        nodes = sum(array.nodes for array in submission.resources.arrays if array.group == group.name)
         print_remark(
             f"{plural(group.workers, 'GPU worker' if group.gres else 'worker')} on {plural(nodes, 'node')}, each with "
             f"{plural(group.threads, 'CPU' if group.gres else 'thread')} and {format_size(group.memory_per_worker)}, "
@@ -140,8 +142,7 @@ def scale(
 
 
 def stop(
-    run: RunArgument = None,
-    every: Annotated[bool, typer.Option("--all", help="Stop all of your runs.")] = False,
+    run: RunArgument = None, every: Annotated[bool, typer.Option("--all", help="Stop all of your runs.")] = False
 ) -> None:
     """End a run, and give its nodes back.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,7 +10,7 @@ import typer
 from ibstack.cli.options import RUN_KEYS, JsonFlag, takes_settings
 from ibstack.cli.output import print_json, print_remark, table
 from ibstack.core.errors import InputError
-from ibstack.core.settings.schema import to_dict
+from ibstack.core.settings.schema import value_of
 from ibstack.core.settings.spec import KEYS
 
 if TYPE_CHECKING:
@@ -29,11 +28,11 @@ def config(
     Example: ibstack config --profile gpu
     """
     if as_json:
-        print_json(to_dict(settings.spec))
+        print_json(settings.spec)
         return
     rows = [("KEY", "VALUE", "FROM")]
     for path, key in KEYS.items():
-        value = attrgetter(path + "_" * path.endswith(".from"))(settings.spec)
+        value = value_of(settings.spec, path)
         routine = "." in path or not (value or key.unset)
         if every or path in settings.origins or not routine:
             shown = f"({key.unset or 'unset'})" if value is None else key.kind.show(value)

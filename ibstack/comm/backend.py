@@ -1,7 +1,5 @@
 """Registers tls-ucx:// with Dask. Connecting and listening are exactly those of tls://."""
 
-from __future__ import annotations
-
 from distributed.comm.tcp import BaseTCPBackend, TLSConnector, TLSListener
 
 from ibstack.comm.connection import TlsUcx

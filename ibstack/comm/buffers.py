@@ -1,7 +1,5 @@
 """Buffers for large frames. Fresh memory costs as much to fault in as to fill, so a stream of frames reuses its own."""
 
-from __future__ import annotations
-
 import asyncio
 import mmap
 import sys

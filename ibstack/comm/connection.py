@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-import select
 import weakref
 from collections import deque
 from collections.abc import Coroutine, Generator, Iterable
@@ -31,6 +30,7 @@ from tornado.iostream import StreamClosedError
 from ibstack.comm import media, records
 from ibstack.comm.libucp import UcxError
 from ibstack.comm.links import Channel, current_ucx
+from ibstack.comm.tls_streams import has_hung_up, unread, write_pieces
 from ibstack.comm.ucx_worker import Transfer
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def _warn_once(reason: str) -> None:
 
 def _on_stream_closed(reference: weakref.ref[TlsUcx]) -> None:
     if comm := reference():
-        comm._lose_peer()
+        comm.lose_peer()
 
 
 class TlsUcx(TLS):
@@ -155,13 +155,7 @@ class TlsUcx(TLS):
         stream, views = self._open_stream(), [ensure_memoryview(frame) for frame in frames]
         if views and len(record) + sum(map(len, views)) < _JOINED_BYTES + len(views) * _JOINED_BYTES // 8:
             record, views = b"".join([record, *views]), []
-        # As Dask's own back end does: stream.write() would make a future, and try a send, for each piece.
-        for view in (record, *views):
-            for start in range(0, len(view), C_INT_MAX):
-                piece = view[start : start + C_INT_MAX]
-                stream._write_buffer.append(piece)
-                stream._total_write_index += len(piece)
-        stream.write(b"")
+        write_pieces(stream, (record, *views))
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -175,7 +169,7 @@ class TlsUcx(TLS):
             if not self._closed and not isinstance(error, StreamClosedError):
                 logger.warning("Closing the connection to %s: %s", self.peer_address, error)
             super().abort()
-            self._lose_peer()
+            self.lose_peer()
 
     async def _send_queued(self, begun: Transfer | None) -> None:
         if begun:
@@ -298,19 +292,19 @@ class TlsUcx(TLS):
         finally:
             self._is_receiving = False
         if self._closed:
-            self._lose_peer()
+            self.lose_peer()
 
     async def _await_frames(self, stream: Any, transfer: Transfer) -> None:
         if not transfer.done.done():
             await asyncio.wait([transfer.done, self._peer_lost], return_when=asyncio.FIRST_COMPLETED)
         # A peer that gives up closes its socket before it frees the frames. One that saw them through writes on.
-        if _has_hung_up(stream):
+        if has_hung_up(stream):
             self._next_prefix = await stream.read_bytes(records.PREFIX.size)
             await asyncio.wait([transfer.done], timeout=_QUEUED_SECONDS)
         if not transfer.done.done() or transfer.failed:
             raise (transfer.failed and transfer.done.result()) or UcxError("the peer's frames never came")
 
-    def _lose_peer(self) -> None:
+    def lose_peer(self) -> None:
         """What has arrived in full can still be read."""
         self._closed = True
         self._outbox.clear()
@@ -347,7 +341,7 @@ class TlsUcx(TLS):
     def closed(self) -> bool:
         # Tornado stops watching an idle socket once a byte is unread, and so would miss the end that follows.
         is_idle = self._channel and self.stream and not self._inbox and not self._turn_to_read.locked()
-        if is_idle and self.stream._read_buffer == _FAREWELL:
+        if is_idle and unread(self.stream) == _FAREWELL:
             self.abort()
         return self._closed or self._is_closing
 
@@ -359,13 +353,4 @@ class TlsUcx(TLS):
             if not task.get_loop().is_closed():
                 task.cancel()
         self._sender = None
-        self._lose_peer()
-
-
-def _has_hung_up(stream: Any) -> bool:
-    """Asks the kernel, since the loop may not have looked yet."""
-    if stream.closed():
-        return True
-    socket = select.poll()
-    socket.register(stream.socket, select.POLLRDHUP)
-    return bool(socket.poll(0))
+        self.lose_peer()

@@ -1,7 +1,5 @@
 """libucp's C interface, as far as tls-ucx needs it. Structs end at the last field used: UCX reads by field mask."""
 
-from __future__ import annotations
-
 import ctypes
 from ctypes import (
     POINTER,
@@ -159,7 +157,7 @@ def functions() -> Any:
         releasing = load_library("libucp.so.0")
     except OSError as error:
         raise UcxError(f"UCX does not load: {error}") from error
-    keeping = ctypes.PyDLL(releasing._name, handle=releasing._handle)
+    keeping = ctypes.PyDLL(releasing._name, handle=releasing._handle)  # noqa: SLF001  (ctypes documents both)
     table = type("libucp", (), {})()
     for library, signatures in ((keeping, _QUICK), (releasing, _SLOW)):
         for name, (result, *arguments) in signatures.items():

@@ -1,7 +1,5 @@
 """Links: one UCX endpoint to a peer, shared by the connections to it and closed with the last of them."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import threading

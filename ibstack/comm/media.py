@@ -1,7 +1,5 @@
 """Which medium carries large frames to a peer, and the UCX context for each."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import re

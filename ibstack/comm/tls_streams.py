@@ -1,21 +1,19 @@
-"""Keeps one peer's death from closing the TLS connections to others.
+"""Tornado's TLS streams, and all that tls-ucx needs of their private parts."""
 
-When a socket fails, Python leaves the error in OpenSSL's queue for the thread. The next connection that merely has to
-wait is then told of that error as if it were its own.
-"""
-
-from __future__ import annotations
-
+import select
 import ssl
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
+from distributed.comm.tcp import C_INT_MAX
 from tornado.iostream import SSLIOStream
 
 
 @cache
 def clear_errors_on_close() -> None:
+    """Python leaves a failed socket's error in OpenSSL's queue, where the next connection takes it for its own."""
     stream_class: Any = SSLIOStream
     stock_close, spare = stream_class.close_fd, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
@@ -26,3 +24,26 @@ def clear_errors_on_close() -> None:
                 spare.set_ciphers("no such cipher")  # Python has no call that only empties the queue
 
     stream_class.close_fd = close_fd
+
+
+def write_pieces(stream: Any, pieces: Iterable[Any]) -> None:
+    """As Dask's own back end does: stream.write() would make a future, and try a send, for each piece."""
+    for view in pieces:
+        for start in range(0, len(view), C_INT_MAX):
+            piece = view[start : start + C_INT_MAX]
+            stream._write_buffer.append(piece)
+            stream._total_write_index += len(piece)
+    stream.write(b"")
+
+
+def unread(stream: Any) -> bytearray:
+    return cast(bytearray, stream._read_buffer)
+
+
+def has_hung_up(stream: Any) -> bool:
+    """Asks the kernel, since the loop may not have looked yet."""
+    if stream.closed():
+        return True
+    socket = select.poll()
+    socket.register(stream.socket, select.POLLRDHUP)
+    return bool(socket.poll(0))

@@ -1,7 +1,5 @@
 """Errors meant for users: what happened, what to do, and where to read more."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable
 from pathlib import Path
@@ -42,3 +40,7 @@ def suggest(word: str, known: Iterable[str], what: str) -> str:
     if close:
         return f"did you mean {close[0]}?"
     return f"the {what} are: {', '.join(names)}." if names else f"there are no {what}."
+
+
+class SlurmDown(IbstackError):
+    """slurmctld did not answer."""

@@ -1,13 +1,21 @@
 """Files on a shared file system, where a reader must never see half of a write."""
 
-from __future__ import annotations
-
+import codecs
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+UNDECODABLE = "\ufdd0"
+"""Stands for bytes that are no text. Unicode keeps this code point for a program's own use."""
+codecs.register_error("ibstack", lambda error: (UNDECODABLE, cast(UnicodeDecodeError, error).end))
+
+
+def as_text(data: bytes) -> str:
+    """A user's file: UTF-8, or what its byte-order mark says."""
+    return data.decode(json.detect_encoding(data), errors="ibstack")
 
 
 def ibstack_home() -> Path:

@@ -1,7 +1,5 @@
 """Shared libraries, from this Python's own environment before the system's."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from functools import cache

@@ -5,10 +5,10 @@ from __future__ import annotations
 import base64
 import json
 import zlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from ibstack.core.settings.schema import from_dict
+from ibstack.core.records import decode, encode, read_record
 
 MANIFEST_FORMAT = 1
 MANIFEST_LABEL = "org.ibstack.manifest"
@@ -39,11 +39,27 @@ class Manifest:
     """What its dask-cuda accepts."""
     packages: dict[str, dict[str, str]] = field(default_factory=dict)
     """Name and version, under apt, conda, pip and, with a vendor's stack, ofed."""
+    setting_keys: tuple[str, ...] = ()
+    """The settings that its runtime knows. The first release lists none."""
 
     def to_label(self) -> str:
         # Label values pass through a shell and a line parser.
-        return base64.b64encode(zlib.compress(json.dumps(asdict(self)).encode())).decode()
+        return base64.b64encode(zlib.compress(json.dumps(encode(self)).encode())).decode()
 
     @classmethod
     def from_label(cls, label: str) -> Manifest:
-        return from_dict(cls, json.loads(zlib.decompress(base64.b64decode(label))))
+        return decode(cls, json.loads(zlib.decompress(base64.b64decode(label))))
+
+
+@dataclass(frozen=True)
+class BuildNote:
+    """What `ibstack build` tells the build for the manifest. A build by hand has none."""
+
+    recipe: str = ""
+    parent: str = ""
+    additions: tuple[str, ...] = ()
+
+
+def own_manifest() -> Manifest:
+    """Of the image that this process runs in. Outside one, the defaults."""
+    return read_record(MANIFEST_FILE, Manifest) or Manifest()

@@ -1,7 +1,5 @@
 """Counts, sizes and times as people write them. Text that can be read two ways is refused."""
 
-from __future__ import annotations
-
 import math
 import re
 import unicodedata
@@ -77,8 +75,7 @@ def parse_size(text: str) -> int:
     size = int(Fraction(number) * factor)
     if not unit and 0 < size < _SURELY_BYTES:
         raise InputError(
-            f"{text!r} has no unit: Slurm would read MiB, and Dask bytes.",
-            f"write {number}MiB or {number}GB.",
+            f"{text!r} has no unit: Slurm would read MiB, and Dask bytes.", f"write {number}MiB or {number}GB."
         )
     return size
 

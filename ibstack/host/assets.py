@@ -1,7 +1,5 @@
 """The definition files and job scripts: inside the package in a wheel, beside it in a checkout."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent.parent

@@ -1,7 +1,5 @@
 """`ibstack doctor`: checks this node, or a compute node through a short job, from inside the image where it can."""
 
-from __future__ import annotations
-
 import json
 import os
 import shlex
@@ -12,22 +10,26 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.fabric.checks import FAILED, OK, SKIPPED, Check, attempt
+from ibstack.core.fabric.checks import FAILED, OK, SKIPPED, Check
 from ibstack.core.fabric.node_report import NodeReport, examine
 from ibstack.core.fabric.ports import SYSFS
-from ibstack.core.files import ibstack_home, read_json, tail
+from ibstack.core.files import ibstack_home, tail
 from ibstack.core.manifest import IMAGE_PYTHON
-from ibstack.core.planning.resources import make_plan
-from ibstack.core.settings.schema import to_dict
+from ibstack.core.planning.image_fit import check_image
+from ibstack.core.planning.resources import Resources, plan_resources
+from ibstack.core.records import decode, encode, read_record
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm import jobs
 from ibstack.core.slurm.commands import user_name
+from ibstack.core.slurm.jobs import Group
+from ibstack.core.slurm.site import Site
 from ibstack.core.units import plural
-from ibstack.host.container.apptainer import Apptainer
-from ibstack.host.container.clients import client_environment, signals_as_interrupts
-from ibstack.host.container.mounts import parse_bind
-from ibstack.host.images.for_run import image_for_run
+from ibstack.host.container.apptainer import Apptainer, device_query
+from ibstack.host.container.clients import client_environment
+from ibstack.host.container.mounts import parse_binds
+from ibstack.host.images.signing import trusted_image
 from ibstack.host.images.store import Image
+from ibstack.host.interrupts import signals_as_interrupts
 from ibstack.host.slurm.adapter import Slurm
 from ibstack.host.slurm.site_reader import read_site
 
@@ -39,7 +41,7 @@ _JOB_MEMORY = 2**30
 def examine_sysfs(spec: Spec, sysfs: Path) -> NodeReport:
     """Of a copy of another node's sysfs, which needs neither Slurm nor an image."""
     try:
-        manifest = image_for_run(spec, Apptainer.find()).manifest
+        manifest = trusted_image(spec, Apptainer.find()).manifest
     except IbstackError:
         manifest = None
     report = examine(spec, manifest, sysfs)
@@ -48,7 +50,7 @@ def examine_sysfs(spec: Spec, sysfs: Path) -> NodeReport:
 
 
 def examine_here(spec: Spec) -> NodeReport:
-    tools, image = _check_tools(spec)
+    tools, _, image = _check_tools(spec)
     report = None
     if image:
         try:
@@ -75,8 +77,8 @@ def examine_here(spec: Spec) -> NodeReport:
 
 
 def examine_in_job(spec: Spec, waiting: Callable[[str], None]) -> NodeReport:
-    tools, image = _check_tools(spec)
-    if not image or any(check.status == FAILED for check in tools):
+    tools, resources, image = _check_tools(spec)
+    if not image or not resources:
         return NodeReport("", [], tools)
     ibstack_home().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="doctor-", dir=ibstack_home()) as name:
@@ -84,8 +86,8 @@ def examine_in_job(spec: Spec, waiting: Callable[[str], None]) -> NodeReport:
         (folder / "logs").mkdir()
         body = f"{{ {_container_script(spec, image, 'job')}\n}} >{shlex.quote(name)}/report.json"
         (folder / "job.sh").write_text(f"#!/bin/bash\n{spec.prologue}\n{body}\n")
-        ending = _run_job(spec, folder, waiting)
-        report = _parse(json.dumps(read_json(folder / "report.json")))
+        ending = _run_job(spec, resources.groups[0], folder, waiting)
+        report = read_record(folder / "report.json", NodeReport)
         if not report:
             said = " ".join(tail(folder / "logs/doctor.log", 4).split())
             hint = "the node needs Apptainer, the image and your home folder; `prologue` can load modules."
@@ -94,49 +96,43 @@ def examine_in_job(spec: Spec, waiting: Callable[[str], None]) -> NodeReport:
     return report
 
 
-def _check_tools(spec: Spec) -> tuple[list[Check], Image | None]:
-    def cluster() -> str:
-        adapter = Slurm(spec.slurm)
-        adapter.require()
-        plan = make_plan(spec, read_site(adapter))
-        return f"it answers, and can take {plural(plan.workers, 'worker')} on {plural(plan.nodes, 'node')}"
-
-    found, stage = [attempt("Slurm", cluster)], "Apptainer"
+def _check_tools(spec: Spec) -> tuple[list[Check], Resources | None, Image | None]:
+    site, resources, stage = Site(), None, "Apptainer"
+    try:
+        resources = plan_resources(spec, site := read_site(Slurm(spec.slurm)))
+        size = f"{plural(resources.workers, 'worker')} on {plural(resources.nodes, 'node')}"
+        found = [Check("Slurm", OK, f"it answers, and can take {size}")]
+    except IbstackError as error:
+        found = [Check("Slurm", FAILED, error.message, error.hint)]
     try:
         apptainer = Apptainer.find()
-        found.append(Check(stage, OK, f"{apptainer.flavour} {'.'.join(map(str, apptainer.version))}"))
+        found.append(Check(stage, OK, str(apptainer)))
         stage = "image"
-        image = image_for_run(spec, apptainer)
+        image = trusted_image(spec, apptainer)
+        check_image(spec, site, image.manifest)
     except IbstackError as error:
-        return [*found, Check(stage, FAILED, error.message, error.hint)], None
-    versions = image.manifest.versions
-    return [*found, Check(stage, OK, f"{spec.image}: Dask {versions['dask']}, UCX {versions['ucx']}")], image
+        return [*found, Check(stage, FAILED, error.message, error.hint)], resources, None
+    versions = "Dask {dask}, UCX {ucx}".format(**image.manifest.versions)
+    return [*found, Check(stage, OK, f"{spec.image}: {versions}")], resources, image
 
 
 def _container_script(spec: Spec, image: Image, *arguments: str) -> str:
-    """With the devices passed in as slurm/common.sh does it."""
-    binds = [parse_bind(text, Path.cwd()) for text in spec.bind]
-    container = shlex.join(Apptainer.find().exec_command(binds, contain=spec.contain))
-    if spec.contain:
-        container += " $([ -d /dev/infiniband ] && echo --bind /dev/infiniband)"
-    if image.manifest.flavour != "cpu":
-        container += " $([ -e /dev/nvidiactl ] && echo --nv)"
+    container = shlex.join(Apptainer.find().exec_command(parse_binds(spec.bind, Path.cwd()), contain=spec.contain))
+    devices = shlex.join(device_query(contain=spec.contain, gpu=image.manifest.flavour != "cpu"))
     runtime = shlex.join([str(image.path), IMAGE_PYTHON, "-I", "-m", "ibstack.runtime.checks", *arguments])
-    return f"{container} {runtime} <<<{shlex.quote(json.dumps(to_dict(spec)))}"
+    return f"{container} $({devices}) {runtime} <<<{shlex.quote(json.dumps(encode(spec)))}"
 
 
 def _parse(text: str) -> NodeReport | None:
     try:
-        values = json.loads(text)
-        return NodeReport(values["host"], values["rdma_devices"], [Check(**check) for check in values["checks"]])
-    except (ValueError, KeyError):
+        return decode(NodeReport, json.loads(text))
+    except (ValueError, TypeError):
         return None
 
 
-def _run_job(spec: Spec, folder: Path, waiting: Callable[[str], None]) -> str:
+def _run_job(spec: Spec, group: Group, folder: Path, waiting: Callable[[str], None]) -> str:
     """Where workers would run. Returns how the job ended."""
     adapter, user, name = Slurm(spec.slurm), user_name(), f"doctor.{os.urandom(4).hex()}"
-    group = make_plan(spec, read_site(adapter)).groups[0]
     own = [f"--job-name={name}", f"--chdir={folder}", jobs.log_option(folder, "doctor.log"), *_JOB_OPTIONS]
     own += [option for option in group.options if not option.startswith(("--time", "--exclusive"))]
     own += jobs.memory_options(spec.slurm.memory_request, _JOB_MEMORY, 1, gpus=bool(group.gres))

@@ -3,8 +3,6 @@
 It sets the environment and starts Python again, since the loader and the interpreter read theirs only at start.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 from pathlib import Path

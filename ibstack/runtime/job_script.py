@@ -1,7 +1,5 @@
 """The line to the job script outside the container, which can call Slurm. See slurm/common.sh."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import os
@@ -24,7 +22,7 @@ class JobScript:
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[int]] = {}
         self._unread = b""
-        self._to_shell = os.open(scratch / "to-shell", os.O_RDWR | os.O_NONBLOCK)
+        self._to_script = os.open(scratch / "to-shell", os.O_RDWR | os.O_NONBLOCK)
         asyncio.get_running_loop().add_reader(0, self._read)
 
     def _read(self) -> None:
@@ -38,7 +36,7 @@ class JobScript:
 
     def show_life(self) -> None:
         with suppress(BlockingIOError):
-            os.write(self._to_shell, b"alive\n")
+            os.write(self._to_script, b"alive\n")
 
     async def call(self, command: Sequence[str]) -> Answer:
         number = next(self._numbers)
@@ -46,7 +44,7 @@ class JobScript:
         try:
             request.write_bytes(b"".join(os.fsencode(word) + b"\0" for word in command))
             waiting = self._waiting[number] = asyncio.get_running_loop().create_future()
-            os.write(self._to_shell, b"call %d\n" % number)
+            os.write(self._to_script, b"call %d\n" % number)
             status = await waiting
             return Answer(status, output.read_text(errors="replace"), errors.read_text(errors="replace").strip())
         except OSError as error:

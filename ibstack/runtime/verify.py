@@ -1,8 +1,19 @@
 """What `ibstack verify` runs in an image: `python -m ibstack.runtime.verify BYTES`."""
 
+import json
 import sys
 
-from ibstack.runtime.diagnostics.transfers import main
+from ibstack.core.errors import IbstackError
+from ibstack.core.records import encode
+from ibstack.runtime.client.connection import connect
+from ibstack.runtime.diagnostics.gpu_transfers import verify_gpus
+from ibstack.runtime.diagnostics.transfers import verify_paths
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1])))
+    try:
+        with connect() as client:
+            size = int(sys.argv[1])
+            print(json.dumps(encode(verify_paths(client, size) + verify_gpus(client, size))), flush=True)
+    except IbstackError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

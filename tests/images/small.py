@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from ibstack.core.manifest import MANIFEST_LABEL, Manifest
-from ibstack.core.run.directory import RUN_FORMAT
+from ibstack.core.run.files import RUN_FORMAT
 from ibstack.host.container.apptainer import Apptainer
 from ibstack.host.images.integrity import seal
 from tests.images.people import APPTAINER

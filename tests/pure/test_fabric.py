@@ -12,10 +12,11 @@ import pytest
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric import checks
 from ibstack.core.fabric.ports import best_ports, discover_ports
+from ibstack.core.fabric.transfers import Lane
 from ibstack.core.fabric.ucx_policy import UcxPolicy
 from ibstack.core.settings.sections import UcxSettings
 from ibstack.core.settings.spec import Spec
-from ibstack.runtime.diagnostics.transfers import judge
+from ibstack.runtime.diagnostics.transfers import End, Trips, judge
 from tests.lab.accounts import REPOSITORY
 
 
@@ -154,6 +155,6 @@ def test_locked_memory(two_sockets, monkeypatch, limit, status):
     ],
 )
 def test_verify_fails_when_rdma_was_expected_and_not_used(target, transports, packets, ok):
-    ends = [{"host": host, "ports": ["mlx5_0:1"]} for host in ("n1", target)]
-    found = {"intact": True, "transports": [{"transport": name} for name in transports], "packets": packets}
-    assert judge("worker to worker", *ends, 2**20, found)["ok"] == ok
+    ends = [End(host, ["mlx5_0:1"]) for host in ("n1", target)]
+    found = Trips(True, [Lane(name, "") for name in transports], 1, packets)
+    assert judge("worker to worker", *ends, 2**20, found).ok == ok

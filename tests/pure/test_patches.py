@@ -2,14 +2,17 @@
 
 import asyncio
 import inspect
+import socket
 
+import dask.array.random
 import dask.config
 import distributed.versions
 import distributed.worker
+import pytest
 from distributed import Scheduler, Worker
 
-from ibstack.runtime.agent import worker
-from ibstack.runtime.dask_internals import patches
+from ibstack.runtime.dask_internals import patches, worker
+from ibstack.runtime.dask_internals.fit import misfits
 from ibstack.runtime.scheduler.server import RunScheduler
 
 ON_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -73,3 +76,19 @@ def test_an_idle_worker_runs_no_timer_but_those_that_keep_it_connected():
         idle, busy, idle_again = asyncio.run(timers())
     assert idle == idle_again == {"heartbeat", "keep-alive"}
     assert "memory_monitor" in busy
+
+
+def test_the_images_test_passes_on_this_dask_and_opens_no_port(monkeypatch):
+    monkeypatch.setattr(socket.socket, "listen", lambda *_: pytest.fail("it opened a port"))
+    assert list(misfits(RunScheduler)) == []
+
+
+def test_the_images_test_notices_a_dask_that_has_changed(monkeypatch):
+    async def remove_worker(self, address, *, stimulus_id, novelty): ...
+
+    monkeypatch.delattr(dask.array.random, "_cached_states")
+    monkeypatch.setattr(Scheduler, "remove_worker", remove_worker)
+    monkeypatch.setattr(worker, "_BUSY_TIMERS", ())
+    monkeypatch.setattr(worker.QuietWorker, "start_periodic_callbacks", lambda _: None)
+    found = "\n".join(misfits(RunScheduler))
+    assert all(sign in found for sign in ("no _cached_states", "remove_worker takes other", "a task does not run"))

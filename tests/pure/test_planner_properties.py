@@ -7,12 +7,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from ibstack.core.errors import InputError
-from ibstack.core.planning.resources import make_plan
+from ibstack.core.planning.resources import plan_resources
 from ibstack.core.settings.sections import SlurmSettings
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm import jobs
+from ibstack.core.slurm.site import NodeShape, Partition, Quota, Site
 from ibstack.core.units import GIB, MIB, slurm_bytes, slurm_seconds
-from ibstack.host.slurm.site_reader import NodeShape, Partition, Quota, Site
 
 
 def maybe(values):
@@ -59,7 +59,7 @@ SPECS = st.builds(
 @given(SPECS, SITES)
 def test_a_plan_has_exactly_the_workers_and_keeps_to_every_limit(spec, site):
     try:
-        plan = make_plan(spec, site)
+        plan = plan_resources(spec, site)
     except InputError as error:
         assert error.hint
         assume(False)
@@ -94,5 +94,5 @@ def test_what_clearly_fits_is_not_refused_and_fills_its_nodes(shape, threads, ho
     per_node = shape.cpus // threads
     workers = data.draw(st.integers(1, (shape.count - 1) * per_node))
     site = Site({"main": Partition("main", is_default=True, shapes=(shape,))})
-    plan = make_plan(Spec(workers=workers, threads=threads, slurm=SlurmSettings(memory_request=how)), site)
+    plan = plan_resources(Spec(workers=workers, threads=threads, slurm=SlurmSettings(memory_request=how)), site)
     assert plan.nodes == math.ceil(workers / per_node)

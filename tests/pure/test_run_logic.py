@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ibstack.core.run.directory import RunDirectory
+from ibstack.core.run.files import Ending
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm.commands import parse_queue
 from ibstack.runtime.agent.scratch import scratch_warning
@@ -61,7 +62,7 @@ def test_damaged_end_file_still_ends_the_run(tmp_path, text):
     run = RunDirectory(tmp_path)
     assert run.ending() is None
     run.end_file.write_text(text)
-    assert run.end("stopped", "you stopped it").reason == "its end.json is damaged"
+    assert run.end(Ending.because("stop", "you stopped it")).reason == "its end.json is damaged"
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Findings about a node that sysfs, /dev and the process's limits can tell. `doctor` prints them; jobs stop at a failure."""
 
-from __future__ import annotations
-
 import errno
 import os
 import re

@@ -1,7 +1,5 @@
 """The host's RDMA driver, and whether an image's verbs stack can work with it."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from pathlib import Path

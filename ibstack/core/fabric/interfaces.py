@@ -1,7 +1,5 @@
 """Chooses the network interface that a node's Dask processes listen on."""
 
-from __future__ import annotations
-
 import fcntl
 import socket
 import struct

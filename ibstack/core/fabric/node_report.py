@@ -1,7 +1,5 @@
 """What `doctor` says of a node before it has entered a container."""
 
-from __future__ import annotations
-
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path

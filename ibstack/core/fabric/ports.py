@@ -1,7 +1,5 @@
 """A node's RDMA ports, read from sysfs."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass

@@ -38,8 +38,7 @@ class UcxPolicy:
         why = "; ".join(f"{port.name}: {port.obstacle}" for port in found) or "there is no RDMA device"
         if needs_rdma(spec):
             raise IbstackError(
-                f"RDMA is required, but {why}.",
-                "choose nodes with InfiniBand, or allow TCP with --rdma auto.",
+                f"RDMA is required, but {why}.", "choose nodes with InfiniBand, or allow TCP with --rdma auto."
             )
         return cls(spec, (), why)
 

@@ -1,6 +1,4 @@
-"""Holds a request against the limits of partitions, accounts and QOS, and names the one that it is over. Pure."""
-
-from __future__ import annotations
+"""Holds a request against the limits of partitions, accounts and QOS, and names the one that it is over."""
 
 import math
 from collections.abc import Mapping
@@ -11,8 +9,8 @@ from ibstack.core.errors import InputError, suggest
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm import jobs
 from ibstack.core.slurm.jobs import Group
+from ibstack.core.slurm.site import Partition, Quota, Site
 from ibstack.core.units import format_duration, format_size, plural
-from ibstack.host.slurm.site_reader import Partition, Quota, Site
 
 _NOUNS = {"cpu": "CPU", "node": "node", "gres/gpu": "GPU"}
 
@@ -91,7 +89,7 @@ def nodes_per_job(
     nodes = max(math.ceil(workers / group.workers_per_node), 1)
     least, most = (partition.min_nodes, partition.max_nodes or nodes) if partition else (1, nodes)
     allowed = limit.value if limit else nodes
-    width = asked or max(math.ceil(nodes / max(allowed, 1)), least, 1)
+    width = asked or max(math.ceil(nodes / max(allowed, 1)), least, group.nodes_per_job)
     while True:
         arrays = jobs.split(replace(group, nodes_per_job=width), workers, 0)
         count, narrowest = sum(a.tasks for a in arrays), min((a.nodes_per_task for a in arrays), default=least)

@@ -1,6 +1,4 @@
-"""How many workers go on a node of a partition, and with how much memory. Pure."""
-
-from __future__ import annotations
+"""How many workers go on a node of a partition, and with how much memory."""
 
 import math
 import re
@@ -11,8 +9,8 @@ from ibstack.core.errors import InputError, suggest
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm import jobs
 from ibstack.core.slurm.jobs import NODE_OVERHEAD
+from ibstack.core.slurm.site import NodeShape, Partition
 from ibstack.core.units import MIB, format_size, plural
-from ibstack.host.slurm.site_reader import NodeShape, Partition
 
 # Stand in for the site's answer where there is none.
 ASSUMED_CPUS = 128

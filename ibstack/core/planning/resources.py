@@ -1,6 +1,4 @@
-"""From a Spec and the site's limits to a Plan, or to the reason why there can be none. Pure."""
-
-from __future__ import annotations
+"""Fits a run's jobs to a site, at its start and whenever it grows, or gives the reason why they cannot fit."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,18 +6,20 @@ from dataclasses import dataclass, replace
 from ibstack.core.errors import InputError
 from ibstack.core.planning import limits
 from ibstack.core.planning.node_fit import NodeFit, Share
+from ibstack.core.run.files import RunRecord
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm import jobs
 from ibstack.core.slurm.jobs import NODE_OVERHEAD, Array, Group
+from ibstack.core.slurm.site import Partition, Site
 from ibstack.core.units import GIB, MIB, format_size, plural, slurm_time
-from ibstack.host.slurm.site_reader import Partition, Site
 
 _LONGEST_SCHEDULER = 7 * 86400
 
 
 @dataclass(frozen=True)
-class Plan:
+class Resources:
     spec: Spec
+    """As the site needs it."""
     groups: tuple[Group, ...]
     arrays: tuple[Array, ...]
     scheduler_time: int
@@ -36,7 +36,7 @@ class Plan:
         return sum(array.nodes for array in self.arrays)
 
 
-def make_plan(spec: Spec, site: Site, client_jobs: int = 0) -> Plan:
+def plan_resources(spec: Spec, site: Site, client_jobs: int = 0) -> Resources:
     notes: list[str] = []
     partition = limits.find_partition(site, spec.slurm.partition)
     shapes = partition.shapes if partition else ()
@@ -49,20 +49,32 @@ def make_plan(spec: Spec, site: Site, client_jobs: int = 0) -> Plan:
             f"{client_jobs} client jobs do not fit an array of {site.array_limit} (MaxArraySize).", "lower --clients."
         )
     scheduler = _SchedulerJob(spec, site)
-    wanted = [("gpu" if spec.gpus_per_node else "cpu", spec.workers, spec.slurm.partition)]
+    wanted = [("gpu" if spec.gpus_per_node else "cpu", spec.workers)]
     if spec.cpu_workers:
-        wanted.append(("cpu", spec.cpu_workers, spec.cpu_partition or spec.slurm.partition))
+        wanted.append(("cpu", spec.cpu_workers))
     groups: list[Group] = []
     arrays: list[Array] = []
-    for name, workers, partitions in wanted:
-        planner = _GroupPlanner(spec, site, scheduler, name, workers, partitions)
+    for name, workers in wanted:
+        planner = _GroupPlanner(spec, site, scheduler, name, workers)
         # A later group needs one job at least.
         other_jobs = client_jobs + len(wanted) - len(groups) + sum(array.tasks for array in arrays)
-        groups.append(planner.plan(other_jobs))
+        groups.append(planner.within_limits(planner.new_group(), planner.most, other_jobs))
         arrays += jobs.split(groups[-1], workers, len(arrays))
-        notes += planner.notes
+        notes += planner.fit.notes
     time = scheduler.time()
-    return Plan(spec, tuple(groups), tuple(arrays), time, scheduler.options(time), tuple(dict.fromkeys(notes)))
+    return Resources(spec, tuple(groups), tuple(arrays), time, scheduler.options(time), tuple(dict.fromkeys(notes)))
+
+
+def plan_growth(record: RunRecord, site: Site | None, name: str, *, size: int, more: int, held_jobs: int) -> Group:
+    """The shape of new jobs for `more` workers of a group that has `size`, while the run holds so many worker jobs.
+
+    A node's share stays as run.json has it, since that is what its agent reads. With no site, all of the shape does.
+    """
+    group, spec = record.group(name), replace(record.spec, adapt=None)
+    if not site:
+        return group
+    planner = _GroupPlanner(spec, site, _SchedulerJob(spec, site), name, size + more, group)
+    return planner.within_limits(group, more, other_jobs=1 + record.client_jobs + held_jobs)
 
 
 def _placement(spec: Spec, partition: str | None, qos: str | None, constraint: str | None) -> list[str]:
@@ -127,51 +139,54 @@ class _SchedulerJob:
 
 
 class _GroupPlanner:
-    def __init__(self, spec: Spec, site: Site, scheduler: _SchedulerJob, name: str, workers: int, names: str | None):
-        self.spec, self.site, self.scheduler, self.name, self.workers = spec, site, scheduler, name, workers
-        self.partition_names = names
-        self.partition = limits.find_partition(site, names)
-        self.quotas = site.quotas(self.partition, spec.slurm.account, spec.slurm.qos)
+    def __init__(
+        self, spec: Spec, site: Site, scheduler: _SchedulerJob, name: str, workers: int, old: Group | None = None
+    ):
+        self.site, self.scheduler, self.name, self.workers = site, scheduler, name, workers
         self.is_gpu = name == "gpu"
         is_first = self.is_gpu or not spec.gpus_per_node
+        self.partition_names = (None if is_first else spec.cpu_partition) or spec.slurm.partition
+        self.partition = limits.find_partition(site, self.partition_names)
+        self.quotas = site.quotas(self.partition, spec.slurm.account, spec.slurm.qos)
         self.most = spec.adapt[1] if spec.adapt and is_first else workers
         # These have to run at once for the run to be ready.
         self.needed = min(spec.min_workers or workers, workers)
-        self.notes: list[str] = []
-
-    def plan(self, other_jobs: int) -> Group:
-        spec = self.spec
+        limits.check_time("time", spec.time, limits.time_limit(spec, self.partition, self.quotas))
         if self.is_gpu:  # ucx:// and the nanny keep a core busy
             spec = replace(spec, threads=spec.gpu.cpus_per_worker or spec.threads + 1)
-        limits.check_time("time", spec.time, limits.time_limit(spec, self.partition, self.quotas))
-        same_nodes = (self.scheduler.partition, self.scheduler.constraint) == (self.partition, spec.slurm.constraint)
-        beside = self.scheduler.share if same_nodes else None
-        fit = NodeFit(spec, self.partition, self.most, beside, is_gpu=self.is_gpu)
-        options = [f"--time={slurm_time(spec.time)}"]
-        options += _placement(spec, self.partition_names, spec.slurm.qos, spec.slurm.constraint)
-        options += ["--exclusive"] * spec.slurm.exclusive
-        group = Group(
+        self.spec = spec
+        if old:
+            spec = replace(spec, workers_per_node=old.workers_per_node, memory_per_worker=old.memory_per_worker)
+        same_nodes = (scheduler.partition, scheduler.constraint) == (self.partition, spec.slurm.constraint)
+        self.fit = NodeFit(spec, self.partition, self.most, scheduler.share if same_nodes else None, is_gpu=self.is_gpu)
+
+    def new_group(self) -> Group:
+        spec = self.spec
+        placement = _placement(spec, self.partition_names, spec.slurm.qos, spec.slurm.constraint)
+        return Group(
             name=self.name,
             workers=self.workers,
-            workers_per_node=fit.workers_per_node,
+            workers_per_node=self.fit.workers_per_node,
             threads=spec.threads,
-            memory_per_worker=fit.memory_per_worker,
+            memory_per_worker=self.fit.memory_per_worker,
             nodes_per_job=1,
             array_limit=self.site.array_limit,
-            options=tuple(options),
+            options=(f"--time={slurm_time(spec.time)}", *placement, *["--exclusive"] * spec.slurm.exclusive),
             gres=":".join(filter(None, ["gpu", spec.gpu.type])) if self.is_gpu else "",
         )
-        self._check_total(group, whole_nodes=fit.takes_whole_nodes)
+
+    def within_limits(self, group: Group, new_workers: int, other_jobs: int) -> Group:
+        """With as many nodes in each job as it takes to queue that many workers beside the run's other jobs."""
+        asked = self.spec.nodes_per_job
+        self._check_total(group, whole_nodes=self.fit.takes_whole_nodes)
         limit = limits.job_limit(self.site, self.quotas, other_jobs)
-        width = limits.nodes_per_job(group, self.most, spec.nodes_per_job, self.partition, limit)
-        fit.check_room(self.workers, self.needed, width)
-        self.notes += fit.notes
-        if limit and not spec.nodes_per_job and math.ceil(self.most / group.workers_per_node) > limit.value:
-            self.notes.append(
-                f"Each job has {width} nodes, because {limit.owner} leaves room for {plural(limit.value, 'job')}."
-            )
+        width = limits.nodes_per_job(group, new_workers, asked, self.partition, limit)
+        self.fit.check_room(self.workers, self.needed, width)
+        if limit and not asked and math.ceil(new_workers / group.workers_per_node) > limit.value:
+            room = plural(limit.value, "job")
+            self.fit.notes.append(f"Each job has {width} nodes, because {limit.owner} leaves room for {room}.")
         group = replace(group, nodes_per_job=width)
-        for array in jobs.split(group, self.workers, 0)[:1]:
+        for array in jobs.split(group, min(new_workers, self.workers), 0)[:1]:
             demand = self._demand(group, array.workers_on(0) * array.nodes_per_task, array.nodes_per_task)
             hint = "lower workers_per_node or nodes_per_job, or use another QOS."
             limits.check_resources(self.quotas, ("MaxTRES",), "a worker job needs", demand, hint)

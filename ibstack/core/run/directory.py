@@ -3,76 +3,29 @@
 Each file has one writer and is written by rename, but for end.json, where the first writer wins.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from ibstack.core.errors import IbstackError, InputError, suggest
 from ibstack.core.files import ibstack_home, read_json, tail, write_json_once
-from ibstack.core.settings.schema import from_dict, section, to_dict
-from ibstack.core.settings.spec import Spec
-from ibstack.core.slurm.jobs import Array, Group
+from ibstack.core.records import decode, encode, read_record
+from ibstack.core.run.files import RUN_FORMAT, Ending, RunRecord, RunState
 
-RUN_FORMAT = 1
 FOLDERS = ("empty", "exits", "logs", "nodes", "requests", "slurm")
 # The scheduler rewrites its state at least this often.
 STATE_INTERVAL = 10
-
-
-@dataclass(frozen=True)
-class RunRecord:
-    """What was asked for. It never changes."""
-
-    name: str
-    token: str
-    user: str
-    created: float
-    image: str
-    workdir: str
-    groups: tuple[Group, ...]
-    scheduler_time: int
-    versions: dict[str, str]
-    client_jobs: int = 0
-    spec: Spec = section(Spec)
-    format: int = RUN_FORMAT
-
-    def job_name(self, role: str) -> str:
-        """Jobs are found and cancelled by name: unlike an id, it is never another run's."""
-        return f"{self.name}.{role}.{self.token}"
-
-    @property
-    def job_names(self) -> list[str]:
-        return [self.job_name(role) for role in ("scheduler", "workers", "clients")]
-
-    def group(self, name: str) -> Group:
-        return next(group for group in self.groups if group.name == name)
-
-    def to_dict(self) -> dict[str, Any]:
-        return to_dict(self) | {"groups": [asdict(group) for group in self.groups]}
-
-
-@dataclass(frozen=True)
-class Ending:
-    state: str
-    """stopped or failed."""
-    reason: str
-    hint: str = ""
-    log: str = ""
-    """A file in logs/."""
-    time: float = 0
 
 
 class RunDirectory:
     def __init__(self, path: Path):
         self.path = path
         self.record_file = path / "run.json"
+        self.site_file = path / "site.json"
         self.jobs_file = path / "jobs.json"
         self.scheduler_file = path / "scheduler.json"
         self.state_file = path / "state.json"
@@ -101,25 +54,23 @@ class RunDirectory:
                 "upgrade ibstack, or rebuild the image.",
             )
         try:
-            groups = [from_dict(Group, group) for group in values["groups"]]
-            return from_dict(RunRecord, values | {"groups": groups})
-        except (KeyError, TypeError) as error:
+            return decode(RunRecord, values)
+        except TypeError as error:
             raise IbstackError(
                 f"{self.record_file} is missing or damaged.",
                 f"end it with `ibstack stop {self.name}`, and remove the folder.",
             ) from error
 
-    def state(self) -> dict[str, Any]:
-        """The scheduler's last word: empty until it is up."""
-        return read_json(self.state_file)
+    def state(self) -> RunState | None:
+        """None until the scheduler is up."""
+        return read_record(self.state_file, RunState)
 
-    def is_stale(self, state: dict[str, Any]) -> bool:
-        silence = time.time() - state.get("time", time.time())
-        return bool(silence > self.record.spec.scheduler.grace + 2 * STATE_INTERVAL)
+    def is_stale(self, state: RunState | None) -> bool:
+        return state is not None and time.time() - state.time > self.record.spec.scheduler.grace + 2 * STATE_INTERVAL
 
-    def shows_life(self) -> bool:
-        """Whether the scheduler has reported just now."""
-        return bool(time.time() - self.state().get("time", 0) < 3 * STATE_INTERVAL)
+    def shows_life(self, within: float = 3 * STATE_INTERVAL) -> bool:
+        """Whether the scheduler has reported in the last so many seconds."""
+        return (state := self.state()) is not None and time.time() - state.time < within
 
     def mark_awaited(self) -> None:
         """Somebody who waits for the workers keeps the run from being idle."""
@@ -134,29 +85,28 @@ class RunDirectory:
         except OSError:
             return False
 
-    def first_arrays(self) -> list[Array] | None:
-        """The arrays that submit queued, or None while it is still at work."""
-        jobs = read_json(self.jobs_file)
-        return [from_dict(Array, array) for array in jobs["arrays"]] if "arrays" in jobs else None
-
     def ending(self) -> Ending | None:
         try:
-            return from_dict(Ending, json.loads(self.end_file.read_bytes()))
+            return decode(Ending, json.loads(self.end_file.read_bytes()))
         except OSError:  # absent, or out of reach for a moment
             return None
-        except (ValueError, TypeError, AttributeError):
+        except (ValueError, TypeError):
             return Ending("failed", "its end.json is damaged")
 
-    def end(self, state: str, reason: str, hint: str = "", log: str = "") -> Ending:
+    def end(self, ending: Ending) -> Ending:
         """Record how the run ended, unless that is known already. A full disk must not stop the clean-up."""
-        ending = Ending(state, reason, hint, log, time.time())
+        ending = replace(ending, time=time.time())
         with suppress(OSError):
             try:
-                write_json_once(self.end_file, asdict(ending))
+                write_json_once(self.end_file, encode(ending))
             except OSError:
                 self.reserve_file.unlink(missing_ok=True)
-                write_json_once(self.end_file, asdict(ending))
+                write_json_once(self.end_file, encode(ending))
         return self.ending() or ending
+
+    def raise_if_ended(self) -> None:
+        if ending := self.ending():
+            raise self.error_for(ending)
 
     def error_for(self, ending: Ending) -> IbstackError:
         log = self.logs / ending.log if ending.log else None
@@ -218,7 +168,6 @@ def find_run(name: str | os.PathLike[str] | None = None) -> RunDirectory:
         live = [run for run in live if _may_be_live(run)] or live[-1:]
     if len(live) > 1:
         raise InputError(
-            f"{len(live)} runs are live: {', '.join(run.name for run in live)}.",
-            "name one, or set IBSTACK_RUN.",
+            f"{len(live)} runs are live: {', '.join(run.name for run in live)}.", "name one, or set IBSTACK_RUN."
         )
     return (live or runs)[-1]

@@ -1,12 +1,10 @@
 """Whether this Python can be a client of a run."""
 
-from __future__ import annotations
-
 import platform
 from importlib import metadata
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.run.directory import RunRecord
+from ibstack.core.run.files import RunRecord
 
 
 def check_versions(record: RunRecord) -> None:

@@ -1,7 +1,5 @@
 """From the `gpu:` settings to the command line of `dask cuda worker`."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The types that a setting can have. Each reads text from a file or a flag, or a value from Python."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

@@ -1,7 +1,5 @@
 """Settings that contradict each other."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -83,10 +81,7 @@ def _size_conflicts(spec: Spec) -> Iterator[Conflict]:
 
 
 def _slurm_conflicts(spec: Spec) -> Iterator[Conflict]:
-    for key, options in (
-        ("slurm.options", spec.slurm.options),
-        ("scheduler.options", spec.scheduler.options),
-    ):
+    for key, options in (("slurm.options", spec.slurm.options), ("scheduler.options", spec.scheduler.options)):
         for name in map(option_name, options):
             instead = setting_for_option(name)
             if key == "scheduler.options" and instead:
@@ -102,9 +97,7 @@ def _slurm_conflicts(spec: Spec) -> Iterator[Conflict]:
             yield Conflict(("slurm.omit",), f"{name!r} is not an option's long name.", "write it like --time.")
     if spec.slurm.memory_request == "gpu" and not spec.gpus_per_node:
         yield Conflict(
-            ("slurm.memory_request",),
-            "memory by GPU needs GPU workers.",
-            "set gpus_per_node, or ask by node.",
+            ("slurm.memory_request",), "memory by GPU needs GPU workers.", "set gpus_per_node, or ask by node."
         )
 
 

@@ -1,7 +1,5 @@
 """The nested sections of the settings."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from ibstack.core.settings import kinds as k

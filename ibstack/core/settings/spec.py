@@ -1,19 +1,11 @@
 """Spec: everything that a user can ask for."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
 from ibstack.core.settings import kinds as k
 from ibstack.core.settings.schema import keys, section, setting
-from ibstack.core.settings.sections import (
-    BuildSettings,
-    GpuSettings,
-    SchedulerSettings,
-    SlurmSettings,
-    UcxSettings,
-)
+from ibstack.core.settings.sections import BuildSettings, GpuSettings, SchedulerSettings, SlurmSettings, UcxSettings
 from ibstack.core.units import MIB
 
 SETTINGS_FORMAT = 1
@@ -37,9 +29,7 @@ class Spec:
         k.choice("tls-ucx", "ucx", "tls", "tcp"), "tls-ucx", "How data travels. With GPUs the default is ucx."
     )
     rdma: str = setting(
-        k.choice("auto", "require", "off", no="off"),
-        "auto",
-        "auto uses RDMA where a node has an active port.",
+        k.choice("auto", "require", "off", no="off"), "auto", "auto uses RDMA where a node has an active port."
     )
     interface: str | dict[str, str] | None = setting(
         k.BY_ROLE, None, "A name, pattern or subnet; or one each for scheduler and workers.", unset="IPoIB"

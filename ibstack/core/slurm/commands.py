@@ -1,7 +1,5 @@
 """Slurm's command lines and answers as pure functions, for the login node and the scheduler alike."""
 
-from __future__ import annotations
-
 import getpass
 import os
 import re

@@ -1,7 +1,5 @@
 """From a number of workers to sbatch command lines. Pure, and used again when a run grows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

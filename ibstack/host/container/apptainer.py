@@ -18,6 +18,7 @@ from typing import Any
 
 from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.files import read_line
+from ibstack.host.assets import asset
 
 _CAP_SYS_RESOURCE = 24
 _DRIVER = Path(__file__).with_name("spython_driver.py")
@@ -36,6 +37,11 @@ class Bind:
         fields = [f"source={self.source}", f"destination={self.target}"]
         quoted = ['"' + field.replace('"', '""') + '"' for field in fields]
         return ["--mount", ",".join(["type=bind", *quoted, *(["ro"] if self.read_only else [])])]
+
+
+def device_query(*, contain: bool, gpu: bool) -> list[str]:
+    """A command that prints the options which pass in the devices of the host where it runs."""
+    return ["/bin/bash", "-c", (asset("slurm") / "devices.sh").read_text(), "-", str(contain).lower(), str(gpu).lower()]
 
 
 def is_limited_root() -> bool:
@@ -73,17 +79,16 @@ class Apptainer:
         needed = apptainer if self.flavour == "apptainer" else singularity
         return needed is not None and self.version >= needed
 
-    def exec_command(self, binds: Iterable[Bind], *, contain: bool = False, gpu: bool = False) -> list[str]:
+    def exec_command(self, binds: Iterable[Bind], *, contain: bool = False) -> list[str]:
         """Up to the image, which the caller adds. No value goes through --env, which a shell would evaluate."""
         command = [self.program, "--quiet", "exec", "--cleanenv"]
         command += ["--no-eval"] if self.at_least(apptainer=(1, 1), singularity=(3, 10)) else []
         command += ["--no-privs"] if is_limited_root() else []
         command += ["--contain"] if contain else []
-        command += ["--nv"] if gpu else []
         return command + [argument for bind in dict.fromkeys(binds) for argument in bind.arguments()]
 
     def labels(self, image: Path) -> dict[str, str]:
-        with self._spython("inspect", {"image": str(image)}, stderr=subprocess.PIPE) as process:
+        with self._spython(["inspect", str(image)], stderr=subprocess.PIPE) as process:
             output, errors = process.communicate(timeout=120)
         if process.returncode:
             raise InputError(f"{image} is not a usable image.", "build one with `ibstack build`.", excerpt=errors)
@@ -108,19 +113,14 @@ class Apptainer:
     @contextmanager
     def building(self, definition: Path, image: Path, options: Sequence[str], context: Path) -> Iterator[Iterable[str]]:
         """Gives the build's output, and ends the build with the block. Raises CalledProcessError if it fails."""
-        request = {
-            "definition": str(definition),
-            "image": str(image),
-            "options": list(options),
-            "regain_capabilities": is_limited_root(),
-        }
-        with self._spython("build", request, cwd=context, stderr=subprocess.STDOUT) as process:
+        words = ["build", str(image), str(definition), "regain-capabilities" * is_limited_root(), *options]
+        with self._spython(words, cwd=context, stderr=subprocess.STDOUT) as process:
             yield process.stdout or ()
             if process.wait():
                 raise subprocess.CalledProcessError(process.returncode, "build")
 
     @contextmanager
-    def _spython(self, action: str, request: dict[str, Any], **options: Any) -> Iterator[subprocess.Popen[str]]:
+    def _spython(self, words: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[str]]:
         with tempfile.TemporaryDirectory(prefix="ibstack-") as shim:
             # spython only knows a program named singularity.
             Path(shim, "singularity").symlink_to(self.program)
@@ -133,7 +133,7 @@ class Apptainer:
             # run_path keeps the driver's own folder off sys.path.
             launch = f"import runpy; runpy.run_path({str(_DRIVER)!r}, run_name='__main__')"
             with subprocess.Popen(
-                [sys.executable, "-c", launch, action, json.dumps(request)],
+                [sys.executable, "-c", launch, *words],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

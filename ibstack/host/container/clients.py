@@ -1,19 +1,16 @@
 """Runs clients in a run's image."""
 
-from __future__ import annotations
-
 import os
-import signal
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from ibstack.core.errors import InputError
 from ibstack.core.manifest import IMAGE_PYTHON
 from ibstack.core.run.directory import RunDirectory
-from ibstack.host.container.apptainer import Apptainer, Bind
+from ibstack.core.variables import INTO_CONTAINER, without
+from ibstack.host.container.apptainer import Apptainer, Bind, device_query
 from ibstack.host.container.mounts import run_binds, script_binds
 
 _PARTING_SECONDS = 5
@@ -25,28 +22,21 @@ def client_command(run: RunDirectory, command: Sequence[str], place: str = "") -
     record, here = run.record, Path.cwd()
     binds = run_binds(record.spec, run.path, Path(record.workdir), here) + script_binds(command, here)
     # An unchanged script imports Dask and UCX itself, and they would read these.
-    masks = [
-        (str(run.path / "empty"), "~/.config/dask"),
-        (os.devnull, "~/ucx.conf"),
-        (os.devnull, "ucx.conf"),
-    ]
+    masks = [(str(run.path / "empty"), "~/.config/dask"), (os.devnull, "~/ucx.conf"), (os.devnull, "ucx.conf")]
     for source, path in masks:
         target = os.path.abspath(os.path.expanduser(path))
         if os.path.exists(target) and not record.spec.contain:
             binds.append(Bind(source, target, read_only=True))
-    if record.spec.contain and os.path.isdir("/dev/infiniband"):
-        binds.append(Bind("/dev/infiniband", "/dev/infiniband"))
-    gpu = bool(record.spec.gpus_per_node) and os.path.exists("/dev/nvidiactl")
-    container = Apptainer.find().exec_command(binds, contain=record.spec.contain, gpu=gpu)
+    container = Apptainer.find().exec_command(binds, contain=record.spec.contain)
+    query = device_query(contain=record.spec.contain, gpu=bool(record.spec.gpus_per_node))
+    container += subprocess.check_output(query, stdin=subprocess.DEVNULL, text=True).split()
     runtime = [IMAGE_PYTHON, "-I", "-m", "ibstack.runtime", "exec", str(run.path), "", place]
     kept = [f"{name}={os.environ[name]}" for name in _FROM_THE_SHELL if name in os.environ]
     return [*container, "--pwd", str(here), record.image, *(["env", *kept] if kept else []), *runtime, *command]
 
 
 def client_environment() -> dict[str, str]:
-    return {
-        name: value for name, value in os.environ.items() if not name.startswith(("APPTAINERENV_", "SINGULARITYENV_"))
-    }
+    return without(os.environ, INTO_CONTAINER)
 
 
 def run_clients(run: RunDirectory, command: Sequence[str], count: int) -> int:
@@ -82,26 +72,3 @@ def script_command(script: str, arguments: Sequence[str]) -> list[str]:
     if not script.endswith(".py") and os.access(script, os.X_OK):
         return [os.path.abspath(script), *arguments]
     return ["python", script, *arguments]
-
-
-class Signalled(KeyboardInterrupt):
-    def __init__(self, number: int):
-        self.exit_status = 128 + number
-
-
-@contextmanager
-def signals_as_interrupts() -> Iterator[None]:
-    """So that a closed terminal or a kill still stops the cluster."""
-    ending = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    numbers = [number for number in ending if signal.getsignal(number) != signal.SIG_IGN]
-
-    def interrupt(number: int, _: object) -> None:
-        raise Signalled(number)
-
-    for number in numbers:
-        signal.signal(number, interrupt)
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_IGN)  # the stopping has begun

@@ -1,7 +1,5 @@
 """A kernel specification with which any Jupyter on this host starts its kernel in a run's image."""
 
-from __future__ import annotations
-
 import os
 import sys
 from pathlib import Path

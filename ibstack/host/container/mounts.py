@@ -1,7 +1,5 @@
 """The folders that a run's containers see."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence
@@ -12,22 +10,10 @@ from ibstack.core.manifest import IMAGE_PREFIX
 from ibstack.core.settings.spec import Spec
 from ibstack.host.container.apptainer import Bind
 
-_SYSTEM_FOLDERS = (
-    "/bin",
-    "/dev",
-    "/etc",
-    "/lib",
-    "/lib64",
-    "/proc",
-    "/sbin",
-    "/sys",
-    "/usr",
-    "/usr/lib",
-    "/var",
-)
+_SYSTEM_FOLDERS = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/sbin", "/sys", "/usr", "/usr/lib", "/var")
 
 
-def parse_bind(text: str, workdir: Path) -> Bind:
+def _parse_one(text: str, workdir: Path) -> Bind:
     """SOURCE[:TARGET[:ro]]. A folder that exists is taken whole, colons and all."""
 
     def on_host(name: str) -> str:
@@ -53,7 +39,7 @@ def parse_binds(texts: Sequence[str], workdir: Path) -> list[Bind]:
         is_one = any(
             os.path.exists(workdir / os.path.expanduser(name)) for name in (text, text.partition(":")[0]) if "," in name
         )
-        binds += [parse_bind(part, workdir) for part in ([text] if is_one else re.split(r",(?=[/~])", text))]
+        binds += [_parse_one(part, workdir) for part in ([text] if is_one else re.split(r",(?=[/~])", text))]
     return binds
 
 

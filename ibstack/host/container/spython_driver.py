@@ -1,7 +1,5 @@
 """Calls spython in a process of its own: it can exit, and takes no folder or environment as arguments."""
 
-from __future__ import annotations
-
 import ctypes
 import json
 import os
@@ -32,8 +30,8 @@ def regain_capabilities() -> None:
     os.waitpid(mapper, 0)
 
 
-def build(client: Any, request: dict[str, Any]) -> int:
-    if request["regain_capabilities"]:
+def build(client: Any, image: str, definition: str, lacks_capabilities: str, *options: str) -> int:
+    if lacks_capabilities:
         regain_capabilities()
     # The signal is for Apptainer, which needs a reader of its output while it cleans up.
     signal.signal(signal.SIGTERM, lambda *_: None)
@@ -42,14 +40,7 @@ def build(client: Any, request: dict[str, Any]) -> int:
     # spython reads the build's stderr only at the end, so a long one would fill the pipe and hang.
     module: Any = sys.modules["spython.main.build"]
     module.stream_command = lambda command, **_: terminal.stream_command(command, output_type="both")
-    _, lines = client.build(
-        request["definition"],
-        request["image"],
-        options=request["options"],
-        sudo=False,
-        stream=True,
-        quiet=True,
-    )
+    _, lines = client.build(definition, image, options=list(options), sudo=False, stream=True, quiet=True)
     try:
         for line in lines:
             print(line, end="", flush=True)
@@ -58,8 +49,8 @@ def build(client: Any, request: dict[str, Any]) -> int:
     return 0
 
 
-def inspect(client: Any, request: dict[str, Any]) -> int:
-    answer = client.inspect(request["image"])
+def inspect(client: Any, image: str) -> int:
+    answer = client.inspect(image)
     if "attributes" not in answer:
         print(*answer.get("message", ()), file=sys.stderr)
         return 1
@@ -70,4 +61,4 @@ def inspect(client: Any, request: dict[str, Any]) -> int:
 if __name__ == "__main__":
     from spython.main import Client
 
-    sys.exit({"build": build, "inspect": inspect}[sys.argv[1]](Client, json.loads(sys.argv[2])))
+    sys.exit((build if sys.argv[1] == "build" else inspect)(Client, *sys.argv[2:]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 import shutil
@@ -12,7 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
+from packaging.requirements import InvalidRequirement, Requirement
+
 from ibstack.core.errors import InputError
+from ibstack.core.files import as_text
 from ibstack.core.settings.sections import BuildSettings
 from ibstack.host.images.ofed import stage_bundle
 from ibstack.host.settings import yaml_file
@@ -20,12 +22,13 @@ from ibstack.host.settings import yaml_file
 _IN_BUILD = Path("/opt/ibstack-build/additions")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 _PATH_OPTION = re.compile(r"(-[rcef]|--(?:requirement|constraint|editable|find-links)(?=[=\s]))[=\s]*(.+)")
-_ENDING = re.compile(r"\s*;\s.*|\s+--hash.*")
+_ENDING = re.compile(r"\s*;\s.*|\s+--\w.*")
 # Anaconda's own channels are never used: the image is conda-forge's, and the two do not mix.
 _IMPLIED_CHANNELS = ("conda-forge", "defaults", "nodefaults")
 _LITTER = shutil.ignore_patterns(".*", "__pycache__", "*.sif", "*.egg-info", "node_modules")
 # Scheduler.close, which the runtime overrides, took other arguments before.
 OLDEST_DASK = (2025, 5)
+NEWEST_TESTED_DASK = (2026, 11)
 
 
 @dataclass
@@ -35,6 +38,7 @@ class Additions:
     """For the manifest."""
     python: str | None = None
     """The version that the conda packages ask for."""
+    warnings: list[str] = field(default_factory=list)
     _staged: int = 0
 
     @classmethod
@@ -46,7 +50,7 @@ class Additions:
             stage_bundle(bundle, folder / "ofed")
             self._describe("ofed", bundle.name)
         if settings.dask:
-            self._add("dask", [_dask_version(settings.dask)])
+            self._add("dask", [self._dask_version(settings.dask)])
         self._add("apt", _names(settings.apt))
         for package in settings.conda:
             self._add_conda(package)
@@ -65,6 +69,18 @@ class Additions:
             self._append("pip.txt", [self._local(project)])
             self._describe("project", project.name)
         return self
+
+    def _dask_version(self, text: str) -> str:
+        match = re.fullmatch(r"(?:==?|v)?(20\d\d)\.(\d\d?)(\.\d+)?", text)
+        if not match or (int(match[1]), int(match[2])) < OLDEST_DASK:
+            oldest = ".".join(map(str, OLDEST_DASK))
+            raise InputError(f"ibstack cannot run Dask {text}.", f"give a release from {oldest} on, such as 2025.10.0.")
+        if (int(match[1]), int(match[2])) > NEWEST_TESTED_DASK:
+            newest = ".".join(map(str, NEWEST_TESTED_DASK))
+            self.warnings.append(
+                f"Dask {text} is newer than {newest}, the last that was tested. The image's own test decides."
+            )
+        return f"{match[1]}.{int(match[2])}{match[3] or '.*'}"
 
     def _describe(self, kind: str, what: str) -> None:
         self.described.append(f"{kind} {re.sub(r'(?<=://)[^/]*@', '', what)}")
@@ -109,9 +125,9 @@ class Additions:
         if name not in ("dask", "dask-core", "distributed", "pip"):
             self._append("conda.txt", [entry])
         elif name != "pip" and exact and not (self.folder / "dask.txt").exists():
-            self._append("dask.txt", [_dask_version(exact[1])])
+            self._append("dask.txt", [self._dask_version(exact[1])])
         elif name != "pip" and match[2]:
-            self._append("pip.txt", [f"dask=={_dask_version(exact[1])}" if exact else f"dask{match[2]}"])
+            self._append("pip.txt", [f"dask=={self._dask_version(exact[1])}" if exact else f"dask{match[2]}"])
 
     def _add_requirements(self, lines: Iterable[str], folder: Path, within: tuple[Path, ...] = ()) -> None:
         staged = list(self._with_local_files(lines, folder, within))
@@ -143,15 +159,10 @@ class Additions:
                 name = self._fresh("links")
                 shutil.copytree(_existing(value, "folder", folder), self.folder / name)
                 yield f"-f {_IN_BUILD / name}"
-            elif (
-                letter
-                or path.startswith((".", "/", "~"))
-                or path.endswith(_ARCHIVES)
-                or re.fullmatch(r"[\w.-]+/.*", path)
-            ):
-                yield self._local(_existing(path, "package", folder)) + extras + conditions
-            else:
+            elif not letter and _is_for_pip_alone(value):
                 yield line
+            else:
+                yield self._local(_existing(path, "package", folder)) + extras + conditions
 
     def _fresh(self, name: str) -> Path:
         self._staged += 1
@@ -173,8 +184,9 @@ class Additions:
 
 def _existing(name: str, what: str, folder: Path = Path()) -> Path:
     path = folder / Path(name).expanduser()
-    if not path.exists():
-        raise InputError(f"the {what} {path} does not exist.", "check the path.")
+    if not os.path.exists(path):
+        hint = "check the path, or write a requirement such as numpy>=2." if what == "package" else "check the path."
+        raise InputError(f"the {what} {path} does not exist.", hint)
     return path.resolve()
 
 
@@ -182,21 +194,18 @@ def _names(values: Iterable[str]) -> list[str]:
     return [name for value in values for name in re.split(r"[,\s]+", value) if name]
 
 
-def _dask_version(text: str) -> str:
-    match = re.fullmatch(r"(?:==?|v)?(20\d\d)\.(\d\d?)(\.\d+)?", text)
-    if not match or (int(match[1]), int(match[2])) < OLDEST_DASK:
-        oldest = ".".join(map(str, OLDEST_DASK))
-        raise InputError(f"ibstack cannot run Dask {text}.", f"give a release from {oldest} on, such as 2025.10.0.")
-    return f"{match[1]}.{int(match[2])}{match[3] or '.*'}"
-
-
 def _logical_lines(file: Path) -> list[str]:
-    data = file.read_bytes()
-    # PowerShell's `pip freeze >` writes UTF-16.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = "\n".join(data.decode("utf-16" if wide else "utf-8-sig", errors="replace").splitlines())
+    text = "\n".join(as_text(file.read_bytes()).splitlines())
     lines = re.sub(r"(?m)(^|[ \t])#.*", "", text).replace("\\\n", " ").splitlines()
     return [line.strip() for line in lines if line.strip()]
+
+
+def _is_for_pip_alone(text: str) -> bool:
+    """An option, or a package by its name: nothing that lies on this host."""
+    try:
+        return text.startswith("-") or not Requirement(text).name.endswith(_ARCHIVES)
+    except InvalidRequirement:
+        return False
 
 
 def _copy_project(source: Path, target: Path) -> None:

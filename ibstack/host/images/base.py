@@ -1,7 +1,5 @@
 """Chooses the base system that this account can build on."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """`ibstack build`: builds what is missing of an image, and puts it in the store or in a file."""
 
-from __future__ import annotations
-
 import os
 import platform
 import shutil
@@ -54,6 +52,8 @@ def build(spec: Spec, name: Name | None, output: Path | None, force: bool, progr
                 own.tag(image.path, name)
                 return Built(image, name, changed=False)
 
+        for warning in recipe.additions.warnings:
+            progress(f"Warning: {warning}")
         builder = Builder(recipe, progress)
         if parent:
             made = builder.extension(parent.path, _identity(parent))

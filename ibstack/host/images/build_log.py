@@ -1,7 +1,5 @@
 """Reads a build's output: its steps while it runs, and the lines that matter when it fails."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 
@@ -27,6 +25,7 @@ _HINTS = (
         "ibstack holds Python, Dask and UCX in place. Loosen the version, or choose others with --python and --dask.",
     ),
     ("No matching distribution|Unable to locate package", "check the name and version."),
+    ("ERROR: ibstack does not fit Dask", "choose an earlier release with --dask, or upgrade ibstack."),
     ("ERROR: (UCX|two stacks|the mlx5|a package has|.* does not import|Dask cannot)", "leave out what you added last."),
 )
 

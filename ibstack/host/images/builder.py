@@ -1,7 +1,5 @@
 """Runs definition files through Apptainer, in a way that works for this account."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess
@@ -11,7 +9,9 @@ from functools import cached_property
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.files import ibstack_home, sibling, write_json
+from ibstack.core.files import ibstack_home, sibling
+from ibstack.core.manifest import BuildNote
+from ibstack.core.records import write_record
 from ibstack.host.container.apptainer import Apptainer, Bind
 from ibstack.host.images import build_log, integrity
 from ibstack.host.images.base import Base, has_subordinate_ids
@@ -41,7 +41,7 @@ class Builder:
 
     def base_image(self, bases: list[Base]) -> Path:
         """On the first of these that can be had."""
-        write_json(self.context / "containers/build.json", {"recipe": self.recipe.base_hash()}, mode=0o644)
+        write_record(self.context / "containers/build.json", BuildNote(self.recipe.base_hash()), mode=0o644)
         for base in bases[:-1]:
             try:
                 return self._on(base)
@@ -50,12 +50,10 @@ class Builder:
         return self._on(bases[-1])
 
     def extension(self, parent: Path, parent_recipe: str) -> Path:
-        note = {
-            "recipe": self.recipe.extension_hash(parent_recipe),
-            "parent": parent_recipe,
-            "additions": self.recipe.additions.described,
-        }
-        write_json(self.context / "containers/build.json", note, mode=0o644)
+        note = BuildNote(
+            self.recipe.extension_hash(parent_recipe), parent_recipe, tuple(self.recipe.additions.described)
+        )
+        write_record(self.context / "containers/build.json", note, mode=0o644)
         return self._sealed(self.recipe.extension_definition(parent), "extended", "Unpacking the image to extend")
 
     def _on(self, base: Base) -> Path:

@@ -1,40 +1,52 @@
 """What `images list` and `images inspect` say."""
 
-from __future__ import annotations
-
 import pwd
 import time
-from dataclasses import asdict
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ibstack.core.errors import InputError
+from ibstack.core.manifest import Manifest
 from ibstack.host.images.integrity import named_hash
 from ibstack.host.images.lookup import read_image
 from ibstack.host.images.sif import Sif
 from ibstack.host.images.store import Store, readers
 
 
-def describe(path: Path, store: Store | None) -> dict[str, Any]:
+@dataclass
+class Entry:
     """An image that cannot be read has a `problem` in place of a `manifest`."""
+
+    names: list[str]
+    store: str | None
+    path: str
+    sha256: str | None
+    size: int | None = None
+    added: str | None = None
+    owner: str | None = None
+    readers: str | None = None
+    signed: bool | None = None
+    manifest: Manifest | None = None
+    problem: str | None = None
+
+
+def describe(path: Path, store: Store | None) -> Entry:
     names = [str(name) for name, target in store.names().items() if target == path] if store else []
-    facts: dict[str, Any] = {"names": names, "store": store and str(store.path), "path": str(path)}
-    facts |= {"sha256": named_hash(path) or None}
-    facts |= dict.fromkeys(("size", "added", "owner", "readers", "signed", "manifest", "problem"))
+    entry = Entry(names, str(store.path) if store else None, str(path), named_hash(path) or None)
     try:
         status = path.stat()
-        added = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(status.st_mtime))
-        facts |= {"size": status.st_size, "added": added, "owner": _user(status.st_uid), "readers": readers(status)}
-        facts["manifest"] = asdict(read_image(path).manifest)
-        facts["signed"] = path.is_file() and bool(Sif.open(path).signatures)
+        entry.size, entry.owner, entry.readers = status.st_size, _user(status.st_uid), readers(status)
+        entry.added = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(status.st_mtime))
+        entry.manifest = read_image(path).manifest
+        entry.signed = path.is_file() and bool(Sif.open(path).signatures)
     except InputError as error:
-        facts["problem"] = error.message
+        entry.problem = error.message
     except OSError as error:
-        facts["problem"] = f"{path}: {error.strerror}."
-    return facts
+        entry.problem = f"{path}: {error.strerror}."
+    return entry
 
 
-def contents(store: Store) -> list[dict[str, Any]]:
+def contents(store: Store) -> list[Entry]:
     """Named images first."""
     return [describe(path, store) for path in dict.fromkeys([*store.names().values(), *store.images()])]
 

@@ -1,7 +1,5 @@
 """Which definition file and which folder of locks a build uses."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from ibstack.core.errors import InputError

@@ -1,7 +1,5 @@
 """Whether an image is still what was built. Apptainer runs a damaged image until it reads the bad block."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 import tempfile

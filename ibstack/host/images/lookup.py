@@ -1,7 +1,5 @@
 """From a name, a hash or a path to an image."""
 
-from __future__ import annotations
-
 import os
 import re
 import zlib

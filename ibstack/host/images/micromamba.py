@@ -1,7 +1,5 @@
 """Finds micromamba, or fetches it from conda-forge."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import shutil

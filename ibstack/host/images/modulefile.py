@@ -1,7 +1,5 @@
 """A modulefile for Lmod that makes an image its user's default."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from pathlib import Path

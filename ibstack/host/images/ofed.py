@@ -1,7 +1,5 @@
 """Picks the user-space verbs and UCX packages out of an MLNX_OFED or DOCA bundle."""
 
-from __future__ import annotations
-
 import lzma
 import platform
 import re
@@ -43,8 +41,7 @@ def stage_bundle(bundle: Path, folder: Path) -> None:
         raise InputError(f"the bundle {bundle} holds RPMs, and the image is Debian.", _HINT)
     if missing := [names[0] for names in _NEEDED if not set(names) & set(found)]:
         raise InputError(
-            f"the bundle {bundle} has no {', '.join(missing)} for {architecture}.",
-            f"{_HINT} MOFED 4 is too old.",
+            f"the bundle {bundle} has no {', '.join(missing)} for {architecture}.", f"{_HINT} MOFED 4 is too old."
         )
     if twice := sorted({name for name in found if found.count(name) > 1}):
         raise InputError(

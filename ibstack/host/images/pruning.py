@@ -1,7 +1,5 @@
 """Frees the space of images that have lost their names."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from contextlib import suppress

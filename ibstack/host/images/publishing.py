@@ -1,7 +1,5 @@
 """Publishing and signing: both check an image, and then put a copy in place in one step."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import stat

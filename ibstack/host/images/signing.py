@@ -1,16 +1,16 @@
 """Signatures made and checked with PEM keys, offline."""
 
-from __future__ import annotations
-
 import hashlib
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError, InputError
+from ibstack.core.settings.spec import Spec
 from ibstack.host.container.apptainer import Apptainer
-from ibstack.host.images import integrity
+from ibstack.host.images import integrity, lookup
 from ibstack.host.images.sif import Sif
+from ibstack.host.images.store import Image
 
 
 def _require_pem_support(apptainer: Apptainer) -> None:
@@ -53,17 +53,27 @@ def check_signature(image: Path, keys: Sequence[str | Path], apptainer: Apptaine
         raise InputError(f"the image {image} is not signed, and a signature is required.", hint)
 
     def verify() -> None:
-        complaint = ""
+        said = ""
         for key in loaded:
             try:
                 apptainer.run("verify", "--key", key, image)
                 return
             except IbstackError as error:
-                complaint = error.excerpt
+                said = error.excerpt
         trusted = ", ".join(map(str, loaded))
-        raise InputError(f"the image {image} has no valid signature by {trusted}.", hint, excerpt=complaint)
+        raise InputError(f"the image {image} has no valid signature by {trusted}.", hint, excerpt=said)
 
     if afresh:
         verify()
     else:
         integrity.once(image, "signed by " + hashlib.sha256(b"\0".join(loaded.values())).hexdigest(), verify)
+
+
+def trusted_image(spec: Spec, apptainer: Apptainer) -> Image:
+    """The one that the settings name, if it is intact and has the signature that they ask for."""
+    image = lookup.resolve(spec.image, lookup.search_path(spec))
+    if image.path.is_file():
+        integrity.check(image.path)
+    if spec.trusted_keys:
+        check_signature(image.path, spec.trusted_keys, apptainer)
+    return image

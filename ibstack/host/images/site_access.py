@@ -1,7 +1,5 @@
 """The site's proxy, mirrors and CA, gathered in a folder that is mounted for the build and never copied in."""
 
-from __future__ import annotations
-
 import configparser
 import os
 import shlex

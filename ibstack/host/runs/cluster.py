@@ -44,7 +44,7 @@ class Cluster:
     def attach(cls, name: str | os.PathLike[str] | None = None) -> Cluster:
         """A handle on an existing run; by default the only live one."""
         cluster = cls.__new__(cls)
-        cluster._run, cluster._owned = find_run(name), False
+        cluster._run, cluster._owned = find_run(name), False  # noqa: SLF001
         return cluster
 
     @property

@@ -1,23 +1,21 @@
 """Executes a Submission: all of its jobs are queued, or none stays."""
 
-from __future__ import annotations
-
 import os
 import shutil
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from ibstack.core.errors import IbstackError, InputError
-from ibstack.core.files import write_json, write_text
+from ibstack.core.errors import IbstackError, InputError, SlurmDown
+from ibstack.core.files import write_text
+from ibstack.core.planning.submission import Submission
+from ibstack.core.records import write_record
 from ibstack.core.run.directory import FOLDERS, RunDirectory, runs_index
+from ibstack.core.run.files import QueuedJobs
 from ibstack.core.slurm.jobs import SCHEDULER_ID
+from ibstack.host.interrupts import handling_interrupts
 from ibstack.host.runs import lifecycle
-from ibstack.host.runs.preparation import Submission
-from ibstack.host.slurm.adapter import Slurm, SlurmDown
+from ibstack.host.runs.run_files import run_files
+from ibstack.host.slurm.adapter import Slurm
 
 _DEPENDENCY = "--dependency=after:"
 # Given up when the disk is full, so that the run's end can still be recorded.
@@ -26,7 +24,8 @@ _RESERVE_BYTES = 32768
 
 def launch(submission: Submission) -> RunDirectory:
     adapter = Slurm(submission.record.spec.slurm)
-    with _interruptions_held() as interrupted:
+    interrupted: list[int] = []
+    with handling_interrupts(interrupted.append):  # They are acted on between two calls to sbatch.
         run = _create_directory(submission)
         ids: list[str] = []
         try:
@@ -37,8 +36,8 @@ def launch(submission: Submission) -> RunDirectory:
                 if interrupted:
                     raise KeyboardInterrupt
             queued = list(zip(submission.jobs, ids, strict=True))
-            arrays = [asdict(replace(job.array, job_id=job_id)) for job, job_id in queued if job.array]
-            write_json(run.jobs_file, {"scheduler": ids[0], "arrays": arrays})
+            arrays = tuple(replace(job.array, job_id=job_id) for job, job_id in queued if job.array)
+            write_record(run.jobs_file, QueuedJobs(ids[0], arrays))
         except BaseException as error:
             # Ctrl-C also reaches an ssh, whose sbatch may go on.
             unsure = isinstance(error, SlurmDown) or bool(interrupted and isinstance(error, IbstackError))
@@ -58,24 +57,8 @@ def launch(submission: Submission) -> RunDirectory:
     return run
 
 
-@contextmanager
-def _interruptions_held() -> Iterator[list[int]]:
-    """Signals are noted, and acted on between two calls to sbatch."""
-    received: list[int] = []
-    in_main = threading.current_thread() is threading.main_thread()
-    numbers = [
-        n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if in_main and signal.getsignal(n) != signal.SIG_IGN
-    ]
-    before = {number: signal.signal(number, lambda caught, _: received.append(caught)) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
 def _create_directory(submission: Submission) -> RunDirectory:
-    path, link = submission.path, runs_index().resolve() / submission.path.name
+    path, link = submission.origin.path, runs_index().resolve() / submission.record.name
     for taken in dict.fromkeys([path, link]):
         if os.path.lexists(taken):
             _set_aside(RunDirectory(taken.resolve()))
@@ -87,7 +70,7 @@ def _create_directory(submission: Submission) -> RunDirectory:
         partial.mkdir(mode=0o700, parents=True)
         for folder in FOLDERS:
             (partial / folder).mkdir()
-        for name, text in submission.files.items():
+        for name, text in run_files(submission).items():
             write_text(partial / name, text)
         write_text(RunDirectory(partial).reserve_file, os.urandom(_RESERVE_BYTES // 2).hex())
         partial.rename(path)
@@ -110,8 +93,7 @@ def _set_aside(old: RunDirectory) -> None:
         raise InputError(f"{old.path} exists, and is not a run.", "choose another --name or runs_dir.")
     if not lifecycle.is_over(old):
         raise InputError(
-            f"run {old.name} is still live.",
-            f"end it with `ibstack stop {old.name}`, or choose another --name.",
+            f"run {old.name} is still live.", f"end it with `ibstack stop {old.name}`, or choose another --name."
         )
     stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(old.record.created))
     kept = old.path.rename(old.path.with_name(f"{old.name}.{stamp}"))
@@ -121,7 +103,7 @@ def _set_aside(old: RunDirectory) -> None:
 
 def _withdraw(run: RunDirectory, adapter: Slurm, *, certain: bool) -> bool:
     """Unless it is certain that no job is left, the directory stays, so that a later command can cancel it."""
-    run.end("failed", "its submission did not complete")
+    run.end(lifecycle.NOT_SUBMITTED)
     try:
         lifecycle.cancel_all(run, adapter)
     except IbstackError:

@@ -1,7 +1,5 @@
 """Ends runs from the login node, and sees that ended ones hold no jobs."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import time
@@ -9,14 +7,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ibstack.core.errors import IbstackError
+from ibstack.core.errors import IbstackError, SlurmDown
 from ibstack.core.run.directory import RunDirectory, all_runs, find_run, runs_index
+from ibstack.core.run.files import Ending, scheduler_failed
 from ibstack.core.slurm.commands import QueueRow
-from ibstack.host.slurm.adapter import Slurm, SlurmDown
+from ibstack.host.slurm.adapter import Slurm
 
 _GRACEFUL_SECONDS = 15
 _SUBMITTING_SECONDS = 300
 _SLOWEST_POLL = 30
+
+NOT_SUBMITTED = Ending.because("not-submitted", "its submission did not complete")
 
 Answer = list[QueueRow] | IbstackError
 
@@ -70,20 +71,17 @@ def reconcile(run: RunDirectory, rows: Sequence[QueueRow], *, submitted: bool) -
         if scheduler and scheduler.ended:
             started = (run.logs / "scheduler.log").exists() or scheduler.nodes
             before = "" if started else " before it started"
-            run.end("failed", f"the scheduler's job {scheduler.ending()}{before}", log="scheduler.log")
+            run.end(scheduler_failed(f"the scheduler's job {scheduler.ending()}{before}"))
         elif not scheduler and run.shows_life():
             return  # The run is on another cluster, which shares this home folder.
         elif abandoned and not run.jobs_file.exists() and not run.state_file.exists():
-            run.end("failed", "its submission did not complete")
+            run.end(NOT_SUBMITTED)
         elif not scheduler and (submitted or abandoned):
-            run.end("failed", "the scheduler's job has left the queue without a word", log="scheduler.log")
+            run.end(scheduler_failed("the scheduler's job has left the queue without a word"))
         # Once the scheduler is up, it judges the worker jobs itself.
         elif not run.state() and (stuck := next((row for row in live if row.hopeless), None)):
-            run.end(
-                "failed",
-                f"job {stuck.job_id} can never start: {stuck.why()}",
-                "change the request, and submit again.",
-            )
+            reason = f"job {stuck.job_id} can never start: {stuck.why()}"
+            run.end(Ending.because("cannot-start", reason, "change the request, and submit again."))
     ending = run.ending()
     if ending and not live and (submitted or abandoned):
         with suppress(OSError):
@@ -132,7 +130,7 @@ def stop(run: RunDirectory) -> None:
     if run.swept_file.exists():
         return
     # The scheduler watches for this file, and closes its workers. From a container, that is all that can be done.
-    run.end("stopped", "you stopped it")
+    run.end(Ending.because("stop", "you stopped it"))
     told = run.end_file.exists()
     try:
         adapter = adapter_for(run)

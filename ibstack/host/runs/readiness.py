@@ -1,7 +1,5 @@
 """Waits for a run's workers, and says where the time went."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -57,9 +55,9 @@ def wait_until_ready(
 def startup_times(run: RunDirectory) -> dict[str, float]:
     """The stages of the node that was ready last, in seconds."""
     state = run.state()
-    if not state.get("nodes"):
+    if not state or not state.nodes:
         return {}
-    node = max(state["nodes"], key=lambda node: node["imported"])
-    marks = [run.record.created, node["job_started"], node["entered"], node["imported"], state["ready_at"]]
+    node = max(state.nodes, key=lambda node: node.imported)
+    marks = [run.record.created, node.job_started, node.entered, node.imported, state.ready_at]
     stages = ("queue", "container", "imports", "joining")
     return {stage: max(marks[index + 1] - marks[index], 0) for index, stage in enumerate(stages)}

@@ -1,15 +1,14 @@
 """Asks a run's scheduler for another size. It works from a container too: the scheduler's job calls Slurm."""
 
-from __future__ import annotations
-
 import os
 import time
 from dataclasses import replace
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.files import read_json, write_json
-from ibstack.core.planning.resources import make_plan
+from ibstack.core.planning.resources import plan_growth
+from ibstack.core.records import read_record, write_record
 from ibstack.core.run.directory import RunDirectory
+from ibstack.core.run.files import Failure, ScaleDone, ScaleRequest
 from ibstack.core.settings.kinds import count
 from ibstack.host.runs.lifecycle import adapter_for
 from ibstack.host.slurm.site_reader import read_site
@@ -17,24 +16,31 @@ from ibstack.host.slurm.site_reader import read_site
 _REPLY_SECONDS = 180
 
 
-def _check_against_site(run: RunDirectory, workers: int) -> None:
+def _plan_request(run: RunDirectory, workers: int) -> ScaleRequest:
     """As submit would: a slip of the finger must not fill the queue with jobs that can never all run."""
-    adapter, group = adapter_for(run), run.record.groups[0]
-    if adapter.is_installed and workers > run.state().get("expected", group.workers):
-        spec = replace(run.record.spec, workers=workers, adapt=None)
-        # The run's own jobs are among the queued ones, and would count twice.
-        make_plan(spec, replace(read_site(adapter), queued_jobs=0))
+    record, adapter, state = run.record, adapter_for(run), run.state()
+    group, *others = record.groups
+    size = state.expected - sum(other.workers for other in others) if state else group.workers
+    if not adapter.is_installed or workers <= size:
+        return ScaleRequest(workers)
+    own = [row for row in adapter.queue(record.user, record.job_names) if not row.ended]
+    site = read_site(adapter)
+    site = replace(site, queued_jobs=max(site.queued_jobs - len(own), 0))  # or the run's own would count twice
+    if not run.site_file.exists():  # Its scheduler makes all jobs as wide as the first.
+        record = replace(record, spec=replace(record.spec, nodes_per_job=group.nodes_per_job))
+    held = sum(row.name == record.job_name("workers") for row in own)
+    planned = plan_growth(record, site, group.name, size=size, more=workers - size, held_jobs=held)
+    return ScaleRequest(workers, planned.nodes_per_job)
 
 
 def request_size(run: RunDirectory, workers: int | str) -> bool:
     """True if the scheduler has acted; False if it will once it starts."""
     size = count(0).read(workers)
-    if ending := run.ending():
-        raise run.error_for(ending)
-    _check_against_site(run, size)
+    run.raise_if_ended()
+    planned = _plan_request(run, size)
     request = run.requests / f"{time.time_ns()}-{os.getpid()}.request"
     try:
-        write_json(request, {"workers": size})
+        write_record(request, planned)
     except OSError as error:
         raise IbstackError(
             f"cannot write to the run directory {run.path}: {error.strerror}.",
@@ -43,16 +49,14 @@ def request_size(run: RunDirectory, workers: int | str) -> bool:
     if not run.state():
         return False
     deadline, reply_file = time.monotonic() + _REPLY_SECONDS, request.with_suffix(".reply")
-    while not (reply := read_json(reply_file)):
-        if ending := run.ending():
-            raise run.error_for(ending)
+    while not (reply := read_record(reply_file, Failure) or read_record(reply_file, ScaleDone)):
+        run.raise_if_ended()
         if time.monotonic() > deadline:
             raise IbstackError(
-                f"the scheduler of run {run.name} has not answered.",
-                "it may still act; see `ibstack status`.",
+                f"the scheduler of run {run.name} has not answered.", "it may still act; see `ibstack status`."
             )
         time.sleep(0.2)
     reply_file.unlink()
-    if "error" in reply:
-        raise IbstackError(reply["error"], reply["hint"])
+    if isinstance(reply, Failure):
+        raise IbstackError(reply.error, reply.hint)
     return True

@@ -1,7 +1,5 @@
 """What a run is doing, from its files and squeue alone: some sites close the compute network to login nodes."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +8,10 @@ from typing import Any
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.ports import natural_order
+from ibstack.core.records import decode, encode
 from ibstack.core.run.directory import STATE_INTERVAL, RunDirectory, all_runs
+from ibstack.core.run.files import GpuWorker, RunState
+from ibstack.core.run.reasons import EndCode, LiveCode
 from ibstack.core.slurm.commands import QueueRow
 from ibstack.core.units import format_duration, plural
 from ibstack.host.runs import lifecycle
@@ -27,7 +28,7 @@ class NodeStatus:
     rdma_devices: list[str]
     workers: int
     restarts: int
-    gpu_workers: list[dict[str, Any]]
+    gpu_workers: list[GpuWorker]
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Status:
     image: str
     directory: str
     created: float
+    reason_code: LiveCode | EndCode = ""
+    """The kind of `reason`, for programs."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -65,58 +68,56 @@ def status_of(run: RunDirectory, answer: lifecycle.Answer) -> Status:
     record, ending = run.record, run.ending()
     rows, notes = ([], [answer.message]) if isinstance(answer, IbstackError) else (answer, [])
     last = run.state()
-    state = {} if ending else last
-    nodes = sorted(state.get("nodes", ()), key=lambda node: natural_order(node["node"]))
-    silence = time.time() - state.get("time", time.time())
-    if silence > 3 * STATE_INTERVAL:
+    state = None if ending else last
+    nodes = sorted(state.nodes if state else (), key=lambda node: natural_order(node.node))
+    if state and (silence := time.time() - state.time) > 3 * STATE_INTERVAL:
         notes.append(f"The scheduler last reported {format_duration(silence)} ago.")
     if not ending and run.disk_is_full():
         notes.append("The run directory's disk is full: the logs and this status cannot be kept up to date.")
-    expected = state.get("expected", sum(group.workers for group in record.groups))
-    word, reason = (ending.state, ending.reason) if ending else _progress(run, state, rows, expected)
+    word, code, reason = (ending.state, ending.reason_code, ending.reason) if ending else _progress(run, state, rows)
     if ending and ending.hint:
         notes.append(ending.hint[0].upper() + ending.hint[1:])
     return Status(
         name=run.name,
         state=word,
         reason=reason,
-        workers=state.get("workers", 0),
-        expected_workers=expected,
-        clients=state.get("clients", 0),
+        workers=state.workers if state else 0,
+        expected_workers=state.expected if state else sum(group.workers for group in record.groups),
+        clients=state.clients if state else 0,
         protocol=record.spec.protocol,
-        address=state.get("address"),
-        time_left=max(round(state["ends_at"] - time.time()), 0) if state else None,
-        nodes=[_node_status(node) for node in nodes],
+        address=state.address if state else None,
+        time_left=max(round(state.ends_at - time.time()), 0) if state else None,
+        nodes=[decode(NodeStatus, encode(node)) for node in nodes],
         notes=list(
-            dict.fromkeys([*last.get("notes", ()), *(note for node in nodes for note in node["notes"]), *notes])
+            dict.fromkeys([*(last.notes if last else ()), *(note for node in nodes for note in node.notes), *notes])
         ),
         image=record.image,
         directory=str(run.path),
         created=record.created,
+        reason_code=code,
     )
 
 
-def _node_status(report: dict[str, Any]) -> NodeStatus:
-    return NodeStatus(**{name: report.get(name, []) for name in NodeStatus.__dataclass_fields__})
-
-
-def _progress(run: RunDirectory, state: dict[str, Any], rows: Sequence[QueueRow], expected: int) -> tuple[str, str]:
+def _progress(run: RunDirectory, state: RunState | None, rows: Sequence[QueueRow]) -> tuple[str, LiveCode, str]:
     scheduler = [row for row in rows if row.name == run.record.job_name("scheduler")]
     workers = [row for row in rows if row.name == run.record.job_name("workers") and not row.ended]
     pending = [row for row in workers if row.pending]
     if not state:
         if scheduler and not scheduler[0].pending:
-            return "starting", "the scheduler is starting"
+            return "starting", "starting", "the scheduler is starting"
         if scheduler:
-            return "pending", _waiting("the scheduler's job is", scheduler)
-        return "pending", "the scheduler has not started" if run.jobs_file.exists() else "its jobs are being queued"
-    subject = f"{plural(len(pending), 'worker job')} {'is' if len(pending) == 1 else 'are'}"
-    reason = _waiting(subject, pending) if pending else ""
-    if state["ready"]:
-        return "running", reason if state["workers"] < expected else ""
-    if pending and len(pending) == len(workers) and not state["nodes"]:
-        return "pending", reason
-    return "starting", reason or "the workers are starting"
+            return "pending", "queued", _waiting("the scheduler's job is", scheduler)
+        if run.jobs_file.exists():
+            return "pending", "queued", "the scheduler has not started"
+        return "pending", "submitting", "its jobs are being queued"
+    word = "running" if state.ready else "pending" if pending and pending == workers and not state.nodes else "starting"
+    if pending and (not state.ready or state.workers < state.expected):
+        subject = f"{plural(len(pending), 'worker job')} {'is' if len(pending) == 1 else 'are'}"
+        return word, "queued", _waiting(subject, pending)
+    if not state.ready:
+        return word, "starting", "the workers are starting"
+    retiring: LiveCode = "retirement-stuck" if state.retirement_is_stuck else "retiring"
+    return word, retiring if state.workers > state.expected else "", ""
 
 
 def _waiting(subject: str, rows: Sequence[QueueRow]) -> str:

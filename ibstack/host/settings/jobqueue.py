@@ -1,7 +1,5 @@
 """Turns a dask-jobqueue configuration file into ibstack's settings, with dask-jobqueue's meaning of each value."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Iterator

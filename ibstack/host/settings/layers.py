@@ -1,7 +1,5 @@
 """From the layers of settings to one Spec, remembering where each value came from."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -10,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ibstack.core.errors import InputError, suggest
+from ibstack.core.records import decode
 from ibstack.core.settings import kinds
 from ibstack.core.settings.rules import conflicts
-from ibstack.core.settings.schema import Key, from_dict
+from ibstack.core.settings.schema import Key
 from ibstack.core.settings.spec import KEYS, PLAIN_SLURM_KEYS, SETTINGS_FORMAT, Spec
 from ibstack.core.units import tidy
 from ibstack.host.settings import yaml_file
@@ -144,8 +143,7 @@ def _read_file(path: Path) -> _File:
     special = {name: content.pop(written[name]) for name in ("format", "profile", "profiles") if name in written}
     if special.get("format") not in (None, str(SETTINGS_FORMAT)):
         raise InputError(
-            f"{path} has format {special['format']}, and this ibstack reads {SETTINGS_FORMAT}.",
-            "upgrade ibstack.",
+            f"{path} has format {special['format']}, and this ibstack reads {SETTINGS_FORMAT}.", "upgrade ibstack."
         )
     profiles = special.get("profiles") or {}
     if not isinstance(profiles, dict) or not all(isinstance(body, dict | None) for body in profiles.values()):
@@ -297,7 +295,7 @@ def _resolve(layers: list[Layer], *, expand: bool = True) -> Settings:
         values.setdefault("image", "cuda")
     if "adapt" in values and "workers" not in origins:
         values["workers"] = values["adapt"][0]
-    spec = from_dict(Spec, nested(values))
+    spec = decode(Spec, nested(values))
     for conflict in conflicts(spec):
         named = " and ".join(f"{key} ({origins.get(key, 'default')})" for key in conflict.keys)
         raise InputError(f"{named}: {conflict.message}", conflict.hint)

@@ -1,7 +1,5 @@
 """The file that `ibstack init` writes: short, commented, and fitted to what the cluster reports."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 
@@ -10,10 +8,11 @@ import yaml
 from ibstack.core.errors import IbstackError
 from ibstack.core.planning.limits import time_limit
 from ibstack.core.settings.spec import SETTINGS_FORMAT, Spec
+from ibstack.core.slurm.site import Partition, Site
 from ibstack.core.units import format_duration, format_size, plural
 from ibstack.host.settings import layers
 from ibstack.host.slurm.adapter import Slurm
-from ibstack.host.slurm.site_reader import Partition, Site, read_site
+from ibstack.host.slurm.site_reader import read_site
 
 _MOST_WORKERS = 32
 _MOST_NAMES = 8
@@ -22,10 +21,8 @@ _MOST_NAMES = 8
 def starter_file() -> tuple[str, list[str]]:
     """Its text, and remarks for the user."""
     spec = layers.load(config=Path(os.devnull)).spec  # the file that it replaces may be broken
-    adapter = Slurm(spec.slurm)
     try:
-        adapter.require()
-        return describe(spec, read_site(adapter)), []
+        return describe(spec, read_site(Slurm(spec.slurm))), []
     except IbstackError as error:
         return describe(spec, Site()), [f"Note: the file is not fitted to a cluster: {error.message}"]
 

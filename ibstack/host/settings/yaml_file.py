@@ -1,8 +1,5 @@
 """Reads YAML as text with line numbers. PyYAML's own typing would turn 12:00:00 into 43200 and 0123 into 83."""
 
-from __future__ import annotations
-
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -10,6 +7,7 @@ from typing import Any
 import yaml
 
 from ibstack.core.errors import InputError
+from ibstack.core.files import UNDECODABLE, as_text
 from ibstack.core.settings.kinds import Text
 
 _MOST_BYTES = 1_000_000
@@ -20,7 +18,7 @@ _NULLS = ("", "~", "null")
 
 def load(path: Path) -> dict[str, Any]:
     """Mappings, lists, Text, and None for an empty value."""
-    text = _decode(path)
+    text = _with_plain_spaces(as_text(_read(path)))
     try:
         documents = [document for document in _Reader(text, path).documents() if document is not None]
     except yaml.YAMLError as error:
@@ -33,7 +31,7 @@ def load(path: Path) -> dict[str, Any]:
     return dict(documents[0]) if documents else {}
 
 
-def _decode(path: Path) -> str:
+def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(_MOST_BYTES + 1)
@@ -41,18 +39,12 @@ def _decode(path: Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}.", "`ibstack init` writes a settings file.") from error
     if len(data) > _MOST_BYTES:
         raise InputError(f"{path} is over 1 MB.", "this cannot be a settings file; check its name.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        text = data.decode("utf-8-sig", errors="replace")
-        # In a comment, the encoding makes no difference.
-        if wide or any("\ufffd" in re.split(r"(?:^|\s)#", row)[0] for row in text.splitlines()):
-            raise InputError(f"{path}, line {line}: the text is not UTF-8.", "save the file as UTF-8.") from error
-    text = re.sub(r"\r+\n?", "\n", text.rstrip("\x1a"))
-    # Editors and web pages leave tabs and no-break spaces where YAML wants plain spaces.
-    text = re.sub(r"(?m)^([ \xa0]*[\w.-]+:)[\t\xa0]+", r"\1 ", text)
+    return data
+
+
+def _with_plain_spaces(text: str) -> str:
+    """Old editors and web pages leave line ends, tabs and no-break spaces that YAML would refuse or take for text."""
+    text = re.sub(r"(?m)^([ \xa0]*[\w.-]+:)[\t\xa0]+", r"\1 ", re.sub(r"\r+\n?", "\n", text.rstrip("\x1a")))
     return re.sub(r"(?m)^\xa0[ \xa0]*", lambda indent: " " * len(indent[0]), text)
 
 
@@ -116,6 +108,8 @@ class _Reader:
     def _scalar(self, event: Any, place: str) -> Text | None:
         text = Text(event.value)
         text.place, text.plain = place, not event.style and not str(event.tag).endswith("str")
+        if UNDECODABLE in text:  # In a comment, the encoding makes no difference.
+            raise InputError(f"{place}: the text is not UTF-8.", "save the file as UTF-8.")
         if text.plain and re.fullmatch("[\u201c\u201e\u2018].*[\u201c\u201d\u2019]", text):
             raise InputError(f"{place}: {text} has typographic quotes.", f'write "{text[1:-1]}".')
         return None if text.plain and text.lower() in _NULLS else text

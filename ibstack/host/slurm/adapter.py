@@ -1,7 +1,5 @@
 """The adapter that calls Slurm from the login node."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil
@@ -9,25 +7,12 @@ import subprocess
 import time
 from collections.abc import Sequence
 
-from ibstack.core.errors import IbstackError, InputError
+from ibstack.core.errors import IbstackError, InputError, SlurmDown
 from ibstack.core.settings.sections import SlurmSettings
 from ibstack.core.slurm.commands import QueueRow, is_outage, parse_job_id, parse_queue, queue_arguments, slurm_command
+from ibstack.core.variables import FROM_JOB_INTO_SLURM, INTO_SLURM, without
 
 _TIMEOUT = 120
-# These would add options and filters in silence, or carry an enclosing job's shape into the new one.
-_LEAKS = re.compile(r"(SBATCH|SQUEUE|SCANCEL|SINFO|SCONTROL|SRUN|SLURM)\w+|(APPTAINER|SINGULARITY)ENV_\w+")
-_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SBATCH_WCKEY")
-
-
-class SlurmDown(IbstackError):
-    """slurmctld did not answer."""
-
-
-def clean_environment() -> dict[str, str]:
-    kept = {name: value for name, value in os.environ.items() if name in _KEPT or not _LEAKS.fullmatch(name)}
-    if "SLURM_JOB_ID" in os.environ:  # Slurm sets it for jobs that have GPUs, and leaves it alone in others.
-        kept.pop("CUDA_VISIBLE_DEVICES", None)
-    return kept
 
 
 class Slurm:
@@ -53,7 +38,7 @@ class Slurm:
                 # A session of its own: Ctrl-C must not cut off an sbatch whose job would then be unknown.
                 answer = subprocess.run(
                     command,
-                    env=clean_environment(),
+                    env=without(os.environ, FROM_JOB_INTO_SLURM if "SLURM_JOB_ID" in os.environ else INTO_SLURM),
                     stdin=subprocess.DEVNULL,
                     capture_output=True,
                     text=True,
@@ -65,14 +50,14 @@ class Slurm:
             except FileNotFoundError as error:
                 raise _missing(command[0]) from error
             except subprocess.TimeoutExpired:
-                complaint = "it timed out"
+                said = "it timed out"
                 continue
             if answer.returncode == 0:
                 return answer.stdout
-            complaint = " ".join((answer.stderr or answer.stdout).replace(f"{program}: error: ", "").split())
-            if not is_outage(complaint):
-                raise IbstackError(f"{program} failed: {complaint}")
-        raise SlurmDown(f"Slurm does not answer {program}: {complaint}", "try again when `sinfo` works.")
+            said = " ".join((answer.stderr or answer.stdout).replace(f"{program}: error: ", "").split())
+            if not is_outage(said):
+                raise IbstackError(f"{program} failed: {said}")
+        raise SlurmDown(f"Slurm does not answer {program}: {said}", "try again when `sinfo` works.")
 
     def queue(self, user: str, job_names: Sequence[str]) -> list[QueueRow]:
         query = queue_arguments(user, job_names)

@@ -1,103 +1,19 @@
-"""What the cluster offers and allows, from scontrol, sinfo and sacctmgr."""
+"""Reads a Site from scontrol, sinfo and sacctmgr."""
 
-from __future__ import annotations
-
+import platform
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.slurm.commands import slurm_command, user_name
+from ibstack.core.slurm.site import Association, NodeShape, Partition, Quota, Site
 from ibstack.core.units import MIB, slurm_bytes, slurm_seconds
 from ibstack.host.slurm.adapter import Slurm
 
 _NODE_FORMAT = "%R|%c|%m|%D|%G|%f"
 _ASSOCIATION_FIELDS = "Account,Partition,QOS,DefaultQOS,MaxJobs,MaxSubmit,MaxWall,GrpTRES,MaxTRES,MaxTRESPerNode"
 _RESOURCE_LIMITS = ("GrpTRES", "MaxTRES", "MaxTRESPA", "MaxTRESPerNode", "MaxTRESPU")
-
-
-@dataclass(frozen=True)
-class NodeShape:
-    count: int
-    cpus: int
-    memory: int
-    gpus: dict[str, int] = field(default_factory=dict)
-    """By type; an untyped GPU has the empty one."""
-    features: frozenset[str] = frozenset()
-
-
-@dataclass(frozen=True)
-class Partition:
-    name: str
-    is_default: bool = False
-    state: str = "UP"
-    max_time: int | None = None
-    max_nodes: int | None = None
-    min_nodes: int = 0
-    max_cpus_per_node: int | None = None
-    max_memory_per_node: int | None = None
-    max_memory_per_cpu: int | None = None
-    whole_nodes: bool = False
-    qos: str = ""
-    shapes: tuple[NodeShape, ...] = ()
-    """Empty where sinfo does not show the nodes."""
-    mean_cpus: int = 0
-
-    def usable_shapes(self) -> list[NodeShape]:
-        """What a job can have of each kind of node."""
-        usable = []
-        for shape in self.shapes:
-            cpus = min(shape.cpus, self.max_cpus_per_node or shape.cpus)
-            caps = (shape.memory, self.max_memory_per_node, cpus * (self.max_memory_per_cpu or 0))
-            usable.append(replace(shape, cpus=cpus, memory=min(filter(None, caps), default=0)))
-        return usable
-
-
-@dataclass(frozen=True)
-class Quota:
-    """The limits of one association or QOS."""
-
-    owner: str
-    max_submitted: int | None = None
-    max_running: int | None = None
-    max_time: int | None = None
-    resources: dict[str, dict[str, int]] = field(default_factory=dict)
-    """By sacctmgr's names, such as MaxTRESPU and then cpu. Memory is in bytes."""
-    overrides_partition_time: bool = False
-    overrides_partition_qos: bool = False
-
-
-@dataclass(frozen=True)
-class Association:
-    account: str
-    partition: str
-    default_qos: str
-    quota: Quota
-
-
-@dataclass(frozen=True)
-class Site:
-    partitions: dict[str, Partition] = field(default_factory=dict)
-    """Empty if Slurm was not asked."""
-    array_limit: int = 1001
-    max_jobs: int | None = None
-    associations: tuple[Association, ...] = ()
-    qos: dict[str, Quota] = field(default_factory=dict)
-    queued_jobs: int = 0
-    """The user's, now."""
-
-    def quotas(self, partition: Partition | None, account: str | None, qos: str | None) -> list[Quota]:
-        """Those that apply to a job, the one that wins first."""
-        name = partition.name if partition else ""
-        fitting = [a for a in self.associations if account in (None, a.account) and a.partition in ("", name)]
-        # With several accounts and none named, it is not known which one Slurm will take.
-        known = len({association.account for association in fitting}) == 1
-        association = max(fitting, key=lambda a: a.partition) if known else None
-        of_job = self.qos.get(qos or (association.default_qos if association else ""))
-        of_partition = self.qos.get(partition.qos if partition else "")
-        order = [of_job, of_partition] if of_job and of_job.overrides_partition_qos else [of_partition, of_job]
-        return [quota for quota in (*order, association.quota if association else None) if quota]
 
 
 def _number(text: str | None, factor: int = 1) -> int | None:
@@ -122,11 +38,7 @@ def parse_shapes(output: str) -> dict[str, list[NodeShape]]:
             name, cpus, memory, count, gres, features = fields
             gpus = {kind: int(n) for kind, n in re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(\d+)", gres)}
             shape = NodeShape(
-                int(count),
-                _number(cpus) or 0,
-                _number(memory, MIB) or 0,
-                gpus,
-                frozenset(features.split(",")),
+                int(count), _number(cpus) or 0, _number(memory, MIB) or 0, gpus, frozenset(features.split(","))
             )
             shapes.setdefault(name, []).append(shape)
     return shapes
@@ -149,6 +61,7 @@ def parse_partitions(output: str, shapes: dict[str, list[NodeShape]], config: di
             max_memory_per_cpu=_number(memory_caps.get("MaxMemPerCPU"), MIB),
             whole_nodes=values.get("OverSubscribe") == "EXCLUSIVE" or config.get("SelectType") == "select/linear",
             qos=values.get("QoS", "").replace("N/A", ""),
+            nodes=values.get("Nodes", "").replace("(null)", ""),
             shapes=tuple(shapes.get(name, ())),
             mean_cpus=(_number(values.get("TotalCPUs")) or 0) // (_number(values.get("TotalNodes")) or 1),
         )
@@ -203,6 +116,7 @@ def parse_associations(output: str) -> tuple[Association, ...]:
 
 
 def read_site(adapter: Slurm) -> Site:
+    adapter.require()
     settings, user = adapter.settings, user_name()
 
     def ask(program: Sequence[str], *arguments: str) -> str:
@@ -226,11 +140,16 @@ def read_site(adapter: Slurm) -> Site:
             associations = ask_if_possible(*show, "assoc", f"user={user}", f"format={_ASSOCIATION_FIELDS}")
             qos = ask_if_possible(*show, "qos")
             queued = ask_if_possible(settings.queue_command, "--noheader", "--array", f"--user={user}", "--format=%i")
+    known = parse_partitions(partitions.result(), parse_shapes(nodes.result()), config)
+    wanted = settings.partition.split(",") if settings.partition else [p.name for p in known.values() if p.is_default]
+    hosts = ",".join(known[name].nodes for name in wanted if name in known and known[name].nodes)
+    described = hosts and ask_if_possible(settings.control_command, "--oneliner", "show", "node", hosts)
     return Site(
-        partitions=parse_partitions(partitions.result(), parse_shapes(nodes.result()), config),
+        partitions=known,
         array_limit=array_limit(config),
         max_jobs=_number(config.get("MaxJobCount")),
         associations=parse_associations(associations),
         qos=parse_qos(qos),
         queued_jobs=len(queued.split()),
+        architectures=tuple(sorted(set(re.findall(r"\bArch=(\w+)", described)))) or (platform.machine(),),
     )

@@ -15,13 +15,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.files import write_json
+from ibstack.core.records import write_record
 from ibstack.core.run.directory import RunDirectory
+from ibstack.core.run.files import Failure, NodeState, RunState, scheduler_failed
 from ibstack.core.slurm.jobs import Array
 from ibstack.core.units import plural
 from ibstack.runtime.agent import forkserver
 from ibstack.runtime.agent.gpu_supervisor import GpuSupervisor
 from ibstack.runtime.agent.placement import place
+from ibstack.runtime.agent.restarts import Slot
 from ibstack.runtime.agent.scratch import scratch_warning
 from ibstack.runtime.gpu.devices import claim_gpus
 from ibstack.runtime.job_script import JobScript
@@ -32,7 +34,6 @@ from ibstack.runtime.startup.preflight import preflight
 if TYPE_CHECKING:
     from distributed.security import Security
 
-    from ibstack.runtime.agent.link import AgentLink
     from ibstack.runtime.agent.supervisor import Supervisor
     from ibstack.runtime.agent.worker import WorkerTemplate
     from ibstack.runtime.gpu.devices import Gpu
@@ -87,7 +88,7 @@ class Agent:
         if gpus:
             gc.enable()
             return asyncio.run(self._supervise_gpus(gpus, network, security, state, imported))
-        template = WorkerTemplate(self.spec, self.group, state["address"], network, security, self.scratch, setups)
+        template = WorkerTemplate(self.spec, self.group, state.address, network, security, self.scratch, setups)
         warm_up(self.spec.protocol, security)
         # Frozen objects are never visited by the collector, so their pages stay shared.
         gc.freeze()
@@ -95,47 +96,45 @@ class Agent:
         gc.enable()
         return asyncio.run(self._supervise(channel, template, state, imported))
 
-    def _resolve_network(self, state: dict[str, Any]) -> Network:
-        network = Network.resolve(self.spec, "workers", state["control"][0] if state else "")
+    def _resolve_network(self, state: RunState | None) -> Network:
+        network = Network.resolve(self.spec, "workers", state.control[0] if state else "")
         network.apply()
         return network
 
-    def _wait_for_scheduler(self) -> dict[str, Any]:
+    def _wait_for_scheduler(self) -> RunState | None:
         start = time.monotonic()
         while not (state := self.run.state()) and not self.run.end_file.exists():
             waited = time.monotonic() - start
             if waited > self.spec.startup_timeout:
-                self.run.end("failed", "the scheduler did not come up within startup_timeout", log="scheduler.log")
+                self.run.end(scheduler_failed("the scheduler did not come up within startup_timeout"))
             time.sleep(min(0.1 + waited / 10, 2))
         return state
 
-    def _report(self, network: Network, imported: float) -> dict[str, Any]:
+    def _report(self, network: Network, imported: float) -> NodeState:
         notes = [*self.warnings, *(f"Passed over: {note}." for note in network.notes), *scratch_warning(self.scratch)]
         logger.info("Starting %s on %s, %s", plural(self.workers, "worker"), network.interface.ip, network.summary)
         for note in notes:
             logger.warning("%s", note)
-        return {
-            "node": self.name,
-            "host": os.environ["IBSTACK_HOST"],
-            "group": self.group.name,
-            "address": network.interface.ip,
-            "interface": network.interface.name,
-            "transport": network.summary,
-            "rdma_devices": [port.name for port in network.policy.ports],
-            "notes": notes,
-            "restarts": 0,
-            "job_started": float(os.environ["IBSTACK_JOB_STARTED"]),
-            "entered": self.entered,
-            "imported": imported,
-        }
+        return NodeState(
+            node=self.name,
+            host=os.environ["IBSTACK_HOST"],
+            group=self.group.name,
+            address=network.interface.ip,
+            interface=network.interface.name,
+            transport=network.summary,
+            rdma_devices=[port.name for port in network.policy.ports],
+            notes=notes,
+            job_started=float(os.environ["IBSTACK_JOB_STARTED"]),
+            entered=self.entered,
+            imported=imported,
+        )
 
     async def _supervise(
-        self, channel: socket.socket, template: WorkerTemplate, state: dict[str, Any], imported: float
+        self, channel: socket.socket, template: WorkerTemplate, state: RunState, imported: float
     ) -> int:
         import dask.config
 
-        from ibstack.runtime.agent.link import AgentLink
-        from ibstack.runtime.agent.supervisor import Slot, Supervisor
+        from ibstack.runtime.agent.supervisor import Supervisor
 
         allowed = os.sched_getaffinity(0)
         places = place(self.workers, allowed, int(os.environ.get("SLURM_CPUS_ON_NODE", 0)))
@@ -143,34 +142,26 @@ class Agent:
         share = _JOINING_AT_ONCE * self.workers // self.spec.most_workers
         fatal = int(self.group.memory_per_worker * (dask.config.get("distributed.worker.memory.terminate") or 0))
         supervisor = Supervisor(channel, slots, self.scratch, fatal, pace=max(2, min(share, 2 * len(allowed))))
-        link = AgentLink(supervisor, self.scratch / "uploads")
-        return await self._serve(link, supervisor, template.security, state, self._report(template.network, imported))
+        return await self._serve(supervisor, template.security, state, self._report(template.network, imported))
 
     async def _supervise_gpus(
-        self, gpus: list[Gpu], network: Network, security: Security, state: dict[str, Any], imported: float
+        self, gpus: list[Gpu], network: Network, security: Security, state: RunState, imported: float
     ) -> int:
-        from ibstack.runtime.gpu.link import GpuLink
-
-        record, scheduler = self.run.record, state["address"]
+        record, scheduler = self.run.record, state.address
         with closing(
             GpuSupervisor(record, self.group, self.name, gpus, network, scheduler, self.scratch)
         ) as supervisor:
             self.warnings += supervisor.notes
-            link = GpuLink(supervisor, self.scratch / "uploads")
-            return await self._serve(link, supervisor, security, state, self._report(network, imported))
+            return await self._serve(supervisor, security, state, self._report(network, imported))
 
     async def _serve(
-        self,
-        link: AgentLink,
-        supervisor: Supervisor | GpuSupervisor,
-        security: Security,
-        state: dict[str, Any],
-        report: dict[str, Any],
+        self, supervisor: Supervisor | GpuSupervisor, security: Security, state: RunState, report: NodeState
     ) -> int:
-        from ibstack.runtime.agent.link import SchedulerLost
+        from ibstack.runtime.agent.link import AgentLink, SchedulerLost
 
+        link = AgentLink(supervisor, self.scratch / "uploads")
         JobScript(self.scratch)  # ends this process if the job script dies
-        address = "tls://{}:{}".format(*state["control"])
+        address = "tls://{}:{}".format(*state.control)
         talking = asyncio.create_task(link.serve(address, security, report, self.spec.scheduler.grace))
         leaving = asyncio.create_task(link.dismissed.wait())
         endings: list[asyncio.Future[Any]] = [talking, leaving, supervisor.finished]
@@ -182,8 +173,8 @@ class Agent:
             supervisor.finished.result()
         elif isinstance(lost := talking.exception(), SchedulerLost):
             logger.error("Leaving: %s.", lost)
-            if lost.frozen and time.time() - self.run.state().get("time", 0) > self.spec.scheduler.grace / 2:
-                self.run.end("failed", f"{lost} (scheduler.grace)", log="scheduler.log")
+            if lost.frozen and not self.run.shows_life(within=self.spec.scheduler.grace / 2):
+                self.run.end(scheduler_failed(f"{lost} (scheduler.grace)"))
             self.record_error(IbstackError(f"{lost}.", "set `interface` to a network that all nodes share."))
             return _LOST_SCHEDULER
         else:
@@ -193,7 +184,7 @@ class Agent:
 
     def record_error(self, error: IbstackError) -> None:
         with suppress(OSError):
-            write_json(self.run.nodes / f"{self.name}.json", {"error": error.message, "hint": error.hint})
+            write_record(self.run.nodes / f"{self.name}.json", Failure.of(error))
 
 
 def main(run: str, scratch: str, number: str, group: str, tasks: str, width: str, workers: str, index: str) -> int:

@@ -1,7 +1,5 @@
 """A process that has done the imports, has no threads, and does nothing but fork workers for the agent."""
 
-from __future__ import annotations
-
 import ctypes
 import json
 import os
@@ -12,29 +10,49 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Literal, NoReturn
 
-Request = dict[str, Any]
+from ibstack.core.records import Record, decode, encode
+
 _PR_SET_PDEATHSIG = 1
 _MESSAGE_BYTES = 2**17
 _libc = ctypes.CDLL(None)
 
 
-def send(channel: socket.socket, **message: Any) -> None:
+@dataclass(frozen=True)
+class ForkRequest:
+    slot: int
+    name: str
+    cpus: list[int]
+    directory: str
+    env: dict[str, str]
+    path: list[str]
+
+
+@dataclass(frozen=True)
+class WorkerEvent:
+    slot: int
+    kind: Literal["forked", "joined", "worked", "exited"]
+    pid: int = 0
+    status: int = 0
+
+
+def send(channel: socket.socket, message: ForkRequest | WorkerEvent) -> None:
     with suppress(BrokenPipeError, ConnectionError):
-        channel.send(json.dumps(message).encode())
+        channel.send(json.dumps(encode(message)).encode())
 
 
-def receive(channel: socket.socket) -> dict[str, Any] | None:
+def receive(channel: socket.socket, kind: type[Record]) -> Record | None:
     """None once the other end has closed."""
     try:
         data = channel.recv(_MESSAGE_BYTES)
     except ConnectionError:
         return None
-    return dict(json.loads(data)) if data else None
+    return decode(kind, json.loads(data)) if data else None
 
 
-def start(run_worker: Callable[[Request, socket.socket], int]) -> socket.socket:
+def start(run_worker: Callable[[ForkRequest, socket.socket], int]) -> socket.socket:
     """Returns the agent's end of the channel, on which server and workers send events by slot."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if os.fork():
@@ -58,13 +76,13 @@ def _exit_with(body: Callable[[], int]) -> NoReturn:
         os._exit(status)
 
 
-def _serve(channel: socket.socket, run_worker: Callable[[Request, socket.socket], int]) -> int:
+def _serve(channel: socket.socket, run_worker: Callable[[ForkRequest, socket.socket], int]) -> int:
     woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
     slots: dict[int, int] = {}
 
-    def become_worker(request: Request) -> int:
+    def become_worker(request: ForkRequest) -> int:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.close(woken)
@@ -82,13 +100,10 @@ def _serve(channel: socket.socket, run_worker: Callable[[Request, socket.socket]
                 kill_group(ended[0])
                 if ended[0] in slots:
                     send(
-                        channel,
-                        event="exited",
-                        slot=slots.pop(ended[0]),
-                        status=os.waitstatus_to_exitcode(ended[1]),
+                        channel, WorkerEvent(slots.pop(ended[0]), "exited", status=os.waitstatus_to_exitcode(ended[1]))
                     )
         if channel.fileno() in readable:
-            request = receive(channel)
+            request = receive(channel, ForkRequest)
             if request is None:
                 for pid in slots:
                     kill_group(pid)
@@ -96,8 +111,8 @@ def _serve(channel: socket.socket, run_worker: Callable[[Request, socket.socket]
             pid = os.fork()
             if not pid:
                 _exit_with(lambda: become_worker(request))  # noqa: B023
-            slots[pid] = request["slot"]
-            send(channel, event="forked", slot=request["slot"], pid=pid)
+            slots[pid] = request.slot
+            send(channel, WorkerEvent(request.slot, "forked", pid))
 
 
 def kill_group(pid: int) -> None:

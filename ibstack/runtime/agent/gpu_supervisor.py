@@ -1,7 +1,5 @@
 """The agent's hold on a node's GPU workers, which dask-cuda starts and Dask's nannies keep running."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import os
@@ -13,17 +11,17 @@ import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.ports import natural_order
-from ibstack.core.files import read_json
-from ibstack.core.run.directory import RunRecord
+from ibstack.core.records import read_record
+from ibstack.core.run.files import Failure, RunRecord
 from ibstack.core.settings import gpu_options
 from ibstack.core.slurm.jobs import Group
 from ibstack.runtime.gpu.devices import Gpu
 from ibstack.runtime.gpu.placement import place_gpu_workers
 from ibstack.runtime.gpu.process import make_log_directory
+from ibstack.runtime.messages import GpuReport, News
 from ibstack.runtime.startup.network import Network
 
 logger = logging.getLogger("ibstack.agent")
@@ -87,11 +85,11 @@ class GpuSupervisor:
 
     def _check(self) -> None:
         status = self._process.poll() if self._process else 0
-        failure = read_json(self._failure)
+        failure = read_record(self._failure, Failure)
         if self.finished.done():
             return
         if failure and not self._winding_down:
-            self.finished.set_exception(IbstackError(failure["error"], failure["hint"]))
+            self.finished.set_exception(IbstackError(failure.error, failure.hint))
         elif status is None:
             asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._check)
         elif status == 0 or self._winding_down:
@@ -100,25 +98,25 @@ class GpuSupervisor:
             how = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
             self.finished.set_exception(IbstackError(f"dask-cuda {how}.", "its last lines are in the log."))
 
-    def _live_reports(self) -> list[dict[str, Any]]:
-        return [report for report in self._all_reports() if os.path.exists(f"/proc/{report['pid']}")]
+    def _live_reports(self) -> list[GpuReport]:
+        return [report for report in self._all_reports() if os.path.exists(f"/proc/{report.pid}")]
 
-    def _all_reports(self) -> list[dict[str, Any]]:
+    def _all_reports(self) -> list[GpuReport]:
         files = sorted(self._reports.glob("*-*.json"), key=lambda file: natural_order(file.name))
-        return list(filter(None, map(read_json, files)))
+        return list(filter(None, (read_record(file, GpuReport) for file in files)))
 
-    def news(self) -> dict[str, Any]:
+    def news(self) -> News:
         return {
-            "restarts": sum(report["restarts"] for report in self._all_reports()),
-            "gpu_workers": [report["status"] for report in self._live_reports()],
+            "restarts": sum(report.restarts for report in self._all_reports()),
+            "gpu_workers": [report.status for report in self._live_reports()],
         }
 
     def restart(self, names: Collection[str] | None = None) -> None:
         """Their nannies start them again."""
         for report in self._live_reports():
-            if names is None or report["status"]["name"] in names:
+            if names is None or report.status["name"] in names:
                 with suppress(ProcessLookupError):
-                    os.kill(report["pid"], signal.SIGKILL)
+                    os.kill(report.pid, signal.SIGKILL)
 
     def wind_down(self) -> None:
         """The scheduler closes the workers. A signal now would close the nannies that they have yet to tell."""

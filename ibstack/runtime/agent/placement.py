@@ -1,7 +1,5 @@
 """Which cores each worker of a node gets."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from pathlib import Path
 

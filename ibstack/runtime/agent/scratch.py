@@ -1,7 +1,5 @@
 """Warns of a scratch folder on which spilling would do harm."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from ibstack.core.files import read_line

@@ -1,7 +1,5 @@
 """Keeps a node's workers running: starts them at a pace, restarts them, and holds them to their memory."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import os
@@ -12,34 +10,18 @@ import time
 from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.units import format_size
 from ibstack.runtime.agent import forkserver
-from ibstack.runtime.agent.worker import RETIRED
+from ibstack.runtime.agent.forkserver import ForkRequest, WorkerEvent
+from ibstack.runtime.agent.restarts import RETIRED, Slot, after_death
+from ibstack.runtime.messages import News
 
 logger = logging.getLogger("ibstack.agent")
 _MEMORY_CHECK_SECONDS = 0.2
-_CRASHES_IN_A_LOOP = 5
-_HEALTHY_SECONDS = 60
 _PAGE = os.sysconf("SC_PAGE_SIZE")
-
-
-@dataclass(eq=False)
-class Slot:
-    index: int
-    name: str
-    cpus: Collection[int]
-    pid: int = 0
-    started: float = 0
-    statm: int = -1
-    blameless: bool = False
-    """It has had a task, or was killed on request, so its death says nothing about the node."""
-    cause: str = ""
-    crashes: int = 0
-    retired: bool = False
 
 
 class Supervisor:
@@ -60,6 +42,9 @@ class Supervisor:
         self._fork_more()
         if self._memory:
             self._check_memory()
+
+    def news(self) -> News:
+        return {"restarts": self.restarts, "gpu_workers": []}
 
     def wind_down(self) -> None:
         self._winding_down = True
@@ -82,39 +67,34 @@ class Supervisor:
             slot = self._waiting.popleft()
             self._joining.add(slot)
             slot.started, slot.blameless, slot.cause = time.monotonic(), False, ""
-            forkserver.send(
-                self._channel,
-                slot=slot.index,
-                name=slot.name,
-                cpus=sorted(slot.cpus),
-                directory=str(self._directory(slot)),
-                env=self.env,
-                path=self.path,
+            request = ForkRequest(
+                slot.index, slot.name, sorted(slot.cpus), str(self._directory(slot)), self.env, self.path
             )
+            forkserver.send(self._channel, request)
 
     def _directory(self, slot: Slot) -> Path:
         return self._scratch / f"worker-{slot.index}"
 
     def _on_event(self) -> None:
-        message = forkserver.receive(self._channel)
-        if message is None:
+        event = forkserver.receive(self._channel, WorkerEvent)
+        if event is None:
             asyncio.get_running_loop().remove_reader(self._channel)
             for slot in self.slots:
                 if slot.pid:
                     forkserver.kill_group(slot.pid)
             self._fail(IbstackError("the fork server died."))
             return
-        slot = self.slots[message["slot"]]
-        if message["event"] == "forked":
-            slot.pid = message["pid"]
+        slot = self.slots[event.slot]
+        if event.kind == "forked":
+            slot.pid = event.pid
             with suppress(OSError):
                 slot.statm = os.open(f"/proc/{slot.pid}/statm", os.O_RDONLY)
-        elif message["event"] == "worked":
+        elif event.kind == "worked":
             slot.blameless = True
         else:
             self._joining.discard(slot)
-            if message["event"] == "exited":
-                self._on_exit(slot, message["status"])
+            if event.kind == "exited":
+                self._on_exit(slot, event.status)
             self._fork_more()
 
     def _on_exit(self, slot: Slot, status: int) -> None:
@@ -126,20 +106,14 @@ class Supervisor:
             self._finish_if_empty()
             return
         shutil.rmtree(self._directory(slot), ignore_errors=True)
-        how = (
-            f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-        )
-        cause = f"was killed because {slot.cause}" if slot.cause else how
-        healthy = slot.blameless or time.monotonic() - slot.started > _HEALTHY_SECONDS
-        slot.crashes = 0 if healthy else slot.crashes + 1
-        if slot.crashes >= _CRASHES_IN_A_LOOP:
-            hint = "raise memory_per_worker." if slot.cause else "check the preload, env and dask settings."
-            self._fail(IbstackError(f"worker {slot.name} died {slot.crashes} times in a row; it {cause}.", hint))
+        try:
+            restart = after_death(slot, status, time.monotonic())
+        except IbstackError as error:
+            self._fail(error)
             return
-        logger.warning("Worker %s %s; restarting it.", slot.name, cause)
+        logger.warning("Worker %s %s; restarting it.", slot.name, restart.cause)
         self.restarts += 1
-        # The pause lets the scheduler notice the death, so that the name is free again.
-        asyncio.get_running_loop().call_later(0.1 * 2**slot.crashes, self._requeue, slot)
+        asyncio.get_running_loop().call_later(restart.pause, self._requeue, slot)
 
     def _requeue(self, slot: Slot) -> None:
         self._waiting.append(slot)

@@ -3,8 +3,6 @@
 Python, OpenSSL and Dask fill caches on first use. Filled here, they cost their time and memory once a node.
 """
 
-from __future__ import annotations
-
 import asyncio
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`ibstack exec`, inside the container: prepares the environment so that a bare Client() finds the run."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Sequence
@@ -15,10 +13,10 @@ from ibstack.runtime.gpu.process import client_variables
 
 def execute(run: RunDirectory, place: str, command: Sequence[str]) -> NoReturn:
     """`place` is INDEX/COUNT for a client of `ibstack run`, which may have queued before the workers."""
-    if not (place or run.state().get("ready") or run.ending()):
+    if not (place or ((last := run.state()) and last.ready) or run.ending()):
         print(f"Waiting for run {run.name} to be ready.", file=sys.stderr, flush=True)
-    state, _ = prepare(run, None if place else run.record.spec.startup_timeout, wait=True)
-    os.environ.update(DASK_SCHEDULER_ADDRESS=state["address"], DASK_CONFIG=str(run.dask_config_file))
+    state = prepare(run, None if place else run.record.spec.startup_timeout, wait=True)
+    os.environ.update(DASK_SCHEDULER_ADDRESS=state.address, DASK_CONFIG=str(run.dask_config_file))
     os.environ.update(client_variables(run))
     if place:
         os.environ["IBSTACK_CLIENT_INDEX"], os.environ["IBSTACK_CLIENT_COUNT"] = place.split("/")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.ucx_policy import needs_rdma
 from ibstack.core.run.directory import RunDirectory, find_run
+from ibstack.core.run.files import RunState
 from ibstack.core.run.versions import check_versions
 from ibstack.core.run.waiting import wait_for_state
 from ibstack.core.settings.spec import Spec
@@ -43,7 +44,7 @@ def connect(
     record = directory.record
     check_versions(record)
     seconds = parse_duration(timeout) if isinstance(timeout, str) else timeout
-    state, _ = prepare(directory, record.spec.startup_timeout if seconds is None else seconds, wait=wait)
+    state = prepare(directory, record.spec.startup_timeout if seconds is None else seconds, wait=wait)
 
     import dask.config
     from distributed import Client
@@ -54,15 +55,15 @@ def connect(
     initialize(record.spec, gpu=has_gpu(record.spec))
     security = RunSecurity(directory.key_file, require_encryption=record.spec.protocol.startswith("tls"))
     try:
-        return Client(state["address"], **({"security": security} | client_options))
+        return Client(state.address, **({"security": security} | client_options))
     except OSError as error:
         raise _unreachable(directory, state, error) from error
 
 
-def prepare(run: RunDirectory, timeout: float | None, *, wait: bool) -> tuple[dict[str, Any], Network]:
+def prepare(run: RunDirectory, timeout: float | None, *, wait: bool) -> RunState:
     """Wait for the run, see that it can be reached, and give this process its network policy."""
-    state = wait_for_state(run, timeout, lambda state: not wait or state["ready"])
-    host, port = state["control"]
+    state = wait_for_state(run, timeout, ready=wait)
+    host, port = state.control
     try:
         socket.create_connection((host, port), _REACH_SECONDS).close()
     except OSError as error:
@@ -77,7 +78,7 @@ def prepare(run: RunDirectory, timeout: float | None, *, wait: bool) -> tuple[di
         )
         raise IbstackError(f"this client on {socket.gethostname()}: {error.message}", hint or error.hint) from error
     network.apply(gpu=has_gpu(run.record.spec))
-    return state, network
+    return state
 
 
 def own_network(spec: Spec, role: str, scheduler_ip: str = "") -> Network:
@@ -86,12 +87,12 @@ def own_network(spec: Spec, role: str, scheduler_ip: str = "") -> Network:
     return Network.resolve(spec, role, scheduler_ip)
 
 
-def _unreachable(run: RunDirectory, state: dict[str, Any], error: OSError) -> IbstackError:
+def _unreachable(run: RunDirectory, state: RunState, error: OSError) -> IbstackError:
     if ending := run.ending():
         return run.error_for(ending)
     if isinstance(error, ConnectionRefusedError):
         hint = "it has probably died: `ibstack status` says what became of it."
     else:
         hint = "some sites close the compute network to login nodes: run the client as a job, `ibstack run --detach`."
-    message = f"cannot reach the scheduler of run {run.name} at {state['address']} from {socket.gethostname()}"
+    message = f"cannot reach the scheduler of run {run.name} at {state.address} from {socket.gethostname()}"
     return IbstackError(f"{message}: {error}.", hint)

@@ -1,10 +1,7 @@
-"""The only changes that ibstack makes to distributed's own code. tests/pure/test_patches.py checks that they fit."""
-
-from __future__ import annotations
+"""The only changes that ibstack makes to distributed's own code."""
 
 import ast
 import inspect
-import logging
 import textwrap
 from collections.abc import Callable
 from functools import cache
@@ -13,8 +10,6 @@ from typing import Any
 import distributed.scheduler
 import distributed.versions
 import distributed.worker
-
-logger = logging.getLogger(__name__)
 
 
 def cache_worker_versions() -> None:
@@ -43,7 +38,6 @@ def add_worker_with_one_comparison() -> Callable[..., Any]:
     editor = _ReplaceVersionCheck()
     tree = editor.visit(ast.parse(textwrap.dedent(inspect.getsource(stock))))
     if editor.replaced != 1 or "versions" not in inspect.signature(stock).parameters:
-        logger.warning("ibstack does not know this version of distributed: thousands of workers will join slowly.")
         return stock
     defined: dict[str, Callable[..., Any]] = {}
     exec(compile(tree, "<Scheduler.add_worker>", "exec"), vars(distributed.scheduler), defined)

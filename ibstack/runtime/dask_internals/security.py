@@ -1,7 +1,5 @@
 """The run's certificate: made by the scheduler, and readable by the run's owner alone."""
 
-from __future__ import annotations
-
 import datetime
 import ssl
 from pathlib import Path

@@ -1,19 +1,18 @@
 """Runs at the end of a build: writes the image's manifest, and prints it as a label."""
 
-from __future__ import annotations
-
 import platform
 import subprocess
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any
 
 from ibstack._version import __version__
-from ibstack.core.files import read_json, read_line, write_json
-from ibstack.core.manifest import IMAGE_PREFIX, MANIFEST_FILE, MANIFEST_LABEL, Manifest
-from ibstack.core.run.directory import RUN_FORMAT
+from ibstack.core.files import read_json, read_line
+from ibstack.core.manifest import IMAGE_PREFIX, MANIFEST_FILE, MANIFEST_LABEL, BuildNote, Manifest, own_manifest
+from ibstack.core.records import read_record, write_record
+from ibstack.core.run.files import RUN_FORMAT
+from ibstack.core.settings.spec import KEYS
 from ibstack.runtime.gpu.devices import offered_options
 from ibstack.runtime.startup import ucx_library
 
@@ -67,18 +66,15 @@ def describe(flavour: str) -> Manifest:
         transports=tuple(ucx_library.modules()),
         gpu_options=offered_options(),
         packages=packages,
+        setting_keys=tuple(KEYS),
     )
 
 
-def with_history(manifest: Manifest, source: Path, earlier: dict[str, Any]) -> Manifest:
-    """`ibstack build` leaves a note of what it was given. A build by hand has none."""
-    note = read_json(source / "containers/build.json")
-    additions = dict.fromkeys([*earlier.get("additions", ()), *note.get("additions", ())])
-    return replace(manifest, recipe=note.get("recipe", ""), parent=note.get("parent", ""), additions=tuple(additions))
-
-
 if __name__ == "__main__":
-    earlier = read_json(MANIFEST_FILE)
-    manifest = with_history(describe(sys.argv[2] or earlier["flavour"]), Path(sys.argv[1]), earlier)
-    write_json(MANIFEST_FILE, asdict(manifest), mode=0o644)
+    earlier, note = own_manifest(), read_record(Path(sys.argv[1], "containers/build.json"), BuildNote) or BuildNote()
+    additions = tuple(dict.fromkeys(earlier.additions + note.additions))
+    manifest = replace(
+        describe(sys.argv[2] or earlier.flavour), recipe=note.recipe, parent=note.parent, additions=additions
+    )
+    write_record(MANIFEST_FILE, manifest, mode=0o644)
     print(MANIFEST_LABEL, manifest.to_label())

@@ -7,19 +7,20 @@ from dataclasses import asdict
 
 from ibstack.core.fabric.checks import FAILED
 from ibstack.core.fabric.node_report import NodeReport, examine
-from ibstack.core.settings.schema import from_dict
+from ibstack.core.manifest import own_manifest
+from ibstack.core.records import decode
 from ibstack.core.settings.spec import Spec
 from ibstack.runtime.diagnostics.gpu_checks import gpu_checks
 from ibstack.runtime.gpu.devices import image_cuda
 from ibstack.runtime.startup.environment import raise_limits
 from ibstack.runtime.startup.network import Network
-from ibstack.runtime.startup.preflight import image_manifest, try_devices
+from ibstack.runtime.startup.preflight import try_devices
 
 
 def diagnose(spec: Spec, *, in_job: bool = False) -> NodeReport:
     raise_limits()
     os.environ.update(spec.env)
-    report = examine(spec, image_manifest())
+    report = examine(spec, own_manifest())
     if report.rdma_devices and not any(check.status == FAILED for check in report.checks):
         report.checks += try_devices(Network.resolve(spec, "workers"))
     if image_cuda():
@@ -28,4 +29,4 @@ def diagnose(spec: Spec, *, in_job: bool = False) -> NodeReport:
 
 
 def main() -> None:
-    print(json.dumps(asdict(diagnose(from_dict(Spec, json.load(sys.stdin)), in_job=sys.argv[1:] == ["job"]))))
+    print(json.dumps(asdict(diagnose(decode(Spec, json.load(sys.stdin)), in_job=sys.argv[1:] == ["job"]))))

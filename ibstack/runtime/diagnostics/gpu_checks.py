@@ -1,7 +1,5 @@
 """What `doctor` says of a node's GPUs."""
 
-from __future__ import annotations
-
 import platform
 import re
 from collections import Counter

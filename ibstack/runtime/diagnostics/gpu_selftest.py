@@ -1,13 +1,10 @@
 """The CUDA image's %test, and what its manifest says of dask-cuda. Neither needs a GPU."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from importlib import import_module
 
-from ibstack.core.files import read_json
-from ibstack.core.manifest import MANIFEST_FILE
+from ibstack.core.manifest import own_manifest
 from ibstack.runtime.diagnostics.selftest import report
 from ibstack.runtime.gpu.devices import image_cuda
 from ibstack.runtime.startup import ucx_library
@@ -16,7 +13,7 @@ _PACKAGES = ("cuda.core", "cupy", "dask_cuda.cli", "pynvml", "rmm")
 
 
 def problems() -> Iterator[str]:
-    has_ucxx = "ucx" not in read_json(MANIFEST_FILE).get("unavailable_protocols", {})
+    has_ucxx = "ucx" not in own_manifest().unavailable_protocols
     # It comes first, to show that it does not lean on libraries that another has loaded.
     for package in ("ucxx",) * has_ucxx + _PACKAGES:
         try:

@@ -1,14 +1,13 @@
 """The GPU paths of `ibstack verify`: a CuPy array between GPU workers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
 from distributed import Client
 
-from ibstack.runtime.diagnostics.transfers import describe_end, judge, round_trips
-from ibstack.runtime.scheduler.agents import node_of
+from ibstack.core.fabric.transfers import PathReport
+from ibstack.runtime.diagnostics.transfers import Trips, describe_end, judge, round_trips
+from ibstack.runtime.messages import node_of
 
 
 def _gpu_workers(dask_scheduler: Any) -> dict[str, str]:
@@ -19,14 +18,14 @@ def _gpu_workers(dask_scheduler: Any) -> dict[str, str]:
     }
 
 
-async def _from_gpu(address: str, size: int, port_names: list[str], dask_worker: Any) -> dict[str, Any]:
+async def _from_gpu(address: str, size: int, port_names: list[str], dask_worker: Any) -> Trips:
     import cupy
 
     data = cupy.asarray(np.random.default_rng(0).integers(0, 256, size, dtype=np.uint8))
     return await round_trips(dask_worker.rpc, address, data, port_names)
 
 
-def verify_gpus(client: Client, size: int) -> list[dict[str, Any]]:
+def verify_gpus(client: Client, size: int) -> list[PathReport]:
     names = client.run_on_scheduler(_gpu_workers)
     if not names:
         return []
@@ -39,6 +38,6 @@ def verify_gpus(client: Client, size: int) -> list[dict[str, Any]]:
     ends = client.run(describe_end, "workers", workers=list({first, *peers.values()}))
     results = []
     for where, address in sorted(peers.items()):
-        found = client.run(_from_gpu, address, size, ends[first]["ports"], workers=[first])[first]
+        found = client.run(_from_gpu, address, size, ends[first].ports, workers=[first])[first]
         results.append(judge(f"CuPy {where}", ends[first], ends[address], size, found))
     return results

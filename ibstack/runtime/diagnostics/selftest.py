@@ -1,13 +1,12 @@
 """The image's %test. UCX drops a module that does not load without a word, so each is loaded here."""
 
-from __future__ import annotations
-
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from importlib import import_module
+from importlib.metadata import version
 
-from ibstack.core.files import read_json
-from ibstack.core.manifest import MANIFEST_FILE
+from ibstack.core.manifest import own_manifest
 from ibstack.runtime.startup import ucx_library
 
 _PACKAGES = ("bokeh", "cryptography", "dask.dataframe", "distributed", "numpy", "pandas", "pyarrow")
@@ -38,7 +37,7 @@ def stack_problems() -> Iterator[str]:
 
 
 def python_problems() -> Iterator[str]:
-    has_ucxx = "ucx" not in read_json(MANIFEST_FILE).get("unavailable_protocols", {})
+    has_ucxx = "ucx" not in own_manifest().unavailable_protocols
     for package in _PACKAGES + _RUNTIME + (("ucxx", "distributed_ucxx") if has_ucxx else ()):
         try:
             import_module(package)
@@ -49,6 +48,12 @@ def python_problems() -> Iterator[str]:
         _compute()
     except Exception as error:
         yield f"Dask cannot compute or serialise a data frame: {error!r}"
+        return
+    from ibstack.runtime.dask_internals.fit import misfits
+    from ibstack.runtime.scheduler.server import RunScheduler
+
+    logging.disable(logging.INFO)
+    yield from (f"ibstack does not fit Dask {version('distributed')}: {misfit}" for misfit in misfits(RunScheduler))
 
 
 def _compute() -> None:

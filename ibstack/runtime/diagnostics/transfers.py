@@ -1,11 +1,8 @@
 """`ibstack verify`, inside the container: moves data along each path of a live run, and prints what carried it."""
 
-from __future__ import annotations
-
-import json
 import socket
-import sys
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,16 +15,31 @@ from ibstack.comm.connection import TlsUcx
 from ibstack.comm.media import is_rdma
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.ports import discover_ports
+from ibstack.core.fabric.transfers import Lane, PathReport
 from ibstack.core.run.directory import find_run
-from ibstack.runtime.client.connection import connect, own_network
+from ibstack.runtime.client.connection import own_network
+from ibstack.runtime.messages import node_of
 
 _ROUNDS = 3
 _LARGEST_PACKET = 4096
 
 
-def describe_end(role: str) -> dict[str, Any]:
-    ports = own_network(find_run().record.spec, role).policy.ports
-    return {"host": socket.gethostname(), "ports": [port.name for port in ports]}
+@dataclass(frozen=True)
+class End:
+    host: str
+    ports: list[str]
+
+
+@dataclass(frozen=True)
+class Trips:
+    intact: bool
+    transports: list[Lane]
+    bytes_per_second: int
+    packets: int | None
+
+
+def describe_end(role: str) -> End:
+    return End(socket.gethostname(), [port.name for port in own_network(find_run().record.spec, role).policy.ports])
 
 
 def _packets(port_names: list[str]) -> int | None:
@@ -43,7 +55,7 @@ def _lanes(comm: Any) -> list[tuple[str, str]]:
     return []
 
 
-async def round_trips(pool: ConnectionPool, address: str, data: Any, port_names: list[str]) -> dict[str, Any]:
+async def round_trips(pool: ConnectionPool, address: str, data: Any, port_names: list[str]) -> Trips:
     """On a connection from the pool that this end's real transfers use."""
     comm = await pool.connect(address)
     try:
@@ -53,12 +65,9 @@ async def round_trips(pool: ConnectionPool, address: str, data: Any, port_names:
             (back,) = await send_recv(comm, op="echo", data=[to_serialize(data)])
             seconds.append(time.perf_counter() - start)
         after = _packets(port_names)
-        return {
-            "intact": bool((back == data).all()),
-            "transports": [{"transport": name, "device": device} for name, device in dict.fromkeys(_lanes(comm))],
-            "bytes_per_second": round(2 * data.nbytes / min(seconds)),
-            "packets": None if before is None or after is None else after - before,
-        }
+        lanes = [Lane(*lane) for lane in dict.fromkeys(_lanes(comm))]
+        packets = None if before is None or after is None else after - before
+        return Trips(bool((back == data).all()), lanes, round(2 * data.nbytes / min(seconds)), packets)
     finally:
         pool.reuse(address, comm)
 
@@ -67,57 +76,41 @@ def _sample(size: int) -> Any:
     return np.random.default_rng(0).integers(0, 256, size, dtype=np.uint8)
 
 
-async def _from_worker(address: str, size: int, port_names: list[str], dask_worker: Any) -> dict[str, Any]:
+async def _from_worker(address: str, size: int, port_names: list[str], dask_worker: Any) -> Trips:
     return await round_trips(dask_worker.rpc, address, _sample(size), port_names)
 
 
-def judge(
-    path: str, source: dict[str, Any], target: dict[str, Any], size: int, found: dict[str, Any]
-) -> dict[str, Any]:
+def judge(path: str, source: End, target: End, size: int, trips: Trips) -> PathReport:
     # Within a node, shared memory is the right way.
-    expected = bool(source["ports"] and target["ports"]) and source["host"] != target["host"]
+    expected = bool(source.ports and target.ports) and source.host != target.host
     # UCX lists every lane of an endpoint, used or not, so the port has to agree.
-    counted = found["packets"] is None or found["packets"] >= _ROUNDS * size // _LARGEST_PACKET
-    used = any(is_rdma(lane["transport"]) for lane in found["transports"]) and counted
-    ends = {"path": path, "source": source["host"], "target": target["host"]}
-    return (
-        ends | found | {"rdma_expected": expected, "rdma_used": used, "ok": found["intact"] and (used or not expected)}
-    )
+    counted = trips.packets is None or trips.packets >= _ROUNDS * size // _LARGEST_PACKET
+    used = any(is_rdma(lane.transport) for lane in trips.transports) and counted
+    ok = trips.intact and (used or not expected)
+    return PathReport(path, source.host, target.host, **vars(trips), rdma_expected=expected, rdma_used=used, ok=ok)
 
 
-def verify(client: Client, size: int) -> list[dict[str, Any]]:
+def verify_paths(client: Client, size: int) -> list[PathReport]:
     by_node: dict[str, list[str]] = {}
     for address, name in client.run_on_scheduler(_worker_names).items():
-        by_node.setdefault(name.rpartition("-")[0], []).append(address)
+        by_node.setdefault(node_of(name), []).append(address)
     if not by_node:
         raise IbstackError("the run has no workers now.", "try again when `ibstack status` shows some.")
     candidates = [address for addresses in list(by_node.values())[:16] for address in addresses[:2]]
     ends, here = client.run(describe_end, "workers", workers=candidates), describe_end("clients")
-    first = min(ends, key=lambda address: ends[address]["host"] == here["host"])
-    second = min(set(ends) - {first}, key=lambda address: ends[address]["host"] == ends[first]["host"], default=None)
+    first = min(ends, key=lambda address: ends[address].host == here.host)
+    second = min(set(ends) - {first}, key=lambda address: ends[address].host == ends[first].host, default=None)
 
     scheduler = client.run_on_scheduler(describe_end, "scheduler")
     results = []
     for path, address, end in (("worker", first, ends[first]), ("scheduler", client.scheduler.address, scheduler)):  # type: ignore[union-attr]
-        found = client.sync(round_trips, client.rpc, address, _sample(size), here["ports"])
+        found = client.sync(round_trips, client.rpc, address, _sample(size), here.ports)
         results.append(judge(f"client to {path}", here, end, size, found))
     if second:
-        found = client.run(_from_worker, second, size, ends[first]["ports"], workers=[first])[first]
+        found = client.run(_from_worker, second, size, ends[first].ports, workers=[first])[first]
         results.append(judge("worker to worker", ends[first], ends[second], size, found))
     return results
 
 
 def _worker_names(dask_scheduler: Any) -> dict[str, str]:
     return {address: str(worker.name) for address, worker in dask_scheduler.workers.items()}
-
-
-def main(size: int) -> int:
-    from ibstack.runtime.diagnostics.gpu_transfers import verify_gpus
-
-    try:
-        with connect() as client:
-            print(json.dumps(verify(client, size) + verify_gpus(client, size)), flush=True)
-    except IbstackError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return error.exit_status
-    return 0

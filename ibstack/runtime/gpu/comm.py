@@ -4,8 +4,6 @@ Stock distributed-ucxx sends GPU memory as such to any peer, and one with no GPU
 process says in Dask's handshake that it can take GPU memory, and to any other peer that data goes through the host's.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from functools import cache
 from typing import Any

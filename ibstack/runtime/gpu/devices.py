@@ -1,7 +1,5 @@
 """This process's GPUs and their driver, through NVML, which makes no CUDA context."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator
@@ -12,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.files import read_json
-from ibstack.core.manifest import MANIFEST_FILE
+from ibstack.core.manifest import own_manifest
 from ibstack.core.settings.gpu_options import EXPLICIT_COMMS
 from ibstack.core.units import plural
 
@@ -72,7 +69,7 @@ def find_driver() -> Driver:
 
 def image_cuda() -> int | None:
     """The major version; None outside a CUDA image."""
-    found = re.match(r"cuda(\d+)", read_json(MANIFEST_FILE).get("flavour", ""))
+    found = re.match(r"cuda(\d+)", own_manifest().flavour)
     return int(found[1]) if found else None
 
 

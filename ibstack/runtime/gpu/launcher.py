@@ -1,7 +1,5 @@
 """`dask cuda worker` on a run's configuration: `python -m ibstack.runtime.gpu.launcher LAYOUT ARGUMENT...`."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import pickle

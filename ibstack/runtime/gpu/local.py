@@ -1,7 +1,5 @@
 """A LocalCUDACluster on a run's settings."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import warnings

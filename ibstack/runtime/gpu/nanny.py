@@ -1,7 +1,5 @@
 """dask-cuda's nanny, with what dask-cuda cannot know: Slurm's cores, and each GPU's own RDMA port."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +11,8 @@ from distributed.core import Status
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.files import write_json_once
+from ibstack.core.records import encode
+from ibstack.core.run.files import Failure
 from ibstack.core.settings.spec import Spec
 from ibstack.runtime.gpu.placement import GpuPlacement
 from ibstack.runtime.gpu.worker import GpuWorkerPlugin, worker_class
@@ -30,7 +30,7 @@ class NodeLayout:
 
 
 def record_failure(reports: Path, error: IbstackError) -> None:
-    write_json_once(reports / FAILURE_FILE, {"error": error.message, "hint": error.hint})
+    write_json_once(reports / FAILURE_FILE, encode(Failure.of(error)))
 
 
 class GpuNanny(Nanny):

@@ -1,7 +1,5 @@
 """Which cores and which RDMA port go with each GPU of a node."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Collection, Sequence

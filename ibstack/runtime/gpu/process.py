@@ -1,7 +1,5 @@
 """CUDA in a scheduler or a client of a GPU run. Either may have no GPU."""
 
-from __future__ import annotations
-
 import logging
 import os
 import sys

@@ -1,7 +1,5 @@
 """Inside a GPU worker's process."""
 
-from __future__ import annotations
-
 import logging
 import os
 from contextlib import suppress
@@ -17,11 +15,14 @@ from distributed.utils import import_term
 from tornado.ioloop import PeriodicCallback
 from zict import Buffer
 
-from ibstack.core.files import write_json
+from ibstack.core.records import write_record
+from ibstack.core.run.files import GpuWorker
 from ibstack.core.settings.spec import Spec
 from ibstack.core.units import format_size
+from ibstack.runtime.dask_internals.worker import device_memory_limit
 from ibstack.runtime.gpu import comm
 from ibstack.runtime.gpu.devices import Gpu, memory_of
+from ibstack.runtime.messages import GpuReport
 from ibstack.runtime.startup.preload import SetupPlugin, preload
 
 _REPORT_SECONDS = 3
@@ -43,7 +44,7 @@ def _make_worker(protocol: str, class_name: str | None, /, **options: Any) -> An
         comm.install()
     base: Any = import_term(class_name) if class_name else Worker
 
-    class GpuWorker(base):
+    class RestartableWorker(base):
         def echo(self, data: Any = None) -> Any:
             """For `verify`. Left as it is, a list of arrays would go back pickled, and so through host memory."""
             return list(map(to_serialize, data)) if isinstance(data, list | tuple) else data
@@ -56,7 +57,7 @@ def _make_worker(protocol: str, class_name: str | None, /, **options: Any) -> An
             logging.getLogger("distributed.nanny").addFilter(lambda line: "died unexpectedly" not in str(line.msg))
             return await super().close(*args, **options)
 
-    return GpuWorker(**options)
+    return RestartableWorker(**options)
 
 
 class GpuWorkerPlugin(WorkerPlugin):
@@ -79,9 +80,8 @@ class GpuWorkerPlugin(WorkerPlugin):
             report()
 
     def _report(self, worker: Any, file: Path) -> None:
-        report = {"pid": os.getpid(), "restarts": self.restarts, "status": describe(worker, self._gpu)}
         with suppress(OSError):  # a full scratch disk is no reason to fail
-            write_json(file, report)
+            write_record(file, GpuReport(os.getpid(), self.restarts, describe(worker, self._gpu)))
 
 
 def _log_spilling(worker: Any) -> None:
@@ -102,12 +102,10 @@ def _log_spilling(worker: Any) -> None:
             buffer.slow_to_fast_callbacks.append(partial(log, slow, fast))
 
 
-def describe(worker: Any, gpu: Gpu) -> dict[str, Any]:
-    """An entry of `gpu_workers` in `ibstack status --json`: what holds now, not what was asked for."""
+def describe(worker: Any, gpu: Gpu) -> GpuWorker:
     used, total = memory_of(gpu)
     allocator, pool_size = _allocator()
-    spill_at = getattr(getattr(worker.data, "device_buffer", None), "n", None)
-    jit_unspilling = getattr(worker.data, "manager", None)
+    transports, devices = _ucx_settings(worker.address)
     return {
         "name": worker.name,
         "device": gpu.device,
@@ -115,10 +113,11 @@ def describe(worker: Any, gpu: Gpu) -> dict[str, Any]:
         "uuid": gpu.uuid,
         "memory_used": used,
         "memory_total": total,
-        "device_memory_limit": getattr(jit_unspilling, "_device_memory_limit", spill_at),
+        "device_memory_limit": device_memory_limit(worker),
         "allocator": allocator,
         "pool_size": pool_size,
-        **_ucx_settings(worker.address),
+        "ucx_tls": transports,
+        "ucx_net_devices": devices,
         "sends_gpu_memory": worker.address.startswith("ucx:") and comm.moves_gpu_memory(),
     }
 
@@ -134,10 +133,10 @@ def _allocator() -> tuple[list[str], int | None]:
     return [type(resource).__name__ for resource in chain], next(pools, None)
 
 
-def _ucx_settings(address: str) -> dict[str, str | None]:
+def _ucx_settings(address: str) -> tuple[str | None, str | None]:
     if address.startswith("ucx:"):
         import ucxx
 
         config = ucxx.get_config()
-        return {"ucx_tls": config["TLS"], "ucx_net_devices": config["NET_DEVICES"]}
-    return {"ucx_tls": os.environ.get("UCX_TLS"), "ucx_net_devices": os.environ.get("UCX_NET_DEVICES")}
+        return config["TLS"], config["NET_DEVICES"]
+    return os.environ.get("UCX_TLS"), os.environ.get("UCX_NET_DEVICES")

@@ -8,7 +8,6 @@ import logging
 import os
 import socket
 import sys
-import time
 import warnings
 from contextlib import suppress
 from functools import partial
@@ -19,9 +18,10 @@ from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.checks import open_files
 from ibstack.core.files import write_json
 from ibstack.core.run.directory import RunDirectory
+from ibstack.core.run.files import Ending, RunState
 from ibstack.runtime.gpu.process import has_gpu, initialize
 from ibstack.runtime.job_script import JobScript
-from ibstack.runtime.startup.dask_settings import configure_job, run_config
+from ibstack.runtime.startup.dask_settings import configure_job, nested_config
 from ibstack.runtime.startup.network import Network
 from ibstack.runtime.startup.preflight import preflight, stop_at_failure
 
@@ -73,27 +73,26 @@ async def serve(run: RunDirectory, network: Network, scratch: Path, notes: list[
     scheduler = await start_scheduler(run, network, scratch)
     control = await listen(
         f"tls://{network.interface.ip}:0",
-        partial(scheduler.hub.serve, patience=spec.scheduler.grace),
+        partial(scheduler.agents.serve, patience=spec.scheduler.grace),
         deserialize=False,
         **scheduler.security.get_listen_args("scheduler"),
     )
     # Clients probe this port, and each probe would be logged as a failed handshake.
     logging.getLogger("distributed.comm.tcp").addFilter(lambda line: control.listen_address not in line.getMessage())
     http: Any = scheduler.http_server
-    facts: dict[str, Any] = {
-        "address": scheduler.address,
-        "control": control.get_host_port(),
-        "host": os.environ["IBSTACK_HOST"],
-        "transport": network.summary,
-        "dashboard": [http.address, http.port] if ":" in spec.dashboard else None,
-        "started": float(os.environ["IBSTACK_JOB_STARTED"]),
-    }
-    shell = JobScript(scratch)
-    monitor = RunMonitor(run, scheduler, shell, facts)
+    first_state = RunState(
+        address=scheduler.address,
+        control=control.get_host_port(),
+        host=os.environ["IBSTACK_HOST"],
+        transport=network.summary,
+        dashboard=(http.address, http.port) if ":" in spec.dashboard else None,
+        started=float(os.environ["IBSTACK_JOB_STARTED"]),
+    )
+    monitor = RunMonitor(run, scheduler, JobScript(scratch), first_state)
     for note in notes:
         monitor.fleet.note(note)
-    write_json(run.dask_config_file, _nested(run_config(run)))
-    write_json(run.state_file, monitor.state() | {"time": time.time()})
+    write_json(run.dask_config_file, nested_config(run))
+    monitor.publish()
     write_json(run.scheduler_file, scheduler.identity())
     logger.info("Scheduler at %s, %s", scheduler.address, network.summary)
     for note in network.notes:
@@ -103,14 +102,6 @@ async def serve(run: RunDirectory, network: Network, scratch: Path, notes: list[
     await monitor.watch()
     with suppress(asyncio.TimeoutError):
         await asyncio.wait_for(scheduler.close(), 20)
-
-
-def _nested(dotted: dict[str, Any]) -> dict[str, Any]:
-    import dask.config
-
-    nested: dict[str, Any] = {}
-    dask.config.set(dotted, config=nested)
-    return nested
 
 
 def main(run: RunDirectory, scratch: Path) -> int:
@@ -126,11 +117,8 @@ def main(run: RunDirectory, scratch: Path) -> int:
         asyncio.run(serve(run, network, scratch, notes))
     except IbstackError as error:
         print(f"Error: {error}", file=sys.stderr)
-        run.end(
-            "failed",
-            f"the scheduler on {os.environ['IBSTACK_HOST']} could not start: {error.message}",
-            error.hint,
-        )
+        reason = f"the scheduler on {os.environ['IBSTACK_HOST']} could not start: {error.message}"
+        run.end(Ending.because("scheduler-failed", reason, error.hint))
         return 1
     finally:
         run.scheduler_file.unlink(missing_ok=True)

@@ -1,11 +1,11 @@
 """How many workers an adaptive run should have: quick to grow, slow to shrink, by whole nodes."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 
 from ibstack.core.settings.spec import Spec
+from ibstack.runtime.scheduler.actions import Action
+from ibstack.runtime.scheduler.fleet import Fleet
 
 _SAMPLE_SECONDS = 1
 _SAMPLES_TO_GROW = 2
@@ -25,6 +25,12 @@ class AdaptPolicy:
 
     def pause(self, now: float) -> None:
         self._next = now + _PAUSE_SECONDS
+
+    def decide(self, fleet: Fleet, demand: int, now: float) -> list[Action]:
+        target = self.target(demand, size := fleet.size(), now)
+        # Growing would replace broken jobs without end.
+        may_grow = not fleet.has_given_up and not fleet.ending
+        return fleet.scale(target, exactly=False) if target < size or (target > size and may_grow) else []
 
     def target(self, demand: int, size: int, now: float) -> int:
         self._next = now + _SAMPLE_SECONDS

@@ -1,38 +1,35 @@
 """The scheduler's side of its line to each node's agent. The line is TLS whatever the run's protocol."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
 from distributed.comm import Comm, CommClosedError
 from distributed.scheduler import WorkerState
 
+from ibstack.core.records import decode
+from ibstack.core.run.files import NodeState
+from ibstack.runtime.messages import News, Request, Welcome, node_of
+
 PING_SECONDS = 5
 
 
-def node_of(worker_name: object) -> str:
-    return str(worker_name).rpartition("-")[0]
-
-
 @dataclass
-class Node:
+class _Line:
     comm: Comm
-    report: dict[str, Any]
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-    async def ask(self, message: dict[str, Any]) -> Any:
+    async def ask(self, message: Request) -> Any:
         async with self.lock:
             await self.comm.write(message)
             return await self.comm.read()
 
-    async def tell(self, message: dict[str, Any]) -> None:
+    async def tell(self, message: Request) -> None:
         with suppress(CommClosedError):
             await self.ask(message)
 
@@ -41,8 +38,8 @@ class AgentConnections(SchedulerPlugin):
     name = "ibstack-nodes"
 
     def __init__(self) -> None:
-        self.nodes: dict[str, Node] = {}
-        self.reports: dict[str, dict[str, Any]] = {}
+        self.connected: dict[str, _Line] = {}
+        self.reports: dict[str, NodeState] = {}
         """Of every node that has ever called in."""
         self.workers: defaultdict[str, set[str]] = defaultdict(set)
         """Addresses, by node."""
@@ -58,15 +55,15 @@ class AgentConnections(SchedulerPlugin):
         """Holds one agent's connection. The pings tell each end that the other is alive."""
         name = ""
         with suppress(CommClosedError, asyncio.TimeoutError):
-            report = await comm.read()
-            name = report["node"]
-            await comm.write({"plugins": dict(self.nanny_plugins)})
-            self.reports[name] = report
-            node = self.nodes[name] = Node(comm, report)
+            report = decode(NodeState, await comm.read())
+            await comm.write(Welcome(plugins=dict(self.nanny_plugins)))
+            self.reports[name := report.node] = report
+            line = self.connected[name] = _Line(comm)
             while True:
                 await asyncio.sleep(PING_SECONDS)
-                report |= await asyncio.wait_for(node.ask({"op": "ping"}), patience)
-        self.nodes.pop(name, None)
+                news: News = await asyncio.wait_for(line.ask({"op": "ping"}), patience)
+                self.reports[name] = replace(report, restarts=news["restarts"], gpu_workers=list(news["gpu_workers"]))
+        self.connected.pop(name, None)
         comm.abort()
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
@@ -84,34 +81,36 @@ class AgentConnections(SchedulerPlugin):
                 self.retired[node_of(worker.name)].add(str(worker.name))
 
     def has_agent(self, worker: WorkerState) -> bool:
-        return node_of(worker.name) in self.nodes
+        return node_of(worker.name) in self.connected
 
     async def restart_named(self, names: Iterable[object]) -> None:
         by_node = defaultdict(list)
         for name in names:
-            by_node[node_of(name)].append(name)
-        await asyncio.gather(*(self.nodes[n].tell({"op": "restart", "names": some}) for n, some in by_node.items()))
+            by_node[node_of(name)].append(str(name))
+        await asyncio.gather(*(self.connected[n].tell({"op": "restart", "names": some}) for n, some in by_node.items()))
 
-    async def ask_agents(self, workers: list[WorkerState], message: dict[str, Any]) -> dict[str, Any]:
+    async def ask_agents(self, workers: list[WorkerState], message: Request) -> dict[str, Any]:
         """Each agent answers once, for all of its workers."""
         names = list({node_of(worker.name) for worker in workers})
-        replies = dict(zip(names, await asyncio.gather(*(self.nodes[n].ask(message) for n in names)), strict=True))
+        replies = dict(zip(names, await asyncio.gather(*(self.connected[n].ask(message) for n in names)), strict=True))
         return {worker.address: replies[node_of(worker.name)] for worker in workers}
 
     async def dismiss(self, names: Iterable[str]) -> None:
-        telling = asyncio.gather(*(self.nodes.pop(name).tell({"op": "leave"}) for name in names if name in self.nodes))
+        telling = asyncio.gather(
+            *(self.connected.pop(name).tell({"op": "leave"}) for name in names if name in self.connected)
+        )
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(telling, 5)
 
     def drop(self, names: Iterable[str]) -> None:
         """For nodes that are known to be dead, though their connections may look open."""
         for name in names:
-            if node := self.nodes.pop(name, None):
-                node.comm.abort()
+            if line := self.connected.pop(name, None):
+                line.comm.abort()
 
     async def before_close(self) -> None:
         # Dask would log a traceback for each connection that is still busy, though the end is in good order.
         for handler in logging.getLogger("distributed").handlers:
             handler.setLevel(logging.CRITICAL)
         logging.getLogger("asyncio").setLevel(logging.CRITICAL)
-        await self.dismiss(list(self.nodes))
+        await self.dismiss(list(self.connected))

@@ -1,43 +1,32 @@
-"""The run's worker jobs, managed by the scheduler: replaced when lost, renewed, grown and shrunk."""
+"""Decides about the run's worker jobs: replaces, renews, grows and shrinks. Observations in, actions out, and no I/O."""
 
-from __future__ import annotations
-
-import logging
-import os
-import time
-from collections import deque
-from collections.abc import Iterable
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
-from distributed.core import Status
-
-from ibstack.core.errors import IbstackError
-from ibstack.core.files import read_json
-from ibstack.core.run.directory import Ending, RunDirectory
+from ibstack.core.errors import IbstackError, InputError, SlurmDown
+from ibstack.core.planning.resources import plan_growth
+from ibstack.core.run.files import Ending, RunRecord
 from ibstack.core.slurm.commands import QueueRow
-from ibstack.core.slurm.jobs import Array
+from ibstack.core.slurm.jobs import Array, split
+from ibstack.core.slurm.site import Site
 from ibstack.core.units import format_duration, plural
-from ibstack.runtime.job_script import JobScript
-from ibstack.runtime.scheduler.retirement import Retirements
-from ibstack.runtime.scheduler.server import RunScheduler
-from ibstack.runtime.scheduler.slurm_calls import SlurmCalls
-from ibstack.runtime.scheduler.worker_jobs import EXPIRED, Outcome, WorkerJob, logged_state, outcome_of
+from ibstack.runtime.scheduler.actions import Action, Cancel, PollSoon, Purpose, RetireJob, RetireWorkers, Submit
+from ibstack.runtime.scheduler.worker_jobs import EXPIRED, Observation, Outcome, WorkerJob, jobs_of, outcome_of
 
-logger = logging.getLogger("ibstack.scheduler")
 # How long a job that has fallen silent may wait for Slurm to say why.
 _SILENCE_SECONDS = 20
 # How long the sound nodes of a broken job have to hand over their data.
 _SALVAGE_SECONDS = 60
 _STRAY_SECONDS = 4
+_RETRY_SECONDS = 10
 
 
 class Fleet:
-    def __init__(self, run: RunDirectory, scheduler: RunScheduler, shell: JobScript, scheduler_deadline: float):
-        self.run, self.scheduler, self.hub = run, scheduler, scheduler.hub
-        self.spec = run.record.spec
-        self.slurm = SlurmCalls(run, shell)
-        self.retirements = Retirements(scheduler)
-        self.scheduler_deadline = scheduler_deadline
+    def __init__(self, record: RunRecord, site: Site | None, started: float):
+        self.record, self.spec, self.site = record, record.spec, site
+        self.scheduler_deadline = started + record.scheduler_time
         self.jobs: list[WorkerJob] = []
         self.client_rows: list[QueueRow] = []
         self.notes: deque[str] = deque(maxlen=20)
@@ -45,274 +34,211 @@ class Fleet:
         self.ending: Ending | None = None
         self.has_given_up = False
         """A broken job went without a replacement."""
-        self._adopted = False
-        self._replaced = 0
-        self._owed: dict[str, int] = {}
+        self._missing = Counter({group.name: group.workers for group in record.groups})
+        """Workers that no job stands for yet, by group."""
+        self._replaced = self._next_array = 0
         self._retry_at = 0.0
-        self._last_outcome: tuple[Outcome, str] | None = None
-        self._read_exits: set[str] = set()
+        self._last_loss: tuple[Outcome, str] | None = None
         self._strays: dict[str, float] = {}
 
     def note(self, text: str) -> None:
-        text = text[0].upper() + text[1:]
-        if text not in self.notes:
-            logger.warning("%s", text)
+        if (text := text[0].upper() + text[1:]) not in self.notes:
             self.notes.append(text)
 
-    def end(self, state: str, reason: str, hint: str = "", log: str = "") -> None:
-        self.ending = self.ending or self.run.end(state, reason, hint, log)
-
-    def adopt(self, arrays: Iterable[Array]) -> list[WorkerJob]:
-        new = [WorkerJob(array, task) for array in arrays for task in range(array.tasks)]
-        self.jobs += new
-        self.slurm.know(job.array for job in new)
-        self._adopted = True
-        return new
-
-    def _workers_of(self, job: WorkerJob) -> int:
-        return job.array.workers_of(job.task) - sum(len(self.hub.retired[node]) for node in job.nodes)
-
-    def _is_complete(self, job: WorkerJob) -> bool:
-        return sum(len(self.hub.workers[node]) for node in job.nodes) >= self._workers_of(job)
+    def begin(self, arrays: Sequence[Array]) -> None:
+        """With those that `submit` has queued."""
+        self.jobs, self._next_array = jobs_of(arrays), len(arrays)
+        self._missing.clear()
 
     def _staying(self, group: str) -> list[WorkerJob]:
         return [job for job in self.jobs if job.array.group == group and not job.leaving and not job.successors]
 
     def size(self, group: str = "") -> int:
         """The workers that a group is meant to have. Scaling concerns the first group."""
-        group = group or self.run.record.groups[0].name
-        if not self._adopted:
-            return self.run.record.group(group).workers
-        return sum(map(self._workers_of, self._staying(group))) + self._owed.get(group, 0)
+        group = group or self.record.groups[0].name
+        return sum(job.workers for job in self._staying(group)) + self._missing[group]
 
     def expected(self) -> int:
-        return sum(self.size(group.name) for group in self.run.record.groups)
-
-    def check_ready(self) -> None:
-        expected = self.expected()
-        enough = len(self.scheduler.workers) >= min(self.spec.min_workers or expected, expected)
-        if not self.ready_at and enough and not self.ending and not self._last_outcome_ends_run():
-            self.ready_at = time.time()
+        return sum(self.size(group.name) for group in self.record.groups)
 
     def ends_at(self) -> float:
-        # A node reports in before its job is next tended.
-        deadlines = [job.deadline or self._reported_deadline(job) for job in self.jobs]
-        if self.spec.renew or self.spec.adapt or not any(deadlines):
-            return self.scheduler_deadline
-        return min(max(deadlines), self.scheduler_deadline)
+        last = max((job.deadline for job in self.jobs), default=0)
+        return (
+            self.scheduler_deadline
+            if self.spec.renew or self.spec.adapt or not last
+            else min(last, self.scheduler_deadline)
+        )
 
-    def _reported_deadline(self, job: WorkerJob) -> float:
-        starts = [self.hub.reports[node]["job_started"] for node in job.nodes if node in self.hub.reports]
-        return float(min(starts) + self.spec.time) if starts else 0
-
-    async def tend(self) -> None:
-        self._read_exit_records()
+    def see(self, seen: Observation) -> None:
+        """Takes in what is known of the nodes."""
         for job in self.jobs:
-            self._observe(job, time.time())
-        await self._poll()
-        if self.scheduler.status != Status.running:
-            return  # It has sent the workers away, which is not why the run ends.
-        now = time.time()
+            job.see(seen.nodes, self.spec.time)
+        expected = self.expected()
+        enough = seen.workers >= min(self.spec.min_workers or expected, expected)
+        if not self.ready_at and enough and not self.ending and not self._ending_by_loss():
+            self.ready_at = seen.now
+
+    def decide(self, seen: Observation, rows: Sequence[QueueRow] | None) -> list[Action]:
+        """`rows` is Slurm's list of the run's jobs, if it has just given one."""
+        self.see(seen)
+        actions = [] if rows is None else list(self._read_queue(rows, seen))
         for job in list(self.jobs):
-            await self._judge(job, now)
-        await self._renew(now)
-        self._retire_expiring(now)
-        await self._submit_owed(now)
-        if self._last_outcome and self._last_outcome_ends_run():
-            outcome, log = self._last_outcome
-            if outcome.kind in ("crashed", "lost"):
-                self.end("failed", outcome.reason, outcome.hint, log)
-            else:
-                reason = "its worker jobs were cancelled" if outcome.kind == "cancelled" else outcome.reason
-                self.end("stopped", reason, outcome.hint)
+            actions += self._judge(job, seen)
+        renewals = list(self._renewals(seen.now))
+        actions += renewals
+        actions += self._retire_expiring(seen.now, skip=[job for renewal in renewals for job in renewal.renews])
+        if seen.now >= self._retry_at and not self.ending:
+            actions += [self._submit("replace", group, count) for group, count in self._missing.items() if count]
+        self.ending = self.ending or self._ending_by_loss()
+        return actions
 
-    def _last_outcome_ends_run(self) -> bool:
-        if not self._last_outcome or self.jobs or any(self._owed.values()):
-            return False
-        return not self.spec.adapt or self._last_outcome[0].kind in ("crashed", "lost", "cancelled")
+    def submitted(self, submit: Submit, queued: Sequence[Array]) -> None:
+        new = jobs_of(queued)
+        self.jobs += new
+        for job in submit.renews:
+            job.successors = new
+        if submit.purpose == "replace":
+            self._missing[submit.group.name] = 0
 
-    def _read_exit_records(self) -> None:
-        with suppress(OSError):
-            new = {name for name in os.listdir(self.run.exits) if name[0].isdigit()} - self._read_exits
-            for job in self.jobs if new else ():
-                for node in job.nodes:
-                    if f"{node}.json" in new and (record := read_json(self.run.exits / f"{node}.json")):
-                        job.exits[node] = record
-                        self._read_exits.add(f"{node}.json")
+    def not_submitted(self, submit: Submit, error: IbstackError, now: float) -> None:
+        self.note(f"Could not {submit.purpose} {plural(submit.workers, 'worker')}: {error.message}")
+        if submit.renews or isinstance(error, SlurmDown):
+            self._retry_at = now + _RETRY_SECONDS
+        else:
+            self._missing[submit.group.name] = 0
 
-    def _observe(self, job: WorkerJob, now: float) -> None:
-        job.deadline = job.deadline or self._reported_deadline(job)
-        job.was_complete |= self._is_complete(job)
-        # One node of several may end in good order, when its workers have retired.
-        gone = any(n in self.hub.reports and n not in self.hub.nodes and n not in job.exits for n in job.nodes)
-        if not gone and not job.was_signalled:
+    def _submit(
+        self, purpose: Purpose, name: str, workers: int, renews: Sequence[WorkerJob] = (), width: int | None = None
+    ) -> Submit:
+        group = self.record.group(name)
+        if width:
+            group = replace(group, nodes_per_job=width)
+        else:
+            kept = self.size(name) - (0 if purpose == "grow" else workers)
+            with suppress(InputError):  # The facts are old, so Slurm has the last word.
+                group = plan_growth(self.record, self.site, name, size=kept, more=workers, held_jobs=len(self.jobs))
+        arrays = split(group, workers, self._next_array)
+        self._next_array += len(arrays)
+        return Submit(purpose, group, workers, arrays, renews)
+
+    def _ending_by_loss(self) -> Ending | None:
+        if not self._last_loss or self.jobs or any(self._missing.values()):
+            return None
+        outcome, log = self._last_loss
+        return None if self.spec.adapt and outcome.kind in ("expired", "finished") else outcome.as_ending(log)
+
+    def _read_queue(self, rows: Sequence[QueueRow], seen: Observation) -> Iterator[Action]:
+        name, now = self.record.job_name, seen.now
+        by_task = {(row.job_id, row.task or 0): row for row in rows if row.name == name("workers")}
+        self.client_rows = [row for row in rows if row.name == name("clients")]
+        for row in rows:
+            if row.name == name("scheduler") and row.time_left is not None:
+                self.scheduler_deadline = now + row.time_left
+        for job in self.jobs:
+            job.see_row(by_task.pop(job.key, None), now)
+        for job in seen.retiring:
+            by_task.pop(job.key, None)
+        # The rest should have ended, or their sbatch or scancel was lost in an outage.
+        strays = [row.slurm_id for row in by_task.values() if row.holds_on]
+        if set(strays) - self._strays.keys():
+            yield PollSoon()
+        self._strays = {job_id: self._strays.get(job_id, now) for job_id in strays}
+        yield Cancel([job_id for job_id, since in self._strays.items() if now - since > _STRAY_SECONDS])
+
+    def _judge(self, job: WorkerJob, seen: Observation) -> Iterator[Action]:
+        row, now = job.row, seen.now
+        if not job.is_silent:
             job.silent_since = 0
         elif not job.silent_since:
             job.silent_since = now
-            self.slurm.hurry()
-
-    async def _poll(self) -> None:
-        rows = await self.slurm.poll()
-        if rows is None:
-            return
-        now, record = time.time(), self.run.record
-        by_task = {(row.job_id, row.task or 0): row for row in rows if row.name == record.job_name("workers")}
-        self.client_rows = [row for row in rows if row.name == record.job_name("clients")]
-        for row in rows:
-            if row.name == record.job_name("scheduler") and row.time_left is not None:
-                self.scheduler_deadline = now + row.time_left
-        for job in self.jobs:
-            found = by_task.pop(job.key, None)
-            job.row, job.forgotten = found or job.row, found is None
-            if found and found.state == "RUNNING":
-                job.running_since = job.running_since or now
-                job.deadline = now + found.time_left if found.time_left is not None else float("inf")
-        for job in self.retirements.jobs:
-            by_task.pop(job.key, None)
-        await self._cancel_strays([row.slurm_id for row in by_task.values() if row.holds_on], now)
-
-    async def _cancel_strays(self, job_ids: list[str], now: float) -> None:
-        """Jobs that should have ended, or whose sbatch or scancel was lost in an outage."""
-        if set(job_ids) - self._strays.keys():
-            self.slurm.hurry()
-        self._strays = {job_id: self._strays.get(job_id, now) for job_id in job_ids}
-        await self.slurm.cancel([job_id for job_id, since in self._strays.items() if now - since > _STRAY_SECONDS])
-
-    async def _judge(self, job: WorkerJob, now: float) -> None:
-        row = job.row
+            yield PollSoon()
         if job.was_signalled:  # Only Slurm can tell a cancelled job from one that was pre-empted or timed out.
-            explained = job.leaving or bool(logged_state(job, self.run))
+            explained = job.leaving or bool(seen.last_words(job).logged_state)
         else:
             explained = job.failure is not None or len(job.exits) == len(job.nodes)
         silent = job.silent_since and now - job.silent_since > _SILENCE_SECONDS
         late = job.running_since and not job.was_complete and now - job.running_since > self.spec.startup_timeout
         if job.forgotten or (row and row.ended) or explained or silent:
-            self._settle(job, outcome_of(job, self.run))
+            yield from self._settle(job, outcome_of(job, seen.last_words(job)), now)
         elif row and row.hopeless:
-            await self.slurm.cancel([job.slurm_id])
+            yield Cancel([job.slurm_id])
             reason = f"worker job {job.slurm_id} can never start: {row.why()}"
-            self._settle(job, Outcome("crashed", reason, "change the request, and submit again."), replace=False)
+            yield from self._settle(job, Outcome("hopeless", reason, "change the request, and submit again."), now)
         elif row and late and not job.leaving:
             limit = format_duration(self.spec.startup_timeout)
             reason = f"worker job {job.slurm_id} on {row.nodes} was not ready within {limit} (startup_timeout)"
-            self._settle(job, Outcome("crashed", reason))
+            yield from self._settle(job, Outcome("crashed", reason), now)
 
-    def _settle(self, job: WorkerJob, outcome: Outcome, *, replace: bool = True) -> None:
+    def _settle(self, job: WorkerJob, outcome: Outcome, now: float) -> Iterator[Action]:
         self.jobs.remove(job)
         if not job.leaving and not job.successors:
-            self._make_up_for(job, outcome, replace)
+            self._make_up_for(job, outcome)
         over = job.forgotten or job.was_signalled or (job.row and not job.row.holds_on)
-        job.deadline = min(job.deadline, time.time() + _SALVAGE_SECONDS)
-        self.retirements.retire_job(job, dead=[node for node in job.nodes if over or node not in self.hub.nodes])
-        self.slurm.hurry()
+        job.deadline = min(job.deadline, now + _SALVAGE_SECONDS)
+        yield RetireJob(job, dead=[node for node, view in job.views.items() if over or not view.connected])
+        yield PollSoon()
 
-    def _make_up_for(self, job: WorkerJob, outcome: Outcome, replace: bool) -> None:
-        self._last_outcome = outcome, job.log_name
-        if outcome.kind == "crashed" and not self.ready_at and not self._can_do_without():
-            self.end("failed", outcome.reason, outcome.hint, job.log_name)
-        elif outcome.kind == "expired" and self.spec.renew:
-            self._owe(job)
-        elif outcome.kind in ("crashed", "lost"):
-            if replace and self._replaced < self.spec.max_replacements:
+    def _make_up_for(self, job: WorkerJob, outcome: Outcome) -> None:
+        spec, self._last_loss = self.spec, (outcome, job.log_name)
+        can_do_without = spec.min_workers is not None and self.expected() >= spec.min_workers
+        if outcome.kind in ("crashed", "hopeless") and not self.ready_at and not can_do_without:
+            self.ending = self.ending or outcome.as_ending(job.log_name)
+        elif outcome.kind == "expired" and spec.renew:
+            self._missing[job.array.group] += job.workers
+        elif outcome.kind in ("crashed", "lost", "hopeless"):
+            if outcome.kind != "hopeless" and self._replaced < spec.max_replacements:
                 self._replaced += 1
-                self._owe(job)
-                sequel = f"replacing it ({self._replaced} of {self.spec.max_replacements})"
+                self._missing[job.array.group] += job.workers
+                sequel = f"replacing it ({self._replaced} of {spec.max_replacements})"
             else:
                 self.has_given_up = True
-                sequel = "not replacing it" + (" (max_replacements)" if replace else "")
+                sequel = "not replacing it" + ("" if outcome.kind == "hopeless" else " (max_replacements)")
             self.note(f"{outcome.reason.rstrip('.')}; {sequel}.")
         elif outcome.kind == "cancelled":
             self.note("Worker jobs were cancelled with scancel, and are not replaced.")
 
-    def _can_do_without(self) -> bool:
-        return self.spec.min_workers is not None and self.expected() >= self.spec.min_workers
+    def _renewals(self, now: float) -> Iterator[Submit]:
+        horizon = min(now + self.spec.retire_margin + min(self.spec.time / 4, 900), self.scheduler_deadline)
+        for group in self.record.groups if self.spec.renew and now >= self._retry_at else ():
+            due = [job for job in self._staying(group.name) if 0 < job.deadline < horizon]
+            if workers := sum(job.workers for job in due):
+                yield self._submit("renew", group.name, workers, due)
 
-    def _owe(self, job: WorkerJob) -> None:
-        self._owed[job.array.group] = self._owed.get(job.array.group, 0) + self._workers_of(job)
-
-    async def _submit_owed(self, now: float) -> None:
-        for group, workers in list(self._owed.items()):
-            if workers and now >= self._retry_at and not self.ending:
-                try:
-                    self.adopt(await self.slurm.submit(group, workers))
-                except IbstackError as error:
-                    self.note(f"Could not replace {plural(workers, 'worker')}: {error.message}")
-                    if self.slurm.is_down:
-                        self._retry_at = time.time() + 10
-                        continue
-                self._owed[group] = 0
-
-    async def _renew(self, now: float) -> None:
-        if not self.spec.renew or now < self._retry_at:
-            return
-        lead = self.spec.retire_margin + min(self.spec.time / 4, 900)
-        for group in self.run.record.groups:
-            staying = self._staying(group.name)
-            due = [job for job in staying if 0 < job.deadline < min(now + lead, self.scheduler_deadline)]
-            if workers := sum(map(self._workers_of, due)):
-                try:
-                    successors = self.adopt(await self.slurm.submit(group.name, workers))
-                except IbstackError as error:
-                    self.note(f"Could not renew {plural(workers, 'worker')}: {error.message}")
-                    self._retry_at = time.time() + 10
-                    return
-                logger.info("Renewing %s", plural(workers, "worker"))
-                for job in due:
-                    job.successors = successors
-
-    def _retire_expiring(self, now: float) -> None:
-        margin = self.spec.retire_margin
+    def _retire_expiring(self, now: float, skip: Collection[WorkerJob]) -> Iterator[Action]:
         for place, job in enumerate(self.jobs):
             # In turn, so that data has somewhere to go and does not all move at once.
-            turn = margin * (1.5 - (place + 1) / len(self.jobs) / 2)
-            relieved = job.successors and all(new.leaving or self._is_complete(new) for new in job.successors)
-            if job.deadline and not job.leaving and (relieved or now > job.deadline - turn):
+            turn = self.spec.retire_margin * (1.5 - (place + 1) / len(self.jobs) / 2)
+            relieved = job.successors and all(new.leaving or new.is_complete for new in job.successors)
+            if job.deadline and not job.leaving and job not in skip and (relieved or now > job.deadline - turn):
                 if not job.successors and self.spec.renew and job.deadline < self.scheduler_deadline:
-                    self._owe(job)
-                self._last_outcome = EXPIRED, ""
-                self._retire(job, work_on=True)
+                    self._missing[job.array.group] += job.workers
+                self._last_loss, job.leaving = (EXPIRED, ""), True
+                yield RetireJob(job, is_expiring=True)
 
-    def _retire(self, job: WorkerJob, *, work_on: bool = False) -> None:
-        logger.info("Retiring worker job %s", job.slurm_id)
-        job.leaving = True
-        self.retirements.retire_job(job, work_on=work_on)
-
-    async def scale(self, workers: int, *, exactly: bool) -> None:
+    def scale(self, workers: int, *, exactly: bool, nodes_per_job: int | None = None) -> list[Action]:
         """With `exactly`, busy jobs retire too, and single workers where whole jobs do not add up to the difference."""
-        group = self.run.record.groups[0].name
-        self._last_outcome = None
+        group, self._last_loss = self.record.groups[0].name, None
         if workers < self.size():
-            self._owed[group] = 0
+            self._missing[group] = 0
         if workers > self.size():
-            logger.info("Growing to %s", plural(workers, "worker"))
-            self.adopt(await self.slurm.submit(group, workers - self.size()))
-            return
-        staying = sorted(self._staying(group), key=self._cost_of_leaving)
-        surplus, chosen = self.size() - workers, []
+            return [self._submit("grow", group, workers - self.size(), width=nodes_per_job)]
+        # Queued jobs go first, then idle ones, then those with the least data.
+        staying = sorted(self._staying(group), key=lambda job: (job.connected_workers > 0, job.tasks, job.nbytes))
+        surplus, chosen, actions = self.size() - workers, [], list[Action]()
         for job in staying:
-            if self._workers_of(job) <= surplus and (exactly or not self._cost_of_leaving(job)[1]):
-                surplus -= self._workers_of(job)
+            if job.workers <= surplus and (exactly or not job.tasks):
+                surplus -= job.workers
                 chosen.append(job)
         if exactly and surplus:
             job = next(job for job in staying if job not in chosen)
-            if self._is_complete(job):
-                self.retirements.retire_some(job, surplus)
+            if job.is_complete:
+                actions.append(RetireWorkers(job, surplus))
             else:
-                self._owed[group] = self._workers_of(job) - surplus
+                self._missing[group] = job.workers - surplus
                 chosen.append(job)
-        await self._give_up(chosen)
-
-    def _cost_of_leaving(self, job: WorkerJob) -> tuple[bool, int, int]:
-        """Queued jobs go first, then idle ones, then those with the least data."""
-        workers = self.retirements.workers_on(job.nodes)
-        return bool(workers), sum(len(w.processing) for w in workers), sum(w.nbytes for w in workers)
-
-    async def _give_up(self, jobs: list[WorkerJob]) -> None:
-        unstarted = [job for job in jobs if not job.deadline or not self.retirements.workers_on(job.nodes)]
-        for job in jobs:
-            if job in unstarted:
-                job.leaving = True
-                self.jobs.remove(job)
-            else:
-                self._retire(job)
-        await self.slurm.cancel([job.slurm_id for job in unstarted])
+        unstarted = [job for job in chosen if not job.deadline or not job.connected_workers]
+        self.jobs = [job for job in self.jobs if job not in unstarted]
+        for job in chosen:
+            job.leaving = True
+        actions += [RetireJob(job) for job in chosen if job not in unstarted]
+        return [*actions, Cancel([job.slurm_id for job in unstarted])]

@@ -1,186 +1,155 @@
-"""The scheduler's watch over its run: publishes the state, takes requests, and decides when the run is over."""
-
-from __future__ import annotations
+"""The scheduler's loops: they observe, let the fleet and the end rules decide, act, and publish the run's state."""
 
 import asyncio
 import logging
 import time
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
 from distributed.core import Status
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.files import read_json, write_json
-from ibstack.core.run.directory import STATE_INTERVAL, Ending, RunDirectory
-from ibstack.core.units import format_duration, plural
+from ibstack.core.records import read_record, write_record
+from ibstack.core.run.directory import STATE_INTERVAL, RunDirectory
+from ibstack.core.run.files import Ending, Failure, QueuedJobs, RunState, ScaleDone, ScaleRequest
+from ibstack.core.run.reasons import RETIREMENT_IS_STUCK
+from ibstack.core.slurm.site import Site
+from ibstack.core.units import plural
 from ibstack.runtime.job_script import JobScript
+from ibstack.runtime.scheduler.actions import Action, Cancel, PollSoon, RetireJob, RetireWorkers, Submit
 from ibstack.runtime.scheduler.adapt import AdaptPolicy
+from ibstack.runtime.scheduler.endings import EndRules
 from ibstack.runtime.scheduler.fleet import Fleet
+from ibstack.runtime.scheduler.observer import Observer
+from ibstack.runtime.scheduler.retirement import Retirements
 from ibstack.runtime.scheduler.server import RunScheduler
+from ibstack.runtime.scheduler.slurm_calls import SlurmCalls
 
 logger = logging.getLogger("ibstack.scheduler")
 _SUBMIT_SECONDS = 300
-_CLOSING_SECONDS = 10
-_MISSING_SECONDS = 5
-_STUCK = "Some workers that are to retire stay for now: no other worker can take over from them."
 
 
 class RunMonitor:
-    def __init__(self, run: RunDirectory, scheduler: RunScheduler, shell: JobScript, facts: dict[str, Any]):
-        self.run, self.scheduler, self.shell, self.facts = run, scheduler, shell, facts
-        self.spec = run.record.spec
-        self.fleet = Fleet(run, scheduler, shell, facts["started"] + run.record.scheduler_time)
-        self.adapter = AdaptPolicy(self.spec, run.record.groups[0].workers_per_node) if self.spec.adapt else None
-        self.last_used = self.directory_seen = time.monotonic()
-        self.visits = 0, 0
-        self.published: dict[str, Any] = {}
-        self.published_at = 0.0
+    def __init__(self, run: RunDirectory, scheduler: RunScheduler, script: JobScript, first_state: RunState):
+        self.run, self.scheduler, self.script, self.spec = run, scheduler, script, run.record.spec
+        self.fleet = Fleet(run.record, read_record(run.site_file, Site), first_state.started)
+        self.slurm, self.retirements = SlurmCalls(run, script), Retirements(scheduler)
+        self.observer = Observer(run, scheduler, self.retirements)
+        self.adapt = AdaptPolicy(self.spec, run.record.groups[0].workers_per_node) if self.spec.adapt else None
+        self.published, self.published_at = first_state, 0.0
+        self.logged_notes: set[str] = set()
 
     async def watch(self) -> None:
         """Returns when the run has ended."""
-        managing = asyncio.create_task(self._manage())
-        while not (ending := self.run.ending() or self._own_ending()):
+        managing, rules = asyncio.create_task(self._manage()), EndRules(self.spec.idle_timeout, time.monotonic())
+        while not (ending := self.run.ending() or self.fleet.ending or rules.ending(self.observer.usage(self.fleet))):
             if managing.done():
                 managing.result()
-            self.shell.show_life()
-            self._publish()
-            await asyncio.sleep(1 if self.fleet.ready_at or not self.scheduler.hub.nodes else 0.1)
+            self.script.show_life()
+            self.publish()
+            await asyncio.sleep(1 if self.fleet.ready_at or not self.scheduler.agents.connected else 0.1)
         managing.cancel()
+        self.publish()
+        ending = self.run.end(ending)
         logger.info("The run has %s: %s", ending.state, ending.reason)
 
     async def _manage(self) -> None:
         """Apart from watch(), which must go on while a call to Slurm hangs."""
-        while (arrays := self.run.first_arrays()) is None:
-            if time.time() - max(self.run.record.created, self.facts["started"]) > _SUBMIT_SECONDS:
-                self.fleet.end("failed", "`ibstack submit` did not finish queueing its jobs")
+        while not (queued := read_record(self.run.jobs_file, QueuedJobs)):
+            if time.time() - max(self.run.record.created, self.published.started) > _SUBMIT_SECONDS:
+                self.fleet.ending = Ending.because("not-submitted", "`ibstack submit` did not finish queueing its jobs")
             await asyncio.sleep(0.2)
-        self.fleet.adopt(arrays)
+        self.fleet.begin(queued.arrays)
         while True:
-            await self.fleet.tend()
+            rows = await self.slurm.poll()
+            self.observer.read_exits()
+            # A scheduler that closes sends the workers away, which is not why the run ends.
+            if self.scheduler.status == Status.running:
+                await self._act(self.fleet.decide(self.observer.observe(), rows))
             await self._take_requests()
             await self._adapt()
             await asyncio.sleep(0.5)
 
+    async def _act(self, actions: Iterable[Action]) -> None:
+        """Raises if the run could not grow."""
+        for action in actions:
+            match action:
+                case Submit():
+                    await self._submit(action)
+                case Cancel():
+                    await self.slurm.cancel(action.job_ids)
+                case RetireJob():
+                    self.retirements.retire_job(action)
+                case RetireWorkers():
+                    self.retirements.retire_workers(action)
+                case PollSoon():
+                    self.slurm.poll_soon()
+
+    async def _submit(self, submit: Submit) -> None:
+        logger.info("Submitting jobs for %s, to %s", plural(submit.workers, "worker"), submit.purpose)
+        try:
+            self.fleet.submitted(submit, await self.slurm.submit(submit.group, submit.arrays))
+        except IbstackError as error:
+            if submit.purpose == "grow":
+                raise
+            self.fleet.not_submitted(submit, error, time.time())
+
     async def _take_requests(self) -> None:
         for path in sorted(self.run.requests.glob("*.request")):
-            reply = {}
-            workers = read_json(path).get("workers")
+            reply: Failure | ScaleDone = ScaleDone(time.time())
             try:
-                await self._scale_by_hand(workers)
+                await self._scale_by_hand(read_record(path, ScaleRequest))
             except IbstackError as error:
-                reply = {"error": error.message, "hint": error.hint}
+                reply = Failure.of(error)
                 self.fleet.note(f"Could not scale: {error.message}")
-            self._publish()
+            self.publish()
             with suppress(OSError):
                 path.unlink()
-                write_json(path.with_suffix(".reply"), reply | {"time": time.time()})
+                write_record(path.with_suffix(".reply"), reply)
 
-    async def _scale_by_hand(self, workers: object) -> None:
-        if not isinstance(workers, int) or workers < 0:
+    async def _scale_by_hand(self, request: ScaleRequest | None) -> None:
+        if not request or not isinstance(request.workers, int) or request.workers < 0:
             raise IbstackError("a request for another size was damaged.", "ask again.")
-        if self.adapter:
-            self.adapter = None
+        if self.adapt:
+            self.adapt = None
             self.fleet.note("Scaling by hand has switched adapt off.")
-        await self.fleet.scale(workers, exactly=True)
+        self.fleet.see(self.observer.observe())
+        await self._act(self.fleet.scale(request.workers, exactly=True, nodes_per_job=request.nodes_per_job))
 
     async def _adapt(self) -> None:
-        if self.adapter and self.adapter.is_due(time.monotonic()):
-            size = self.fleet.size()
-            target = self.adapter.target(self.scheduler.adaptive_target(), size, time.monotonic())
-            # Growing would replace broken jobs without end.
-            if target < size or (target > size and not self.fleet.has_given_up and not self.fleet.ending):
-                try:
-                    await self.fleet.scale(target, exactly=False)
-                except IbstackError as error:
-                    self.fleet.note(f"Could not adapt: {error.message}")
-                    self.adapter.pause(time.monotonic())
+        if self.adapt and self.adapt.is_due(time.monotonic()):
+            try:
+                await self._act(self.adapt.decide(self.fleet, self.scheduler.adaptive_target(), time.monotonic()))
+            except IbstackError as error:
+                self.fleet.note(f"Could not adapt: {error.message}")
+                self.adapt.pause(time.monotonic())
 
-    def _clients(self) -> int:
-        connected = self.scheduler.client_comms.keys() & self.scheduler.clients.keys()
-        return sum(not name.startswith("Client-worker-") for name in connected)
+    def _state(self) -> RunState:
+        agents, fleet, seen = self.scheduler.agents, self.fleet, self.observer.observe()
+        fleet.see(seen)
+        return replace(
+            self.published,
+            workers=seen.workers,
+            expected=fleet.expected(),
+            clients=self.observer.clients(),
+            ready=bool(fleet.ready_at),
+            ready_at=fleet.ready_at,
+            ends_at=round(fleet.ends_at()),
+            notes=(*fleet.notes, *[RETIREMENT_IS_STUCK] * bool(self.retirements.stuck)),
+            nodes=tuple(replace(agents.reports[node], workers=seen.nodes[node].workers) for node in agents.connected),
+            retirement_is_stuck=bool(self.retirements.stuck),
+        )
 
-    def _was_visited(self) -> bool:
-        """Since the last look, a client came, or somebody was waiting for the workers."""
-        before, awaited = self.visits, 0
-        with suppress(OSError):
-            awaited = self.run.awaited_file.stat().st_mtime_ns
-        self.visits = self.scheduler.hub.clients_seen, awaited
-        return self.visits != before
-
-    def _directory_is_gone(self, now: float) -> bool:
-        """With it goes every way to reach or stop the run."""
-        try:
-            self.run.exits.stat()
-        except FileNotFoundError:
-            return now - self.directory_seen > _MISSING_SECONDS
-        except OSError:
-            pass
-        self.directory_seen = now
-        return False
-
-    def _own_ending(self) -> Ending | None:
-        fleet, now = self.fleet, time.monotonic()
-        if self.scheduler.status in (Status.closing, Status.closed):
-            fleet.end(
-                "stopped",
-                "a client shut it down" if self.scheduler.closing_reason == "client" else self.scheduler.closing_reason,
-            )
-        if time.time() > fleet.scheduler_deadline - _CLOSING_SECONDS:
-            fleet.end(
-                "stopped",
-                "the scheduler's job reached its time limit",
-                "set scheduler.time for a longer run.",
-            )
-        if self._directory_is_gone(now):
-            fleet.end("failed", "its run directory was removed")
-        awaited = not self.scheduler.workers and fleet.expected() > 0
-        busy = self._clients() or any(worker.processing for worker in self.scheduler.workers.values())
-        if self._client_jobs_remain() or self._was_visited() or awaited or busy:
-            self.last_used = now
-        elif self.spec.idle_timeout and now - self.last_used > self.spec.idle_timeout:
-            fleet.end("stopped", f"it had no client for {format_duration(self.spec.idle_timeout)} (idle_timeout)")
-        return fleet.ending
-
-    def _client_jobs_remain(self) -> bool:
-        """Ends a detached run once its clients have ended."""
-        count = self.run.record.client_jobs
-        if not count:
-            return False
-        exits = {index: read_json(self.run.exits / f"client.{index}.json") for index in range(count)}
-        rows = self.fleet.client_rows
-        if not all(exits.values()) and not (rows and all(row.ended or row.hopeless for row in rows)):
-            return True
-        failed = [index for index, record in exits.items() if record.get("status") != 0]
-        if failed:
-            status = exits[failed[0]].get("status")
-            how = f"exited with status {status}" if status else "was ended by Slurm"
-            self.fleet.end("failed", f"client {failed[0]} {how}", log=f"client-{failed[0]}.log")
-        else:
-            self.fleet.end("stopped", f"its {plural(count, 'client')} finished")
-        return False
-
-    def state(self) -> dict[str, Any]:
-        hub, fleet = self.scheduler.hub, self.fleet
-        fleet.check_ready()
-        nodes = [node.report | {"workers": len(hub.workers[name])} for name, node in hub.nodes.items()]
-        return self.facts | {
-            "workers": len(self.scheduler.workers),
-            "expected": fleet.expected(),
-            "clients": self._clients(),
-            "ready": bool(fleet.ready_at),
-            "ready_at": fleet.ready_at,
-            "ends_at": round(fleet.ends_at()),
-            "notes": [*fleet.notes, *[_STUCK] * bool(fleet.retirements.stuck)],
-            "nodes": nodes,
-        }
-
-    def _publish(self) -> None:
-        state, now = self.state(), time.time()
+    def publish(self) -> None:
+        for note in (note for note in self.fleet.notes if note not in self.logged_notes):
+            logger.warning("%s", note)
+        self.logged_notes = set(self.fleet.notes)
+        state, now = self._state(), time.time()
         if state == self.published and now - self.published_at < min(STATE_INTERVAL, self.spec.scheduler.grace / 4):
             return
         try:
-            write_json(self.run.state_file, state | {"time": now})
+            write_record(self.run.state_file, replace(state, time=now))
         except OSError as error:
             self.fleet.note(f"Could not write to the run directory: {error.strerror}.")
         else:

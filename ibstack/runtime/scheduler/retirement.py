@@ -1,8 +1,7 @@
 """Sends workers away with their data moved first. It can take minutes, so it runs beside the fleet's other work."""
 
-from __future__ import annotations
-
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Collection, Coroutine
 from contextlib import suppress
@@ -10,16 +9,18 @@ from typing import Any
 
 from distributed.scheduler import WorkerState
 
+from ibstack.runtime.scheduler.actions import RetireJob, RetireWorkers
+from ibstack.runtime.scheduler.hand_over import LAST_SECONDS, HandOver, Leavers
 from ibstack.runtime.scheduler.server import RunScheduler
 from ibstack.runtime.scheduler.worker_jobs import WorkerJob
 
-_LAST_SECONDS = 4
-_SLOWEST_RETRY = 15
+logger = logging.getLogger("ibstack.scheduler")
 
 
 class Retirements:
     def __init__(self, scheduler: RunScheduler):
-        self._scheduler, self._hub = scheduler, scheduler.hub
+        self._scheduler, self._agents = scheduler, scheduler.agents
+        self.workers_on = scheduler.workers_on
         self._tasks: dict[asyncio.Task[None], WorkerJob] = {}
         self.stuck: set[WorkerJob] = set()
         """Jobs that stay for now, because no other worker can take their data."""
@@ -28,29 +29,26 @@ class Retirements:
     def jobs(self) -> Collection[WorkerJob]:
         return self._tasks.values()
 
-    def workers_on(self, nodes: Collection[str]) -> list[WorkerState]:
-        known = self._scheduler.workers
-        return [known[address] for node in nodes for address in self._hub.workers[node] if address in known]
-
-    def retire_job(self, job: WorkerJob, *, dead: Collection[str] = (), work_on: bool = False) -> None:
-        """`dead` nodes hand over nothing. With `work_on`, tasks too keep a worker that has nobody to relieve it."""
+    def retire_job(self, action: RetireJob) -> None:
+        job, dead = action.job, action.dead
+        logger.info("Retiring worker job %s", job.slurm_id)
 
         async def retire() -> None:
             await self._remove(self.workers_on(dead), expected=False)
-            self._hub.drop(dead)
-            await self._hand_over(job, lambda: self.workers_on(job.nodes), work_on)
-            await self._hub.dismiss(job.nodes)
+            self._agents.drop(dead)
+            await self._hand_over(job, lambda: self.workers_on(job.nodes), action.is_expiring)
+            await self._agents.dismiss(job.nodes)
             # Removed on purpose, so that their tasks are not blamed for the death.
             await self._remove(self.workers_on(job.nodes), expected=True)
 
         self._start(job, retire())
 
-    def retire_some(self, job: WorkerJob, count: int) -> None:
-        """The job goes on with the rest of its workers."""
-        candidates = [(n, w) for n in job.nodes for w in self.workers_on([n]) if w.name not in self._hub.retired[n]]
+    def retire_workers(self, action: RetireWorkers) -> None:
+        job, count = action.job, action.count
+        candidates = [(n, w) for n in job.nodes for w in self.workers_on([n]) if w.name not in self._agents.retired[n]]
         chosen = sorted(candidates, key=lambda pair: (len(pair[1].processing), pair[1].nbytes))[:count]
         for node, worker in chosen:
-            self._hub.retired[node].add(str(worker.name))
+            self._agents.retired[node].add(str(worker.name))
         names = {worker.name for _, worker in chosen}
         self._start(
             job, self._hand_over(job, lambda: [w for w in self.workers_on(job.nodes) if w.name in names], False)
@@ -61,16 +59,15 @@ class Retirements:
         self._tasks[task] = job
         task.add_done_callback(self._tasks.pop)
 
-    async def _hand_over(self, job: WorkerJob, leavers: Callable[[], list[WorkerState]], work_on: bool) -> None:
-        """A worker whose data has no taker works on, and tries again, until its job's last seconds."""
-        pause, retry_at = 1, 0.0
-        while (workers := leavers()) and (left := job.deadline - _LAST_SECONDS - time.time()) > 0:
-            needs_taker = any(worker.has_what or (work_on and worker.processing) for worker in workers)
-            if not needs_taker or (time.time() >= retry_at and self._scheduler.running.difference(workers)):
+    async def _hand_over(self, job: WorkerJob, leavers: Callable[[], list[WorkerState]], is_expiring: bool) -> None:
+        policy = HandOver(is_expiring)
+        while (workers := leavers()) and (left := job.deadline - LAST_SECONDS - time.time()) > 0:
+            takers = self._scheduler.running.difference(workers)
+            seen = Leavers(any(w.has_what for w in workers), any(w.processing for w in workers), bool(takers))
+            if policy.should_try(seen, time.time()):
                 self.stuck.discard(job)
                 await self._try_to_retire(workers, left)
-                pause = min(2 * pause, _SLOWEST_RETRY)
-                retry_at = time.time() + pause
+                policy.has_tried(time.time())
             if leavers():
                 self.stuck.add(job)
                 await asyncio.sleep(1)

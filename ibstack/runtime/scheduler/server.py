@@ -1,16 +1,13 @@
 """Dask's scheduler, with node agents in the place of nannies."""
 
-from __future__ import annotations
-
 import asyncio
 import gc
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from distributed import Scheduler, versions
-from distributed.core import Status
+from distributed.scheduler import WorkerState
 
-from ibstack.runtime.dask_internals.patches import add_worker_with_one_comparison
+from ibstack.runtime.dask_internals.scheduler import ScalableScheduler
 from ibstack.runtime.scheduler.agents import AgentConnections
 
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
@@ -23,31 +20,18 @@ def calm_garbage_collector() -> None:
     gc.enable()
 
 
-class RunScheduler(Scheduler):
-    add_worker = add_worker_with_one_comparison()
-
+class RunScheduler(ScalableScheduler):
     def __init__(self, **options: Any):
-        self.hub = AgentConnections()
-        self.closing_reason = ""
-        self._first_versions: dict[str, Any] | None = None
-        super().__init__(plugins=[self.hub], **options)
+        self.agents = AgentConnections()
+        super().__init__(plugins=[self.agents], **options)
 
-    def compare_versions(self, theirs: dict[str, Any]) -> dict[str, str]:
-        """The run's workers share an image, so the first one's packages stand for them all."""
-        if self._first_versions and theirs.get("packages") == self._first_versions.get("packages"):
-            return {"warning": "", "error": ""}
-        self._first_versions = self._first_versions or theirs
-        known = {"first": self._first_versions}
-        return dict(versions.error_message(versions.get_versions(), known, theirs, source_name="Worker"))
-
-    async def close(self, timeout: float | None = None, reason: str = "client") -> None:
-        self.closing_reason = self.closing_reason or reason
-        await super().close(timeout, reason)
+    def workers_on(self, nodes: Iterable[str]) -> list[WorkerState]:
+        return [
+            self.workers[address] for node in nodes for address in self.agents.workers[node] if address in self.workers
+        ]
 
     async def remove_worker(self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True) -> Any:
-        if self.status == Status.closing:
-            return "OK"  # Telling every other worker of each departure is quadratic, and now of no use.
-        self.hub.note_departure(self.workers.get(address), expected=expected)
+        self.agents.note_departure(self.workers.get(address), expected=expected)
         return await super().remove_worker(address, stimulus_id=stimulus_id, expected=expected, close=close)
 
     async def restart_workers(
@@ -60,10 +44,12 @@ class RunScheduler(Scheduler):
         **options: Any,
     ) -> Any:
         chosen = [address for address in (self.workers if workers is None else workers) if address in self.workers]
-        names = {address: self.workers[address].name for address in chosen if self.hub.has_agent(self.workers[address])}
+        names = {
+            address: self.workers[address].name for address in chosen if self.agents.has_agent(self.workers[address])
+        }
         others = [address for address in chosen if address not in names]
         outcome: dict[str, Any] = dict.fromkeys(names, "OK")
-        await self.hub.restart_named(names.values())
+        await self.agents.restart_named(names.values())
         for address in names:
             await self.remove_worker(address, stimulus_id=options["stimulus_id"], expected=True, close=False)
         if others:
@@ -82,7 +68,7 @@ class RunScheduler(Scheduler):
     async def broadcast(
         self,
         *,
-        msg: dict[str, Any],
+        msg: Any,
         workers: Collection[str] | None = None,
         hosts: Collection[str] | None = None,
         nanny: bool = False,
@@ -94,6 +80,6 @@ class RunScheduler(Scheduler):
         chosen = [
             w for w in self.workers.values() if everyone or w.address in (workers or ()) or w.host in (hosts or ())
         ]
-        replies = await self.hub.ask_agents([w for w in chosen if not w.nanny and self.hub.has_agent(w)], msg)
+        replies = await self.agents.ask_agents([w for w in chosen if not w.nanny and self.agents.has_agent(w)], msg)
         with_nanny = [w.address for w in chosen if w.nanny]
         return replies | await super().broadcast(msg=msg, workers=with_nanny, nanny=True, **options)

@@ -1,51 +1,64 @@
-"""One array task as the scheduler sees it, and what its end means."""
+"""One array task as the scheduler sees it, and what its end means. No I/O."""
 
-from __future__ import annotations
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
-import re
-import signal
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-from ibstack.core.files import read_json, tail
-from ibstack.core.run.directory import RunDirectory
+from ibstack.core.run.files import Ending, Exit, Failure
+from ibstack.core.run.reasons import SETUP_STAGES, EndCode, exit_words
 from ibstack.core.slurm.commands import QueueRow, ending_words
 from ibstack.core.slurm.jobs import Array
 
-_STAGES = {"prologue": "in its prologue", "scratch": "while making its scratch folder"}
-_CONTAINER_DID_NOT_START = (126, 127, 255)
-_LOGGED_CAUSES = {
-    "PREEMPTION": "PREEMPTED",
-    "JOB REQUEUE": "PREEMPTED",
-    "NODE FAILURE": "NODE_FAIL",
-    "TIME LIMIT": "TIMEOUT",
-}
+
+class NodeView(NamedTuple):
+    job_started: float = 0
+    """0 until its agent has called in."""
+    connected: bool = False
+    workers: int = 0
+    retired: int = 0
+    tasks: int = 0
+    nbytes: int = 0
+    exit: Exit | None = None
 
 
-@dataclass(eq=False)
+class LastWords(NamedTuple):
+    logged_state: str = ""
+    """Slurm's, from its line in the job's log."""
+    failure: Failure | None = None
+
+
 class WorkerJob:
-    array: Array
-    task: int
-    row: QueueRow | None = None
-    forgotten: bool = False
-    """Slurm answered, and no longer lists it."""
-    running_since: float = 0
-    deadline: float = 0
-    silent_since: float = 0
-    was_complete: bool = False
-    """All of its workers have been connected."""
-    exits: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """How its script ended, by node."""
-    leaving: bool = False
-    successors: list[WorkerJob] = field(default_factory=list)
+    def __init__(self, array: Array, task: int):
+        self.array, self.task, self.key, self.log_name = array, task, (array.job_id, task), array.log_name(task)
+        self.nodes = [array.node_id(node) for node in array.nodes_of(task)]
+        self.row: QueueRow | None = None
+        self.forgotten = False
+        """Slurm answered, and no longer lists it."""
+        self.running_since = self.deadline = self.silent_since = 0.0
+        self.was_complete = self.leaving = False
+        self.successors: list[WorkerJob] = []
+        self.see({}, 0)
 
-    @property
-    def nodes(self) -> list[str]:
-        return [self.array.node_id(node) for node in self.array.nodes_of(self.task)]
+    def see(self, nodes: Mapping[str, NodeView], time_limit: int) -> None:
+        self.views = {node: nodes.get(node, NodeView()) for node in self.nodes}
+        views = self.views.values()
+        self.workers = self.array.workers_of(self.task) - sum(view.retired for view in views)
+        self.connected_workers = sum(view.workers for view in views)
+        self.tasks, self.nbytes = sum(view.tasks for view in views), sum(view.nbytes for view in views)
+        self.exits = [view.exit for view in views if view.exit]
+        self.was_signalled = any(record.cancelled for record in self.exits)
+        # One node of several may end in good order, when its workers have retired.
+        self.is_silent = self.was_signalled or any(v.job_started and not v.connected and not v.exit for v in views)
+        self.is_complete = self.connected_workers >= self.workers
+        self.was_complete |= self.is_complete
+        if not self.deadline and (starts := [view.job_started for view in views if view.job_started]):
+            self.deadline = min(starts) + time_limit
 
-    @property
-    def key(self) -> tuple[str, int]:
-        return self.array.job_id, self.task
+    def see_row(self, row: QueueRow | None, now: float) -> None:
+        self.row, self.forgotten = row or self.row, row is None
+        if row and row.state == "RUNNING":
+            self.running_since = self.running_since or now
+            self.deadline = now + row.time_left if row.time_left is not None else float("inf")
 
     @property
     def slurm_id(self) -> str:
@@ -53,42 +66,51 @@ class WorkerJob:
         return f"{self.array.job_id}_{self.task}" if in_array else self.array.job_id
 
     @property
-    def log_name(self) -> str:
-        return self.array.log_name(self.task)
-
-    @property
-    def failure(self) -> dict[str, Any] | None:
+    def failure(self) -> Exit | None:
         """The first exit that neither the scheduler nor Slurm asked for."""
-        unasked = (record for record in self.exits.values() if not record.get("cancelled"))
-        return next((record for record in unasked if record.get("status") or record.get("stage") in _STAGES), None)
+        return next((e for e in self.exits if not e.cancelled and (e.status or e.stage in SETUP_STAGES)), None)
 
-    @property
-    def was_signalled(self) -> bool:
-        return any(record.get("cancelled") for record in self.exits.values())
+
+def jobs_of(arrays: Iterable[Array]) -> list[WorkerJob]:
+    return [WorkerJob(array, task) for array in arrays for task in range(array.tasks)]
+
+
+@dataclass(frozen=True)
+class Observation:
+    now: float
+    workers: int
+    nodes: Mapping[str, NodeView]
+    retiring: Collection[WorkerJob]
+    last_words: Callable[[WorkerJob], LastWords]
+    """Looked up only for a job that has ended, since that reads the shared disk."""
+
+
+_CODES: dict[str, EndCode] = {
+    "hopeless": "cannot-start",
+    "expired": "time-limit",
+    "cancelled": "cancelled",
+    "finished": "workers-retired",
+}
 
 
 class Outcome(NamedTuple):
-    kind: str
-    """crashed, lost, expired, cancelled or finished."""
+    kind: Literal["crashed", "hopeless", "lost", "expired", "cancelled", "finished"]
     reason: str
     hint: str = ""
+
+    def as_ending(self, log: str) -> Ending:
+        """Of a run that cannot go on without that job."""
+        ending = Ending.because(_CODES.get(self.kind, "workers-failed"), self.reason, self.hint)
+        return replace(ending, log=log) if ending.state == "failed" else ending
 
 
 EXPIRED = Outcome("expired", "the worker jobs reached their time limit", "raise time, or set renew.")
 
 
-def logged_state(job: WorkerJob, run: RunDirectory) -> str:
-    """While a job is ending, which can take minutes, squeue does not say why. Slurm's line in its log does."""
-    line = re.search(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT .*", tail(run.logs / job.log_name, 200))
-    if not line:
-        return ""
-    return next((state for cause, state in _LOGGED_CAUSES.items() if f"DUE TO {cause}" in line[0]), "CANCELLED")
-
-
-def outcome_of(job: WorkerJob, run: RunDirectory) -> Outcome:
+def outcome_of(job: WorkerJob, words: LastWords) -> Outcome:
     row, failure = job.row, job.failure
-    state = row.state if row and row.ended else logged_state(job, run)
-    host = (failure or next(iter(job.exits.values()), {})).get("host") or (row.nodes if row else "")
+    state = row.state if row and row.ended else words.logged_state
+    host = (failure or job.exits[0]).host if job.exits else row.nodes if row else ""
     subject = f"worker job {job.slurm_id}" + (f" on {host}" if host else "")
 
     if state in ("NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "OUT_OF_MEMORY"):
@@ -96,27 +118,17 @@ def outcome_of(job: WorkerJob, run: RunDirectory) -> Outcome:
     if state == "TIMEOUT":
         return EXPIRED
     if state == "CANCELLED" or (not state and not failure and job.was_signalled):
-        return Outcome("cancelled", f"{subject} was cancelled")
+        return Outcome("cancelled", "its worker jobs were cancelled")
     if job.was_signalled and not failure:  # as in the grace time of a pre-emption
         return Outcome("lost", f"{subject} was told to end")
-    for report in (read_json(run.nodes / f"{node}.json") for node in job.nodes):
-        if "error" in report:
-            return Outcome("crashed", f"{subject} failed: {report['error']}", report.get("hint", ""))
+    if words.failure:
+        return Outcome("crashed", f"{subject} failed: {words.failure.error}", words.failure.hint)
     if failure:
-        return Outcome("crashed", f"{subject} failed{_how(failure)}")
+        table = exit_words("failed: its agent ")
+        how = table.get(failure.stage) or table.get(str(failure.status), table["other"])
+        return Outcome("crashed", f"{subject} {how.replace('STATUS', str(failure.status))}")
     if state == "COMPLETED" or (len(job.exits) == len(job.nodes) and not state):
         return Outcome("finished", "all of its workers were retired")
     if row and state:
         return Outcome("crashed", f"{subject} {row.ending()}")
     return Outcome("lost", f"{subject} fell silent")
-
-
-def _how(failure: dict[str, Any]) -> str:
-    status = failure.get("status", 0)
-    if where := _STAGES.get(failure.get("stage", "")):
-        return f" {where}: its script exited with status {status}"
-    if status in _CONTAINER_DID_NOT_START:
-        return f" because its container did not start: its script exited with status {status}"
-    if status - 128 in signal.valid_signals():
-        return f": its agent died of signal {status - 128} ({signal.strsignal(status - 128)})"
-    return f": its agent exited with status {status}"

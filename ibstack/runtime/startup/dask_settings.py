@@ -1,7 +1,5 @@
 """The Dask configuration that every role of a run shares."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -10,12 +8,15 @@ from ibstack.core.fabric.ucx_policy import needs_rdma
 from ibstack.core.run.directory import RunDirectory
 from ibstack.runtime.startup.environment import without_home
 
+DaskConfig = dict[str, Any]
+"""Its keys are Dask's, and the user's own."""
 
-def run_config(run: RunDirectory) -> dict[str, Any]:
+
+def run_config(run: RunDirectory) -> DaskConfig:
     """Dotted keys. The user's own come last, and win."""
     spec = run.record.spec
     size = spec.most_workers
-    config: dict[str, Any] = {
+    config: DaskConfig = {
         # Thousands of workers that start together keep the scheduler busy for a while.
         "distributed.comm.timeouts.connect": f"{30 + size // 50}s",
         "distributed.comm.timeouts.tcp": f"{60 + size // 50}s",
@@ -32,16 +33,13 @@ def run_config(run: RunDirectory) -> dict[str, Any]:
     if spec.ucx.threshold:
         config["ibstack.threshold"] = spec.ucx.threshold
     if spec.protocol in ("tls", "tls-ucx"):
-        config |= {
-            "distributed.comm.require-encryption": True,
-            "distributed.comm.tls.ca-file": str(run.key_file),
-        }
+        config |= {"distributed.comm.require-encryption": True, "distributed.comm.tls.ca-file": str(run.key_file)}
         config |= {f"distributed.comm.tls.{role}.cert": str(run.key_file) for role in ("client", "scheduler", "worker")}
     return config | dotted(spec.dask)
 
 
-def dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def dotted(nested: Mapping[str, Any], prefix: str = "") -> DaskConfig:
+    flat: DaskConfig = {}
     for key, value in nested.items():
         flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {prefix + key: value}
     return flat
@@ -63,3 +61,12 @@ def configure_job(run: RunDirectory) -> None:
     handler.setFormatter(logging.Formatter(dask.config.get("distributed.admin.log-format")))
     logging.getLogger("ibstack").addHandler(handler)
     logging.getLogger("ibstack").setLevel(logging.INFO)
+
+
+def nested_config(run: RunDirectory) -> DaskConfig:
+    """As dask.yaml holds it."""
+    import dask.config
+
+    nested: DaskConfig = {}
+    dask.config.set(run_config(run), config=nested)
+    return nested

@@ -1,7 +1,5 @@
 """The variables and limits of a run's processes. Nothing comes from the user's shell or home."""
 
-from __future__ import annotations
-
 import os
 import re
 import resource
@@ -11,12 +9,9 @@ from pathlib import Path
 
 from ibstack.core.libraries import load_library
 from ibstack.core.run.directory import RunDirectory
+from ibstack.core.variables import FROM_HOST_SOFTWARE
 
 _FROM_SLURM = re.compile(r"SLURM.*|CUDA_VISIBLE_DEVICES|IBSTACK_JOB_STARTED|IBSTACK_HOST")
-# What a prologue's `module load` sets for the host's software, and what only the run may decide.
-_NOT_FROM_PROLOGUE = re.compile(
-    r"_.*|(LD|UCX|UCXPY|BASH|LMOD|CONDA|APPTAINER|SINGULARITY|MODULE)_?.*|PYTHON(HOME|USERBASE)|.*PATH|(OLD)?PWD|SHLVL"
-)
 _THREAD_POOLS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA", "BLIS")
 
 
@@ -32,7 +27,7 @@ def job_variables(run: RunDirectory, role: str, scratch: Path | None) -> dict[st
         variables |= {
             name: value
             for name, value in after.items()
-            if _FROM_SLURM.fullmatch(name) or (before.get(name) != value and not _NOT_FROM_PROLOGUE.fullmatch(name))
+            if _FROM_SLURM.fullmatch(name) or (before.get(name) != value and not re.fullmatch(FROM_HOST_SOFTWARE, name))
         }
         variables |= {"TMPDIR": str(scratch), "PYTHONUNBUFFERED": "1"}
     return variables | run.record.spec.env

@@ -1,7 +1,5 @@
 """Checks, from inside the container, that a node's RDMA works. Jobs run them before they start; so does `doctor`."""
 
-from __future__ import annotations
-
 import json
 import os
 import signal
@@ -14,9 +12,8 @@ from ibstack.core.fabric import checks
 from ibstack.core.fabric.checks import FAILED, RDMA_OFF, WARNING, Check, attempt
 from ibstack.core.fabric.driver import check_pair, host_driver
 from ibstack.core.fabric.ports import SYSFS
-from ibstack.core.files import read_json
-from ibstack.core.manifest import MANIFEST_FILE, Manifest
-from ibstack.core.settings.schema import from_dict
+from ibstack.core.manifest import own_manifest
+from ibstack.core.records import decode
 from ibstack.runtime.startup.network import Network
 
 # Known faults fail at once. This only ends a hang, and must outlast a cold image on a busy node.
@@ -24,16 +21,12 @@ _PROBE_SECONDS = 120
 _PROBE_FINDINGS = 3
 
 
-def image_manifest() -> Manifest:
-    return from_dict(Manifest, read_json(MANIFEST_FILE))
-
-
 def preflight(network: Network) -> list[str]:
     """Raises at the first failure, and returns the warnings."""
     spec, ports = network.policy.spec, network.policy.ports
     if not ports:
         return []
-    check_pair(host_driver(SYSFS), image_manifest())
+    check_pair(host_driver(SYSFS), own_manifest())
     warnings = stop_at_failure(checks.locked_memory(spec, ports), checks.map_count(spec, ports))
     return warnings + stop_at_failure(*try_devices(network))
 
@@ -61,7 +54,7 @@ def try_devices(network: Network) -> Iterator[Check]:
         ending = f"crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
     except subprocess.TimeoutExpired as late:
         output, errors, ending = late.stdout or b"", late.stderr or b"", f"hung for {_PROBE_SECONDS} s"
-    findings = [Check(**json.loads(line)) for line in output.splitlines()]
+    findings = [decode(Check, json.loads(line)) for line in output.splitlines()]
     if len(findings) < _PROBE_FINDINGS and not any(check.status == FAILED for check in findings):
         hint = f"show the job's log and `ibstack doctor --job` to your administrator, {RDMA_OFF}"
         findings.append(Check("UCX", FAILED, f"a trial transfer on {', '.join(devices)} {ending}.", hint))

@@ -1,7 +1,5 @@
 """Imports done once a node, before the fork, so that workers share them."""
 
-from __future__ import annotations
-
 import inspect
 import logging
 import sys

@@ -1,7 +1,5 @@
 """The UCX that this process would load: its version, its folder and its modules."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from pathlib import Path

@@ -3,8 +3,6 @@
 It is a process of its own, so that a hang can be ended, and so that UCX has not started in a parent that forks.
 """
 
-from __future__ import annotations
-
 import asyncio
 import ctypes
 import json

@@ -1,0 +1,177 @@
+"""What each file of a run directory holds. Other versions read and write them too, so a new field needs a default."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypedDict, get_args
+
+from ibstack.core.errors import IbstackError
+from ibstack.core.run.reasons import EndCode, StopCode
+from ibstack.core.settings.spec import Spec
+from ibstack.core.slurm.jobs import Array, Group
+from ibstack.core.units import plural
+
+RUN_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """run.json: what was asked for. It never changes."""
+
+    name: str
+    token: str
+    user: str
+    created: float
+    image: str
+    workdir: str
+    groups: tuple[Group, ...]
+    scheduler_time: int
+    versions: dict[str, str]
+    client_jobs: int = 0
+    spec: Spec = field(default_factory=Spec)
+    format: int = RUN_FORMAT
+
+    def job_name(self, role: str) -> str:
+        """Jobs are found and cancelled by name: unlike an id, it is never another run's."""
+        return f"{self.name}.{role}.{self.token}"
+
+    @property
+    def job_names(self) -> list[str]:
+        return [self.job_name(role) for role in ("scheduler", "workers", "clients")]
+
+    def group(self, name: str) -> Group:
+        return next(group for group in self.groups if group.name == name)
+
+
+@dataclass(frozen=True)
+class QueuedJobs:
+    """jobs.json."""
+
+    scheduler: str
+    arrays: tuple[Array, ...]
+
+
+class GpuWorker(TypedDict):
+    """What holds now, not what was asked for. Programs get it as a mapping."""
+
+    name: str
+    device: str
+    model: str
+    uuid: str
+    memory_used: int | None
+    memory_total: int | None
+    device_memory_limit: int | None
+    allocator: list[str]
+    pool_size: int | None
+    ucx_tls: str | None
+    ucx_net_devices: str | None
+    sends_gpu_memory: bool
+
+
+@dataclass(frozen=True)
+class NodeState:
+    node: str
+    host: str
+    group: str
+    address: str
+    interface: str
+    transport: str
+    rdma_devices: list[str]
+    notes: list[str]
+    job_started: float
+    entered: float
+    imported: float
+    workers: int = 0
+    restarts: int = 0
+    gpu_workers: list[GpuWorker] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RunState:
+    """state.json: the scheduler's last word."""
+
+    address: str
+    control: tuple[str, int]
+    """Where it listens for the nodes' agents."""
+    host: str
+    transport: str
+    dashboard: tuple[str, int] | None
+    started: float
+    workers: int = 0
+    expected: int = 0
+    clients: int = 0
+    ready: bool = False
+    ready_at: float = 0
+    ends_at: int = 0
+    notes: tuple[str, ...] = ()
+    nodes: tuple[NodeState, ...] = ()
+    retirement_is_stuck: bool = False
+    time: float = 0
+
+
+@dataclass(frozen=True)
+class ScaleRequest:
+    """requests/*.request."""
+
+    workers: int
+    nodes_per_job: int | None = None
+    """Of new jobs, as planned against the site just now."""
+
+
+@dataclass(frozen=True)
+class ScaleDone:
+    """requests/*.reply."""
+
+    time: float
+
+
+@dataclass(frozen=True)
+class Failure:
+    """nodes/*.json, and the other form of a reply."""
+
+    error: str
+    hint: str = ""
+
+    @staticmethod
+    def of(error: IbstackError) -> "Failure":
+        return Failure(error.message, error.hint)
+
+
+@dataclass(frozen=True)
+class Exit:
+    """exits/*.json: how a job's script ended on a node."""
+
+    status: int
+    stage: str = ""
+    cancelled: bool = False
+    host: str = ""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """end.json."""
+
+    state: str
+    """stopped or failed."""
+    reason: str
+    hint: str = ""
+    log: str = ""
+    """A file in logs/."""
+    time: float = 0
+    reason_code: EndCode = "unknown"
+
+    @staticmethod
+    def because(code: EndCode, reason: str, hint: str = "", log: str = "") -> "Ending":
+        return Ending("stopped" if code in get_args(StopCode) else "failed", reason, hint, log, reason_code=code)
+
+
+def scheduler_failed(reason: str) -> Ending:
+    return Ending.because("scheduler-failed", reason, log="scheduler.log")
+
+
+def clients_ending(statuses: Sequence[int | None]) -> Ending:
+    """A client that Slurm ended has no exit status."""
+    for index, status in enumerate(statuses):
+        if status != 0:
+            how = f"exited with status {status}" if status else "was ended by Slurm"
+            return Ending.because("client-failed", f"client {index} {how}", log=f"client-{index}.log")
+    return Ending.because("clients-finished", f"its {plural(len(statuses), 'client')} finished")

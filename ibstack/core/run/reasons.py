@@ -1,0 +1,39 @@
+"""Why a run or a job is as it is: codes for programs, and the words for what Slurm and the job scripts report."""
+
+import signal
+from typing import Literal
+
+StopCode = Literal["stop", "shutdown", "cancelled", "time-limit", "idle", "clients-finished", "workers-retired"]
+FailureCode = Literal[
+    "not-submitted",
+    "cannot-start",
+    "scheduler-failed",
+    "workers-failed",
+    "client-failed",
+    "directory-removed",
+    "unknown",
+]
+EndCode = StopCode | FailureCode
+LiveCode = Literal["", "submitting", "queued", "starting", "retiring", "retirement-stuck"]
+
+RETIREMENT_IS_STUCK = "Some workers that are to retire stay for now: no other worker can take over from them."
+SETUP_STAGES = ("prologue", "scratch")
+LOGGED_CAUSES = {
+    "PREEMPTION": "PREEMPTED",
+    "JOB REQUEUE": "PREEMPTED",
+    "NODE FAILURE": "NODE_FAIL",
+    "TIME LIMIT": "TIMEOUT",
+}
+"""Slurm's states, by what it writes after DUE TO in the log of a job that it ends. squeue tells only minutes later."""
+
+
+def exit_words(program: str = "") -> dict[str, str]:
+    """How a job script ended: by its stage, else by its status, else "other". `program` leads the runtime's own end."""
+    script = "its script exited with status STATUS"
+    return {
+        **{str(128 + n): f"{program}died of signal {n} ({signal.strsignal(n)})" for n in range(1, 32)},
+        **dict.fromkeys(("126", "127", "255"), f"failed because its container did not start: {script}"),
+        "prologue": f"failed in its prologue: {script}",
+        "scratch": f"failed while making its scratch folder: {script}",
+        "other": f"{program}exited with status STATUS",
+    }

@@ -1,0 +1,46 @@
+"""Decides what follows a worker's exit. No I/O."""
+
+import signal
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ibstack.core.errors import IbstackError
+
+# Not 0, which a task may exit with.
+RETIRED = 74
+UNPLANNED_END = 75
+_CRASHES_IN_A_LOOP = 5
+_HEALTHY_SECONDS = 60
+
+
+@dataclass(eq=False)
+class Slot:
+    index: int
+    name: str
+    cpus: Collection[int]
+    pid: int = 0
+    started: float = 0
+    statm: int = -1
+    blameless: bool = False
+    """It has had a task, or was killed on request, so its death says nothing about the node."""
+    cause: str = ""
+    crashes: int = 0
+    retired: bool = False
+
+
+class Restart(NamedTuple):
+    cause: str
+    pause: float
+    """It lets the scheduler notice the death, so that the name is free again."""
+
+
+def after_death(slot: Slot, status: int, now: float) -> Restart:
+    """Raises if starting the worker again is of no use."""
+    how = f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+    cause = f"was killed because {slot.cause}" if slot.cause else how
+    slot.crashes = 0 if slot.blameless or now - slot.started > _HEALTHY_SECONDS else slot.crashes + 1
+    if slot.crashes >= _CRASHES_IN_A_LOOP:
+        hint = "raise memory_per_worker." if slot.cause else "check the preload, env and dask settings."
+        raise IbstackError(f"worker {slot.name} died {slot.crashes} times in a row; it {cause}.", hint)
+    return Restart(cause, 0.1 * 2**slot.crashes)

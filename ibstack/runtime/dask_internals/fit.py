@@ -1,0 +1,50 @@
+"""Whether this version of Dask has the parts that ibstack leans on. It tries them within the process, on no port."""
+
+import asyncio
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import dask.array.random
+import dask.config
+import distributed.worker
+from distributed import Client, Scheduler, Security, Worker
+from distributed.http.routing import RoutingApplication
+
+from ibstack.runtime.dask_internals.worker import QuietWorker
+
+_ATTRIBUTES = (
+    (dask.array.random, "_cached_states"),
+    (distributed.worker, "get_versions"),
+    (Security, "_get_tls_context"),
+)
+
+
+def misfits(scheduler_class: type[Scheduler]) -> Iterator[str]:
+    yield from (f"{owner.__name__} has no {name}" for owner, name in _ATTRIBUTES if not hasattr(owner, name))
+    if scheduler_class.add_worker is Scheduler.add_worker:
+        yield "Scheduler.add_worker compares versions in another way"
+    for ours, stock in ((scheduler_class, Scheduler), (QuietWorker, Worker)):
+        for name, method in inspect.getmembers(stock, inspect.isfunction):
+            accepted, passed = (inspect.signature(f).parameters for f in (getattr(ours, name), method))
+            if "options" not in accepted and not passed.keys() <= accepted.keys():
+                yield f"{stock.__name__}.{name} takes other arguments"
+    try:
+        with dask.config.set({"distributed.scheduler.http.routes": [], "distributed.worker.profile.enabled": False}):
+            asyncio.run(asyncio.wait_for(_run_a_task(scheduler_class), 120))
+    except Exception as error:
+        yield f"a task does not run: {error!r}"
+
+
+async def _run_a_task(scheduler_class: type[Scheduler]) -> None:
+    class Portless(scheduler_class):  # type: ignore[misc,valid-type]
+        def start_http_server(self, *args: Any, **options: Any) -> None:
+            self.http_application = RoutingApplication([])
+
+    async with (
+        Portless(protocol="inproc", dashboard=False) as scheduler,
+        QuietWorker(scheduler.address, nthreads=1, memory_limit=2**40) as worker,
+        Client(scheduler.address, asynchronous=True) as client,
+    ):
+        if await client.submit(abs, -1) != 1 or not worker.periodic_callbacks["memory_monitor"].is_running():
+            raise RuntimeError("the worker does not watch its memory")

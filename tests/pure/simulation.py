@@ -1,0 +1,168 @@
+"""The scheduler's decisions against a made-up Slurm, on a clock that a test turns a second at a time."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ibstack.core.errors import IbstackError
+from ibstack.core.manifest import Manifest
+from ibstack.core.planning.submission import Origin, plan_submission
+from ibstack.core.run.files import Exit
+from ibstack.core.settings.spec import Spec
+from ibstack.core.slurm.commands import QueueRow
+from ibstack.core.slurm.jobs import Array
+from ibstack.core.slurm.site import Site
+from ibstack.runtime.scheduler.actions import Cancel, RetireJob, Submit
+from ibstack.runtime.scheduler.adapt import AdaptPolicy
+from ibstack.runtime.scheduler.endings import EndRules, Usage
+from ibstack.runtime.scheduler.fleet import Fleet
+from ibstack.runtime.scheduler.worker_jobs import LastWords, NodeView, Observation
+
+START = 1000.0
+JOINING_SECONDS = 2
+
+
+def planned(path=Path("/runs/trial"), site=None, workdir="/", container=("apptainer",), **settings):
+    origin = Origin(path, "token", "user", START, workdir, "image.sif", container)
+    return plan_submission(Spec(**settings), site or Site(), Manifest(), origin)
+
+
+@dataclass
+class SlurmJob:
+    array: Array
+    task: int
+    fate: str
+    """How its start goes: well, hangs, prologue (which fails), launch (which fails) or held."""
+    starts_at: float
+    state: str = "PENDING"
+    reason: str = "None"
+    has_called: bool = False
+    is_connected: bool = False
+    exit: Exit | None = None
+    last_words: LastWords = LastWords()  # noqa: RUF009
+
+    @property
+    def host(self):
+        return f"n{self.array.job_id}-{self.task}"
+
+    def end(self, state, exit=None, reason="None"):
+        self.state, self.exit, self.reason, self.is_connected = state, exit, reason, False
+
+
+class Simulation:
+    def __init__(self, site=None, fate="well", **settings):
+        submission = planned(site=site, **{"workers_per_node": 1} | settings)
+        self.record, self.spec, self.now = submission.record, submission.record.spec, START
+        self.fleet, self.rules = Fleet(self.record, site, START), EndRules(self.spec.idle_timeout, START)
+        self.adapt = self.spec.adapt and AdaptPolicy(self.spec, self.record.groups[0].workers_per_node)
+        self.jobs, self.retirements, self.sizes, self.ending = [], [], [0], None
+        self.fate, self.queue_seconds, self.demand, self.is_in_use = fate, 1, 0, True
+        self.sbatch_error, self.sbatch_queues_anyway, self.slurm_answers = None, False, True
+        self.fleet.begin(self._queue(submission.resources.arrays))
+
+    @property
+    def elapsed(self):
+        return self.now - START
+
+    @property
+    def workers(self):
+        return sum(job.array.workers_of(job.task) for job in self.jobs if job.is_connected)
+
+    def states(self):
+        return [job.state for job in self.jobs]
+
+    def run(self, seconds):
+        """Or until the run ends."""
+        for _ in range(seconds):
+            if not self.ending:
+                self._step()
+        return self
+
+    def until(self, condition, seconds=3600):
+        """Returns how long it took."""
+        start = self.now
+        while not condition():
+            assert self.now - start < seconds and not self.ending, (self.ending, self.fleet.notes)
+            self._step()
+        return self.now - start
+
+    def scale(self, workers):
+        self._act(self.fleet.scale(workers, exactly=True))
+
+    def _queue(self, arrays):
+        queued = [replace(array, job_id=str(100 + array.number)) for array in arrays]
+        starts_at = self.now + self.queue_seconds
+        self.jobs += [SlurmJob(array, task, self.fate, starts_at) for array in queued for task in range(array.tasks)]
+        return queued
+
+    def _step(self):
+        self.now += 1
+        for job in self.jobs:
+            self._advance(job)
+        self._act(self.fleet.decide(self._observation(), self._rows() if self.slurm_answers else None))
+        if self.adapt:
+            self._act(self.adapt.decide(self.fleet, self.demand, self.now))
+        if self.workers != self.sizes[-1]:
+            self.sizes.append(self.workers)
+        usage = Usage(self.now, self.fleet.scheduler_deadline - self.now, self.is_in_use)
+        self.ending = self.fleet.ending or self.rules.ending(usage)
+
+    def _advance(self, job):
+        age = self.now - job.starts_at
+        if job.state == "PENDING" and age >= 0 and job.fate != "held":
+            job.state = "RUNNING"
+        elif job.state != "RUNNING":
+            return
+        elif age >= self.spec.time:
+            job.end("TIMEOUT")
+        elif job.fate == "launch":
+            job.end("FAILED", reason="JobLaunchFailure")
+        elif job.fate == "prologue":
+            job.end("FAILED", Exit(1, "prologue", host=job.host))
+        elif job.fate == "well" and age >= JOINING_SECONDS and not job.has_called:
+            job.has_called = job.is_connected = True
+
+    def _observation(self):
+        nodes = {
+            job.array.node_id(node): NodeView(
+                job.starts_at * job.has_called,
+                job.is_connected,
+                job.array.workers_on(node) * job.is_connected,
+                exit=job.exit,
+            )
+            for job in self.jobs
+            for node in job.array.nodes_of(job.task)
+        }
+        return Observation(self.now, self.workers, nodes, (), lambda job: self._find(job).last_words)
+
+    def _find(self, seen):
+        return next(job for job in self.jobs if (job.array.job_id, job.task) == seen.key)
+
+    def _rows(self):
+        def row(job):
+            left = int(self.spec.time - max(self.now - job.starts_at, 0))
+            name = self.record.job_name("workers")
+            return QueueRow(job.array.job_id, job.task, job.state, left, "", job.host, name, job.reason)
+
+        return list(map(row, self.jobs))
+
+    def _act(self, actions):
+        for action in actions:
+            if isinstance(action, Submit):
+                self._submit(action)
+            elif isinstance(action, Cancel):
+                for job in self.jobs:
+                    if {job.array.job_id, f"{job.array.job_id}_{job.task}"} & set(action.job_ids):
+                        job.end("CANCELLED")
+            elif isinstance(action, RetireJob) and (job := self._find(action.job)).is_connected:
+                self.retirements.append(self.elapsed)
+                job.end("COMPLETED", Exit(0, "container", host=job.host))
+
+    def _submit(self, submit):
+        if not isinstance(self.sbatch_error, IbstackError):
+            self.fleet.submitted(submit, self._queue(submit.arrays))
+            return
+        if self.sbatch_queues_anyway:
+            self._queue(submit.arrays)
+        if submit.purpose == "grow":
+            raise self.sbatch_error
+        self.fleet.not_submitted(submit, self.sbatch_error, self.now)

@@ -1,0 +1,180 @@
+"""Decisions about worker jobs, retirement and restarts, with a fake clock and no Slurm."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ibstack.core.errors import IbstackError, SlurmDown
+from ibstack.core.run.files import Exit, Failure
+from ibstack.core.slurm.site import Association, Quota, Site
+from ibstack.runtime.agent.restarts import Slot, after_death
+from ibstack.runtime.scheduler.hand_over import HandOver, Leavers
+from ibstack.runtime.scheduler.worker_jobs import LastWords
+from tests.pure.simulation import Simulation, planned
+
+
+def running(**settings):
+    run = Simulation(**settings)
+    run.until(lambda: run.fleet.ready_at)
+    return run
+
+
+def test_workers_retire_in_turn_before_the_time_limit():
+    run = Simulation(workers=3, time=60).run(100)
+    assert run.sizes == [0, 3, 2, 1, 0]
+    assert 30 < run.retirements[0] < run.retirements[-1] <= 42
+    assert (run.ending.state, run.ending.reason_code) == ("stopped", "time-limit")
+    assert run.ending.hint == "raise time, or set renew."
+    assert run.states() == ["COMPLETED"] * 3
+
+
+def test_renewal_never_leaves_the_run_short():
+    run = running(workers=2, time=60, renew=True).run(600)
+    assert (run.ending, min(run.sizes[1:])) == (None, 2)
+    assert len(run.jobs) > 20
+    assert set(run.states()[:-4]) == {"COMPLETED"}
+
+
+def test_adapt_replaces_expired_jobs_while_the_load_needs_them():
+    run = Simulation(adapt=(0, 2), workers=0, time=60)
+    run.demand = 2
+    assert run.run(200).ending is None
+    assert len(run.jobs) >= 8
+    run.demand = 0
+    assert (run.run(300).ending, run.workers) == (None, 0)
+
+
+def test_run_ends_before_the_schedulers_own_limit():
+    run = running(time=60, renew=True)
+    run.fleet.scheduler_deadline = run.now + 200
+    run.run(300)
+    assert run.ending.reason == "the scheduler's job reached its time limit"
+    assert 0 < run.fleet.scheduler_deadline - run.now < 10
+
+
+def test_idle_run_ends_only_after_its_timeout():
+    run = running(idle_timeout=100)
+    run.is_in_use = False
+    assert run.run(100).ending is None
+    assert run.run(1).ending.reason_code == "idle"
+
+
+def test_node_that_falls_silent_is_replaced_and_its_job_cancelled():
+    run = running(workers=2)
+    run.jobs[0].is_connected = False
+    assert 20 <= run.until(lambda: run.fleet.notes) <= 22
+    assert list(run.fleet.notes) == ["Worker job 100_0 on n100-0 fell silent; replacing it (1 of 3)."]
+    assert run.run(10).states() == ["CANCELLED", "RUNNING", "RUNNING"]
+
+
+@pytest.mark.parametrize(
+    ("fate", "words"),
+    [
+        ("launch", "on n100-0 failed: Slurm could not start the job script"),
+        ("hangs", "was not ready within 30s (startup_timeout)"),
+        ("prologue", "failed in its prologue"),
+    ],
+)
+def test_job_that_never_becomes_ready_fails_the_run(fate, words):
+    run = Simulation(fate=fate, startup_timeout=30).run(40)
+    assert (run.ending.state, run.ending.log) == ("failed", "workers-0-0.log")
+    assert words in run.ending.reason
+    assert len(run.jobs) == 1
+
+
+def test_agents_last_words_are_the_runs_reason():
+    run = running(max_replacements=0)
+    run.jobs[0].last_words = LastWords(failure=Failure("the fork server died."))
+    run.jobs[0].end("FAILED", Exit(1, "container", host="n7"))
+    assert run.run(2).ending.reason == "worker job 100_0 on n7 failed: the fork server died."
+
+
+@pytest.mark.parametrize("how", ["scale", "adapt"])
+def test_new_jobs_that_crash_are_not_submitted_for_ever(how):
+    run = running(max_replacements=1, adapt=(1, 2) if how == "adapt" else None)
+    run.fate, run.demand = "prologue", 500
+    if how == "scale":
+        run.scale(2)
+    assert run.run(900).states() == ["RUNNING", "FAILED", "FAILED"]
+    assert (run.ending, run.fleet.expected()) == (None, 1)
+    assert "not replacing it (max_replacements)" in run.fleet.notes[-1]
+
+
+def test_job_whose_sbatch_lost_its_answer_is_cancelled():
+    run = running()
+    run.fate, run.sbatch_error, run.sbatch_queues_anyway = "held", SlurmDown("timed out"), True
+    with pytest.raises(SlurmDown):
+        run.scale(2)
+    assert run.run(2).states() == ["RUNNING", "PENDING"]
+    assert run.run(5).states() == ["RUNNING", "CANCELLED"]
+
+
+def test_replacement_waits_out_an_outage():
+    run = running(workers=2)
+    run.sbatch_error, run.slurm_answers = SlurmDown("no answer"), False
+    run.jobs[0].end("FAILED", Exit(137, "container", host="n1"))
+    assert (run.run(300).workers, run.fleet.expected()) == (1, 2)
+    run.sbatch_error, run.slurm_answers = None, True
+    assert run.until(lambda: run.workers == 2) < 15
+
+
+def test_shrinking_gives_up_queued_jobs_first():
+    run = running(workers=2)
+    run.fate = "held"
+    run.scale(4)
+    run.run(2).scale(1)
+    assert sorted(run.run(2).states()) == ["CANCELLED", "CANCELLED", "COMPLETED", "RUNNING"]
+
+
+def test_growth_keeps_within_the_job_limit_as_a_submission_would():
+    site = Site(associations=(Association("a", "", "", Quota("account a", max_submitted=10)),))
+    run = running(site=site)
+    run.scale(20)
+    assert run.run(10).workers == 20
+    assert len(run.jobs) + 1 <= 10
+    assert (
+        run.jobs[1].array.nodes_per_task
+        == planned(site=site, workers=20, workers_per_node=1).jobs[1].array.nodes_per_task
+    )
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["kill", "silence", "scale"]), st.integers(1, 6), st.integers(0, 40)), max_size=8
+    )
+)
+def test_after_any_faults_the_run_has_the_size_last_asked_for_and_no_other_job(events):
+    run, wanted = running(workers=3, max_replacements=99, renew=True, time=120), 3
+    for kind, number, pause in events:
+        live = [job for job in run.jobs if job.is_connected]
+        if kind == "scale":
+            run.scale(wanted := number)
+        elif live and kind == "kill":
+            live[number % len(live)].end("NODE_FAIL")
+        elif live:
+            live[number % len(live)].is_connected = False
+        run.run(pause)
+    run.run(30).until(lambda: run.workers == wanted == sum(s in ("PENDING", "RUNNING") for s in run.states()), 60)
+
+
+def test_hand_over_waits_for_a_taker_and_tries_less_and_less_often():
+    policy, tried = HandOver(is_expiring=True), []
+    assert policy.should_try(Leavers(hold_data=False, have_tasks=False, have_taker=False), 0)
+    assert not policy.should_try(Leavers(hold_data=True, have_tasks=False, have_taker=False), 0)
+    for now in range(60):
+        if policy.should_try(Leavers(hold_data=True, have_tasks=False, have_taker=True), now):
+            policy.has_tried(now)
+            tried.append(now)
+    assert tried == [0, 2, 6, 14, 29, 44, 59]
+
+
+def test_only_quick_deaths_without_a_task_are_a_crash_loop():
+    slot = Slot(0, "0.0-0", ())
+    assert [after_death(slot, -6, 1).pause for _ in range(4)] == pytest.approx([0.2, 0.4, 0.8, 1.6])
+    assert after_death(slot, -6, 61).pause == 0.1
+    for _ in range(4):
+        after_death(slot, 3, 1)
+    with pytest.raises(IbstackError, match="died 5 times in a row; it exited with status 3"):
+        after_death(slot, 3, 1)
+    slot.blameless = True
+    assert after_death(slot, -9, 1).pause == 0.1

@@ -1,0 +1,99 @@
+"""The real job scripts in bash, with stand-ins for Slurm's commands and for the container."""
+
+import json
+import subprocess
+
+import pytest
+
+from ibstack.core.run.directory import FOLDERS, RunDirectory
+from ibstack.core.settings.sections import SchedulerSettings
+from ibstack.host.container.apptainer import device_query
+from ibstack.host.runs.run_files import run_files
+from tests.pure.login_node import LoginNode
+from tests.pure.simulation import planned
+
+
+class Node(LoginNode):
+    def job(self, script, *arguments, runtime="exit 0", waiting="", **settings):
+        """`runtime` is shell in the container's place, with its scratch folder in $scratch."""
+        run = RunDirectory(self.folder / "run")
+        for name in ("scancel", "scontrol"):
+            self.program(name, f'echo {name} "$@" >>{self.folder}/calls')
+        self.program("squeue", f'case "$*" in *%E) printf "{waiting}" ;; esac')
+        self.program("container", f"for scratch in {self.folder}/scratch/*; do {runtime}; done")
+        place = {"workdir": str(self.folder), "container": (str(self.folder / "bin/container"),)}
+        submission = planned(run.path, **place | {"scratch": str(self.folder / "scratch")} | settings)
+        for name, text in run_files(submission).items():
+            self.write(f"run/{name}", text.encode())
+        for name in FOLDERS:
+            (run.path / name).mkdir(exist_ok=True)
+        variables = {"PATH": f"{self.folder}/bin:/usr/bin:/bin", "SLURM_JOB_ID": "7", "SLURMD_NODENAME": "n1"}
+        with (run.logs / "scheduler.log").open("a") as log:
+            words = ["/bin/bash", run.path / "slurm" / script, run.path, *arguments]
+            subprocess.run(words, env=variables, stdout=log, stderr=log, timeout=60, check=False)
+        return run
+
+    def calls(self):
+        return (self.folder / "calls").read_text()
+
+
+@pytest.fixture
+def node(tmp_path, monkeypatch, capsys):
+    return Node(tmp_path, monkeypatch, capsys)
+
+
+def signalled(cause):
+    line = f"*** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 {cause} ***"
+    return f"echo '{line}'; kill $(ps -o ppid= -p $PPID); cat"
+
+
+@pytest.mark.parametrize(
+    ("runtime", "state", "code", "reason"),
+    [
+        (signalled("DUE TO NODE FAILURE"), "failed", "scheduler-failed", "the scheduler's job lost its node, n1"),
+        (signalled("DUE TO TIME LIMIT"), "stopped", "time-limit", "the scheduler's job reached its time limit"),
+        (signalled(""), "stopped", "cancelled", "the scheduler's job was cancelled"),
+        ("exit 134", "failed", "scheduler-failed", "the scheduler on n1 died of signal 6 (Aborted)"),
+        ("exit 3", "failed", "scheduler-failed", "the scheduler on n1 exited with status 3"),
+    ],
+    ids=["node", "time", "scancel", "signal", "status"],
+)
+def test_the_schedulers_script_says_why_it_ends_and_cancels_the_rest(node, runtime, state, code, reason):
+    ending = node.job("scheduler.sbatch", runtime=runtime).ending()
+    assert (ending.state, ending.reason_code, ending.reason) == (state, code, reason)
+    assert "--name=run.workers.token\n" in node.calls()
+    assert not list(node.folder.glob("scratch/*"))
+
+
+def test_a_frozen_scheduler_ends_the_run(node):
+    run = node.job(
+        "scheduler.sbatch", runtime="echo alive >$scratch/to-shell; cat", scheduler=SchedulerSettings(grace=1)
+    )
+    assert "froze: it gave no sign for 1 s (scheduler.grace)" in run.ending().reason
+    assert "--name=run.scheduler.token" in node.calls()
+
+
+def test_waiting_jobs_are_released_at_once_but_a_users_dependency_stays(node):
+    node.job(
+        "scheduler.sbatch", runtime="sleep 1; exit 1", waiting="8,after:7(unfulfilled)\\n9,afterany:3(unfulfilled)\\n"
+    )
+    assert [line for line in node.calls().splitlines() if "update" in line] == ["scontrol update JobId=8 Dependency="]
+
+
+def test_a_worker_job_records_that_its_scratch_folder_could_not_be_made(node):
+    run = node.job("workers.sbatch", "0", "cpu", "1", "1", "1", scratch="/proc/nowhere")
+    exit = json.loads((run.exits / "0.0.json").read_text())
+    assert exit == {"status": 1, "stage": "scratch", "cancelled": False, "host": "n1"}
+
+
+@pytest.mark.parametrize(
+    ("gpu_image", "variables", "options"),
+    [
+        (True, {"CUDA_VISIBLE_DEVICES": "0"}, ["--nv"]),
+        (True, {}, []),
+        (False, {"CUDA_VISIBLE_DEVICES": "0"}, []),
+    ],
+)
+def test_a_job_gets_the_driver_only_with_a_granted_gpu_and_a_gpu_image(gpu_image, variables, options):
+    words = device_query(contain=False, gpu=gpu_image)
+    assert subprocess.check_output(words, env={"SLURMD_NODENAME": "n1"} | variables, text=True).split() == options
