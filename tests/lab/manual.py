@@ -9,13 +9,13 @@ from markdown_it import MarkdownIt
 
 from tests.lab.accounts import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*/*.md"))]
 # The pages that every test run follows in the lab, and what their commands print.
 QUICK_PAGES = {
     "README.md": ["32 workers ready", "Sum of 8 blocks: 28000000", "Stopped run"],
-    "docs/settings.md": ["16GB", "ibstack.yaml, line"],
-    "docs/slurm.md": ["--array=0-2", "--nodes=2"],
-    "docs/migration.md": ["--array=0-9", "--cpus-per-task=8"],
+    "docs/reference/settings.md": ["16GB", "ibstack.yaml, line"],
+    "docs/reference/slurm.md": ["--array=0-2", "--nodes=2"],
+    "docs/how-to/migration.md": ["--array=0-9", "--cpus-per-task=8"],
 }
 
 

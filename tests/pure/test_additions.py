@@ -106,6 +106,11 @@ def test_an_environment_file_gives_conda_pip_and_the_python_version(write, stage
     assert Additions.stage(BuildSettings(environment="e.yml"), tmp_path / "more").python == "3.11"
 
 
+@pytest.mark.parametrize(("version", "warnings"), [("2026.11.0", 0), ("2027.1.0", 1)])
+def test_a_dask_above_the_tested_range_gets_a_warning(tmp_path, version, warnings):
+    assert len(Additions.stage(BuildSettings(dask=version), tmp_path / "additions").warnings) == warnings
+
+
 def test_dask_among_conda_packages_chooses_the_images_own(stage):
     assert stage(conda=["dask", "distributed>=2025"]) == {"pip.txt": "dask>=2025\n"}
     assert stage(conda=["conda-forge::dask-core=2025.10.0=pyhd8ed1ab_0"]) == {"dask.txt": "2025.10.0\n"}

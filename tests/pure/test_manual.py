@@ -97,8 +97,17 @@ def test_each_verbs_help_has_an_example_that_parses(node, path):
     assert text.isascii() and "\x1b" not in text
 
 
-def test_the_settings_reference_is_current():
-    subprocess.run([sys.executable, REPOSITORY / "scripts/settings-reference", "--check"], check=True)
+@each_page
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else ()
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_generated_references_are_current():
+    subprocess.run([sys.executable, REPOSITORY / "scripts/reference", "--check"], check=True)
 
 
 def test_the_2560_worker_example_fills_20_nodes_of_252_gb(node):

@@ -7,8 +7,8 @@ from tests.lab.accounts import REPOSITORY
 from tests.lab.manual import PAGES, QUICK_PAGES, blocks, follow, lab_lines
 
 SAYS = {
-    "docs/quickstart.md": ["32 workers ready", "1000000.0", "Sum of 8 blocks: 28000000", "Stopped run"],
-    "docs/scripts.md": ["\n1000.0\n", "| 1000.0\n", "4 workers in run", "processes=4", "kernel.json"],
+    "docs/tutorial/quickstart.md": ["32 workers ready", "1000000.0", "Sum of 8 blocks: 28000000", "Stopped run"],
+    "docs/how-to/scripts.md": ["\n1000.0\n", "| 1000.0\n", "4 workers in run", "processes=4", "kernel.json"],
 }
 WITH_COMMANDS = [str(page.relative_to(REPOSITORY)) for page in PAGES if any(map(lab_lines, blocks(page)))]
 

@@ -49,10 +49,12 @@ class Cluster:
 
     @property
     def name(self) -> str:
+        """The run's name, which commands take."""
         return self._run.name
 
     @property
     def directory(self) -> Path:
+        """The run's directory, which holds its logs."""
         return self._run.path
 
     def wait(self, workers: int | None = None, *, timeout: float | str | None = None) -> Status:
@@ -64,9 +66,11 @@ class Cluster:
         request_size(self._run, workers)
 
     def status(self) -> Status:
+        """The run as it is now."""
         return current_status(self._run)
 
     def stop(self) -> None:
+        """End the run, and give its nodes back."""
         lifecycle.stop(self._run)
 
     def connect(self, *, timeout: float | str | None = None, **client_options: Any) -> Client:

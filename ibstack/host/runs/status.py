@@ -56,6 +56,7 @@ class Status:
     """The kind of `reason`, for programs."""
 
     def to_json(self) -> dict[str, Any]:
+        """The fields as plain dicts and lists."""
         return asdict(self)
 
 

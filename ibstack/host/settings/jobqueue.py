@@ -79,7 +79,7 @@ def _choose_section(path: Path, sections: dict[str, Any], wanted: str | None) ->
     if not sized:
         raise InputError(
             f"{path} has no settings for Slurm under `jobqueue:`.",
-            "if your script passes them to SLURMCluster, run `ibstack init`; docs/migration.md maps each argument.",
+            "if your script passes them to SLURMCluster, run `ibstack init`; docs/how-to/migration.md maps each argument.",
         )
     if len(sized) > 1 and "slurm" not in sized:
         raise InputError(f"{path} has several sections: {', '.join(sized)}.", "choose one with --section NAME.")
