@@ -30,7 +30,7 @@ from tornado.iostream import StreamClosedError
 from ibstack.comm import media, records
 from ibstack.comm.libucp import UcxError
 from ibstack.comm.links import Channel, current_ucx
-from ibstack.comm.tls_streams import has_hung_up, unread, write_pieces
+from ibstack.comm.tls_streams import has_hung_up, keep_from_children, unread, write_pieces
 from ibstack.comm.ucx_worker import Transfer
 
 logger = logging.getLogger(__name__)
@@ -72,6 +72,7 @@ class TlsUcx(TLS):
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
         self.stream.set_close_callback(partial(_on_stream_closed, weakref.ref(self)))
+        keep_from_children(self.stream)
         self._speaks_records = False
         self._is_required = False
         self._medium: media.Medium | None = None

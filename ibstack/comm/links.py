@@ -107,6 +107,13 @@ class Link:
             self.endpoints[hello.token] = _Endpoint(self.worker.connect(hello.address, self.retire))
         return self.endpoints[hello.token]
 
+    def drop_unused_endpoints(self) -> None:
+        """Not while a connection awaits its greeting: the peer may have given that one the same endpoint already."""
+        if sum(endpoint.users for endpoint in self.endpoints.values()) == self.users:
+            for token in [token for token, endpoint in self.endpoints.items() if not endpoint.users]:
+                self.retire()  # the peer's endpoint is paired with this one, and is of no use without it
+                self.worker.disconnect(self.endpoints.pop(token).handle)
+
     def drain(self, tag: int) -> None:
         """Turns away what may still come for a closed connection, so that the peer can free it."""
         transfer = self.worker.receive(tag, [memoryview(bytearray())])
@@ -148,6 +155,7 @@ class Channel:
         self._endpoint = self._link.endpoint_to(theirs)
         self._endpoint.users += 1
         self._theirs = theirs
+        self._link.drop_unused_endpoints()
 
     def lanes(self) -> list[tuple[str, str]]:
         return libucp.lanes(self._endpoint.handle) if self._theirs and not self._released else []
@@ -174,9 +182,7 @@ class Channel:
             link.worker.cancel(self._received)
         link.users -= 1
         self._endpoint.users -= 1
-        if self._theirs and not self._endpoint.users:
-            link.retire()  # the peer's endpoint is paired with this one, and is of no use without it
-            link.worker.disconnect(link.endpoints.pop(self._theirs.token).handle)
+        link.drop_unused_endpoints()
         if link.users:
             link.drain(self.hello.tag)
         else:
