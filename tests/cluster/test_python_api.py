@@ -86,7 +86,7 @@ def test_the_image_serves_a_shell_python_and_jupyter(alice, lab):
     replies = host_python(
         alice,
         f"""
-        import json, time
+        import atexit, json, time
         from jupyter_client.manager import start_new_kernel
         manager, kernel = start_new_kernel(kernel_name="ibstack", startup_timeout=90)
 
@@ -96,7 +96,9 @@ def test_the_image_serves_a_shell_python_and_jupyter(alice, lab):
             content = message["content"]
             return content.get("ename") or content["user_expressions"]["it"]["data"]["text/plain"]
 
-        kernel.execute("import time; print('asleep', flush=True); time.sleep(600)")
+        atexit.register(lambda: manager.has_kernel and manager.shutdown_kernel(now=True))
+        # Short sleeps: a signal that comes just before a long one, or to another thread, would not end it.
+        kernel.execute("import time; print('asleep', flush=True); [time.sleep(0.1) for _ in range(6000)]")
         while kernel.get_iopub_msg(timeout=60)["msg_type"] != "stream":
             pass
         manager.interrupt_kernel()
