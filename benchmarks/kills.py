@@ -1,4 +1,7 @@
-"""Kills workers at random points of a computation that moves its data through shared memory on tls-ucx://."""
+"""Kills and restarts workers, forks them and aborts their transfers, at random points of a computation on tls-ucx://.
+
+Its data moves through shared memory, and every array is checked against its checksum where it arrives.
+"""
 
 import argparse
 import asyncio
@@ -7,34 +10,82 @@ import multiprocessing
 import os
 import random
 import sys
-from dataclasses import dataclass
+import time
+import warnings
+import zlib
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
 
-import dask.array as da
 import dask.config
 import numpy as np
-from distributed import Client, Scheduler, Security, Worker
+from distributed import Client, Scheduler, Security, Worker, get_worker
+from distributed.comm import connect
 from distributed.protocol import to_serialize
 
-WORKERS, SIDE, STUCK_SECONDS = 4, 2048, 60
+WORKERS, PARTS, PART_BYTES, STUCK_SECONDS = 4, 4, 2**21, 60
+FAULTS = ("kill", "restart", "abort")
 
 
 @dataclass
 class Outcome:
-    kills: int = 0
+    faults: Counter = field(default_factory=Counter)
     stuck: int = 0
     computations: int = 0
     wrong: int = 0
+    arrays: int = 0
+    corrupt: int = 0
 
 
-def work(address, security):
+def work(address, security, verdicts):
+    """`verdicts` counts the arrays that were intact, and the others, in memory that outlives a kill."""
+
+    def check(array, checksum):
+        verdicts[zlib.crc32(array) != checksum] += 1
+
     async def serve():
-        async with Worker(
-            address, nthreads=1, host="127.0.0.1", security=security, dashboard_address="127.0.0.1:0"
-        ) as w:
-            await w.finished()
+        place = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+        async with Worker(address, nthreads=1, security=security, **place) as worker:
+            worker.handlers["check"] = check
+            await worker.finished()
 
     logging.disable(logging.ERROR)
+    warnings.simplefilter("ignore")
     asyncio.run(serve())
+
+
+def signed_part(seed):
+    array = np.random.default_rng(seed).integers(0, 256, PART_BYTES, dtype=np.uint8)
+    return array, zlib.crc32(array)
+
+
+def checked_sum(*parts):
+    for part in parts:
+        get_worker().handlers["check"](*part)
+    total = sum(array for array, _ in parts)
+    return total, zlib.crc32(total)
+
+
+def fork_an_idle_child():
+    """As a task that uses multiprocessing would. It has all of the worker's descriptors."""
+    if not (child := os.fork()):
+        if not os.fork():
+            time.sleep(2)
+        os._exit(0)
+    os.waitpid(child, 0)
+
+
+async def abort_in_mid_transfer(peer, pause, dask_worker):
+    array, checksum = signed_part(0)
+    comm = await connect(peer, **dask_worker.connection_args)
+    message = {"op": "check", "array": to_serialize(array), "checksum": checksum}
+    await comm.write(message)
+    await comm.read()
+    fork_an_idle_child()
+    await comm.write(message)
+    await asyncio.sleep(pause)
+    comm.abort()
+    array[:] = 0  # as the next owner of that memory might
 
 
 async def reaches_every_peer(peers, dask_worker):
@@ -50,74 +101,93 @@ async def reaches_every_peer(peers, dask_worker):
     return True
 
 
-async def survive_kills(kills, seed):
+async def survive_faults(count, seed):
     dice, outcome, security = random.Random(seed), Outcome(), Security.temporary()
     starter = multiprocessing.get_context("forkserver")
-    starter.set_forkserver_preload(["distributed", "dask.array", "pandas"])
+    starter.set_forkserver_preload(["distributed", "numpy"])
     place = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "security": security}
-    processes = []
+    processes, tallies = {}, []
 
     def start_worker():
-        processes.append(starter.Process(target=work, args=(scheduler.address, security), daemon=True))
-        processes[-1].start()
+        tallies.append(starter.RawArray("q", 2))
+        process = starter.Process(target=work, args=(scheduler.address, security, tallies[-1]), daemon=True)
+        process.start()
+        processes[process.pid] = process
 
-    async def compute_until_the_last_kill():
-        while outcome.kills < kills:
-            first = outcome.computations
-            array = da.arange(first, first + SIDE**2, chunks=SIDE**2 // 4).reshape(SIDE, SIDE).rechunk(SIDE // 4)
-            result = await asyncio.wait_for(client.compute(array - array.T), 10 * STUCK_SECONDS)
-            plain = np.arange(SIDE**2).reshape(SIDE, SIDE)
-            outcome.wrong += not np.array_equal(result, plain - plain.T)
+    async def compute_until_the_last_fault():
+        while outcome.faults.total() < count:
+            seeds = [[(outcome.computations, i, j) for j in range(PARTS)] for i in range(PARTS)]
+            rows = [client.map(signed_part, row) for row in seeds]
+            sums = [client.submit(checked_sum, *column) for column in zip(*rows, strict=True)]
+            results = await asyncio.wait_for(client.gather(sums), 10 * STUCK_SECONDS)
+            plain = [sum(signed_part(seed)[0] for seed in column) for column in zip(*seeds, strict=True)]
+            pairs = zip(results, plain, strict=True)
+            outcome.wrong += any(
+                {zlib.crc32(array), checksum} != {zlib.crc32(right)} for (array, checksum), right in pairs
+            )
             outcome.computations += 1
 
-    async def kill_one():
-        await client.wait_for_workers(WORKERS, timeout=STUCK_SECONDS)
+    async def cause(fault):
+        address, peer = dice.sample(sorted(scheduler.workers), 2)
+        victim = (await client.run(os.getpid, workers=[address]))[address]
+        if dice.random() < 0.5:
+            await client.run(fork_an_idle_child, workers=[address])
         await asyncio.sleep(dice.uniform(0, 0.4))
-        victim = processes.pop(dice.randrange(WORKERS))
-        victim.kill()
-        while len(scheduler.workers) == WORKERS:
+        if fault == "abort":
+            await client.run(abort_in_mid_transfer, peer, dice.choice([0, 0.0002, 0.002]), workers=[address])
+            return
+        if fault == "kill":
+            processes[victim].kill()
+        else:
+            await scheduler.restart_workers([address], wait_for_workers=False, stimulus_id="bench")
+        while address in scheduler.workers or processes[victim].is_alive():
             await asyncio.sleep(0.01)
-        victim.join()
+        del processes[victim]
         start_worker()
+
+    async def cause_and_check(fault):
         await client.wait_for_workers(WORKERS, timeout=STUCK_SECONDS)
-        try:
+        reached = {"all": False}
+        with suppress(TimeoutError):
+            await asyncio.wait_for(cause(fault), STUCK_SECONDS)
+            await client.wait_for_workers(WORKERS, timeout=STUCK_SECONDS)
             reached = await asyncio.wait_for(client.run(reaches_every_peer, list(scheduler.workers)), STUCK_SECONDS)
-        except TimeoutError:
-            reached = {"all": False}
         outcome.stuck += not all(reached.values())
-        outcome.kills += 1
+        outcome.faults[fault] += 1
 
     logging.disable(logging.ERROR)
     try:
-        with dask.config.set({"distributed.scheduler.allowed-failures": kills, "array.rechunk.method": "tasks"}):
+        with dask.config.set({"distributed.scheduler.allowed-failures": count}):
             async with (
                 Scheduler(protocol="tls-ucx", **place) as scheduler,
                 Client(scheduler.address, security=security, asynchronous=True, direct_to_workers=True) as client,
             ):
                 for _ in range(WORKERS):
                     start_worker()
-                computing = asyncio.ensure_future(compute_until_the_last_kill())
-                while outcome.kills < kills and not computing.done():
-                    await kill_one()
+                computing = asyncio.ensure_future(compute_until_the_last_fault())
+                while outcome.faults.total() < count and not computing.done():
+                    await cause_and_check(FAULTS[outcome.faults.total() % len(FAULTS)])
                 await computing
     finally:
         logging.disable(logging.NOTSET)
-        for process in processes:
+        for process in processes.values():
             process.kill()
+    outcome.arrays, outcome.corrupt = sum(map(sum, tallies)), sum(tally[1] for tally in tallies)
     return outcome
 
 
 def main(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--kills", type=int, default=300, help="faults in all, of the three kinds in turn")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
     os.environ["UCX_TLS"] = "sm"
-    outcome = asyncio.run(survive_kills(options.kills, options.seed))
+    outcome = asyncio.run(survive_faults(options.kills, options.seed))
+    print(f"{', '.join(f'{n} {fault}s' for fault, n in outcome.faults.items())} left {outcome.stuck} survivors stuck.")
     print(
-        f"{outcome.kills} kills left {outcome.stuck} survivors stuck; {outcome.wrong} of {outcome.computations} results were wrong."
+        f"{outcome.corrupt} of {outcome.arrays} arrays were corrupt, and {outcome.wrong} of {outcome.computations} results wrong."
     )
-    return bool(outcome.stuck or outcome.wrong)
+    return bool(outcome.stuck or outcome.wrong or outcome.corrupt)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,10 @@ class Trial:
     def worker_node(self) -> str:
         return str(self.dice.choice(sorted(node["host"] for node in faults.read_state(self.session)["nodes"])))
 
+    def answers(self, expected: object, code: str) -> None:
+        if (result := self.session.client(code, timeout=300)) != expected:
+            raise WrongResult(f"{result} in place of {expected}")
+
     def survives(self, computation: faults.Computation) -> None:
         if (result := computation.finish()) != computation.expected:
             raise WrongResult(f"{result} in place of {computation.expected}: {computation.errors[-500:]}")
@@ -222,3 +226,97 @@ def neighbour_on_the_node(trial: Trial) -> None:
     computation = trial.start(*together)
     neighbour.ibstack("stop")
     trial.survives(computation)
+
+
+@fault
+def node_frozen(trial: Trial) -> None:
+    computation = trial.start()
+    faults.signal_job(trial.dice.choice(faults.runtimes(trial.session, "agent")), signal.SIGSTOP)
+    faults.wait_for_note(trial.session, "replacing it", 120)
+    trial.survives(computation)
+
+
+@fault
+def restart_after_an_edit(trial: Trial) -> None:
+    trial.session.write("helper.py", "VERSION = 1", 0o666)
+    trial.session.submit(*trial.options("--preload", "helper.py"))
+    trial.session.write("helper.py", "VERSION = 22")
+    trial.answers(
+        [22], "client.restart(); answer(list(set(client.run(lambda: sys.modules['helper'].VERSION).values())))"
+    )
+    trial.survives(faults.Computation(trial.session))
+
+
+@fault
+def workers_restarted_while_busy(trial: Trial) -> None:
+    computation = trial.start()
+    trial.answers(["OK"], "answer(list(client.restart_workers(list(client.nthreads())[:1]).values()))")
+    trial.survives(computation)
+
+
+@fault
+def task_holds_the_gil(trial: Trial) -> None:
+    limits = ["--dask", "distributed.scheduler.worker-ttl=10s", "--dask", "distributed.scheduler.allowed-failures=1"]
+    trial.session.submit(*trial.options(*limits))
+    code = "import ctypes; answer(type(client.submit(lambda: ctypes.PyDLL(None).sleep(600)).exception()).__name__)"
+    trial.answers("KilledWorker", code)
+    trial.survives(faults.Computation(trial.session))
+
+
+@fault
+def task_too_long(trial: Trial) -> None:
+    trial.session.submit(*trial.options("--time", "1m", "--renew"))
+    trial.answers(True, "answer('does not fit a worker job' in str(client.submit(time.sleep, 600).exception()))")
+    trial.survives(faults.Computation(trial.session))
+
+
+@fault
+def death_in_a_broadcast(trial: Trial) -> None:
+    trial.session.submit(*trial.options())
+    code = """
+        import zlib
+        data = os.urandom(2**24)
+        holder, *others = client.nthreads()
+        client.run(lambda dask_worker: dask_worker.handlers.update(gather=lambda who_has: os._exit(9)), workers=others)
+        future = client.scatter(data, workers=[holder])
+        client.replicate(future)
+        ibstack.Cluster.attach().scale(1)
+        while len(client.nthreads()) > 1:
+            time.sleep(0.2)
+        answer(client.submit(zlib.crc32, future).result() == zlib.crc32(data))
+    """
+    trial.answers(True, code)
+    trial.survives(faults.Computation(trial.session))
+
+
+@fault
+def tasks_leave_children(trial: Trial) -> None:
+    trial.session.submit(*trial.options())
+    code = """
+        import subprocess
+        statuses = client.run(subprocess.call, ["setsid", "--fork", "tail", "-F", os.getcwd() + "/x"])
+        answer(not any(statuses.values()))
+    """
+    trial.answers(True, code)
+    computation = faults.Computation(trial.session)
+    trial.dice.choice(faults.workers(trial.session)).kill()
+    trial.survives(computation)
+
+
+@fault
+def script_crashes(trial: Trial) -> None:
+    script = trial.session.write("crash.py", "import distributed; distributed.Client().submit(divmod, 1, 0).result()")
+    assert trial.session.ibstack("run", *trial.options(), script, check=False).returncode == 1
+    trial.ends("failed")
+    assert "ZeroDivisionError" in trial.session.ibstack("logs", "--role", "clients").stdout
+
+
+@fault
+def stop_during_a_slow_sbatch(trial: Trial) -> None:
+    slow = trial.session.write("slow", '#!/bin/bash\ntouch began; sleep 5; exec sbatch "$@"', 0o755)
+    with trial.session.start("ibstack", "submit", *trial.options("--set", f"slurm.submit_command={slow}")) as submit:
+        eventually((trial.session.folder / "began").exists)
+        time.sleep(trial.dice.uniform(0, 5))
+        trial.session.ibstack("stop")
+        assert "you stopped it" in submit.communicate(timeout=60)[1]
+    trial.ends("stopped")

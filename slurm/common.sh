@@ -128,13 +128,26 @@ start_runtime() {
         if kill -0 $! 2>/dev/null; then wait $! 2>/dev/null; fi
         echo "exit $status" >&4
         # The script itself was killed, and could not tidy up.
-        if ! kill -0 $$ 2>/dev/null; then rm -rf "$scratch"; fi
+        if ! kill -0 $$ 2>/dev/null; then clear_container; fi
         exit $status
     ) &
     runtime=$!
 }
 
 runtime_is_running() { [ -n "$runtime" ] && kill -0 "$runtime" 2>/dev/null; }
+
+# Slurm without cgroups loses a process that has left its parent. But only the container has the scratch folder mounted.
+clear_container() {
+    local pids _
+    for _ in 1 2 3; do
+        pids=$(grep -lsF "/${scratch##*/} " /proc/[0-9]*/mountinfo | cut -d/ -f3)
+        if [ -z "$pids" ] || grep -qsF "/${scratch##*/} " /proc/self/mountinfo; then break; fi
+        # shellcheck disable=SC2086
+        kill -KILL $pids 2>/dev/null
+        sleep 0.05
+    done
+    rm -rf "$scratch"
+}
 
 remove_scratch() {
     local _
@@ -144,5 +157,5 @@ remove_scratch() {
     for _ in {1..10}; do
         if runtime_is_running; then sleep 0.1; fi
     done
-    if [ -n "$scratch" ]; then rm -rf "$scratch"; fi
+    if [ -n "$scratch" ]; then clear_container; fi
 }

@@ -51,12 +51,15 @@ def run(
     script: Annotated[str, typer.Argument(help="A Python script, or an executable.", show_default=False)],
     arguments: Annotated[list[str] | None, typer.Argument(help="Its arguments.", show_default=False)] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Run the client as a Slurm job, and return.")] = False,
-    clients: Annotated[int, typer.Option(min=1, max=1000, help="Copies to run; see IBSTACK_CLIENT_INDEX.")] = 1,
+    clients: Annotated[
+        int, typer.Option(min=1, max=1000, help="Copies to run, up to 1,000; see IBSTACK_CLIENT_INDEX.")
+    ] = 1,
 ) -> None:
     """Submit, run a script as the client, and stop. Exits with the script's status.
 
     Example: ibstack run --workers 500 analysis.py --year 2025
     """
+    from ibstack.core.run.files import clients_ending
     from ibstack.host.container.clients import run_clients, script_command
     from ibstack.host.interrupts import Signalled, signals_as_interrupts
     from ibstack.host.runs import lifecycle
@@ -74,9 +77,11 @@ def run(
         with signals_as_interrupts():
             print_remark(f"Submitted run {directory.name}.")
             print_remark(runs.readiness_summary(directory, runs.await_workers(directory)))
-            status = run_clients(directory, command, clients)
+            statuses = run_clients(directory, command, clients)
+        status = next(filter(None, statuses), 0)
         if status and (ending := directory.ending()):
             print_remark(f"Error: {directory.error_for(ending)}")
+        directory.end(clients_ending(statuses))
     except Signalled as interruption:
         status = interruption.exit_status
     finally:

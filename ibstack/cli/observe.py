@@ -130,8 +130,8 @@ def logs(
     wanted = LogFilter.checked(role, node, errors)
     directory, printed = select_run(run), False
     with suppress(KeyboardInterrupt):
-        for source, line in read_logs(directory, wanted, follow=follow):
-            print(f"{source}| {line}", flush=follow)
+        for text in read_logs(directory, wanted, follow=follow):
+            print(text, end="", flush=follow)
             printed = True
     if not printed:
         print_remark(f"Run {directory.name} has logged nothing {'of that kind' if role or node or errors else 'yet'}.")

@@ -4,13 +4,26 @@ import difflib
 from collections.abc import Iterable
 from pathlib import Path
 
+_MOST_CHARACTERS = 600
+
+
+def _clipped(text: str, most: int) -> str:
+    """Keeps the start, which says where, and the end, which says what is wrong."""
+    return text if len(text) <= most else f"{text[: most // 3]} [...] {text[-most // 5 :]}"
+
 
 class IbstackError(Exception):
-    """Something failed. The command line exits with status 1."""
+    """Something failed. The command line exits with status 1.
+
+    `message` says what, and `hint` what to do. `log` may name a file, and `excerpt` hold its last lines.
+    """
 
     exit_status = 1
 
     def __init__(self, message: str, hint: str = "", log: Path | str | None = None, excerpt: str = ""):
+        # Any of them may quote the input, which can be a megabyte.
+        message, hint = _clipped(message, _MOST_CHARACTERS), _clipped(hint, _MOST_CHARACTERS)
+        excerpt = "\n".join(_clipped(line, _MOST_CHARACTERS) for line in excerpt.split("\n"))
         super().__init__(message, hint, log, excerpt)
         self.message = message
         self.hint = hint
@@ -28,7 +41,7 @@ class IbstackError(Exception):
 
 
 class InputError(IbstackError, ValueError):
-    """The request itself is wrong. The command line exits with status 2."""
+    """An IbstackError, and a ValueError: the request itself is wrong. The command line exits with status 2."""
 
     exit_status = 2
 

@@ -1,7 +1,7 @@
 """What the scheduler and a node's agent say to each other. The agent opens with its NodeState."""
 
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from ibstack.core.run.files import GpuWorker
 
@@ -11,12 +11,21 @@ class Welcome(TypedDict):
 
 
 class Request(TypedDict, total=False):
-    """ping, restart, leave, or one of Dask's own messages to a nanny."""
+    """ping, refresh, restart, leave, or one of Dask's own messages to a nanny."""
 
     op: str
-    names: list[str]
+    number: int
+    names: list[str] | None
+    """Of workers; None is all."""
+    hung: bool
     name: str
     plugin: bytes
+
+
+class Reply(TypedDict):
+    number: int
+    """That of the request. A slow one holds up no other."""
+    answer: Any
 
 
 class News(TypedDict):

@@ -10,7 +10,7 @@ import pytest
 from distributed import Client, LocalCluster, Nanny, Scheduler, Worker
 from distributed.comm import Comm
 
-from benchmarks.kills import survive_kills
+from benchmarks.kills import survive_faults
 from tests.comm.peers import MIB, block, security
 
 
@@ -71,6 +71,6 @@ def test_several_clients_in_one_process(cluster):
 
 
 def test_workers_killed_at_random_leave_no_survivor_stuck():
-    outcome = asyncio.run(survive_kills(kills=10, seed=1))
-    assert (outcome.kills, outcome.stuck, outcome.wrong) == (10, 0, 0)
-    assert outcome.computations > 0
+    outcome = asyncio.run(survive_faults(count=15, seed=1))
+    assert (outcome.faults.total(), outcome.stuck, outcome.wrong, outcome.corrupt) == (15, 0, 0, 0)
+    assert outcome.computations > 0 and outcome.arrays > 0

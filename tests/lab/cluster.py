@@ -94,7 +94,9 @@ class Session:
                 output, errors = process.communicate(input, timeout)
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, signal.SIGKILL)
-                raise AssertionError(f"{words} timed out: {process.communicate()}\n{self.all_logs()}") from None
+                raise AssertionError(
+                    f"{words} timed out: {process.communicate(timeout=10)}\n{self.all_logs()}"
+                ) from None
         if check and process.returncode:
             errors += self.all_logs()
         return finish(subprocess.CompletedProcess(words, process.returncode, output, errors), check)

@@ -21,8 +21,8 @@ START = 1000.0
 JOINING_SECONDS = 2
 
 
-def planned(path=Path("/runs/trial"), site=None, workdir="/", container=("apptainer",), **settings):
-    origin = Origin(path, "token", "user", START, workdir, "image.sif", container)
+def planned(path=Path("/runs/trial"), site=None, workdir="/", container=("apptainer",), client_jobs=0, **settings):
+    origin = Origin(path, "token", "user", START, workdir, "image.sif", container, ("true",), client_jobs)
     return plan_submission(Spec(**settings), site or Site(), Manifest(), origin)
 
 

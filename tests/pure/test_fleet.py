@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from ibstack.core.errors import IbstackError, SlurmDown
 from ibstack.core.run.files import Exit, Failure
 from ibstack.core.slurm.site import Association, Quota, Site
-from ibstack.runtime.agent.restarts import Slot, after_death
-from ibstack.runtime.scheduler.hand_over import HandOver, Leavers
+from ibstack.runtime.agent.restarts import LIFETIME_OVER, Slot, after_death
+from ibstack.runtime.scheduler.hand_over import Cut, Outlook, after_cut, must_stay
 from ibstack.runtime.scheduler.worker_jobs import LastWords
 from tests.pure.simulation import Simulation, planned
 
@@ -157,15 +157,34 @@ def test_after_any_faults_the_run_has_the_size_last_asked_for_and_no_other_job(e
     run.run(30).until(lambda: run.workers == wanted == sum(s in ("PENDING", "RUNNING") for s in run.states()), 60)
 
 
-def test_hand_over_waits_for_a_taker_and_tries_less_and_less_often():
-    policy, tried = HandOver(is_expiring=True), []
-    assert policy.should_try(Leavers(hold_data=False, have_tasks=False, have_taker=False), 0)
-    assert not policy.should_try(Leavers(hold_data=True, have_tasks=False, have_taker=False), 0)
-    for now in range(60):
-        if policy.should_try(Leavers(hold_data=True, have_tasks=False, have_taker=True), now):
-            policy.has_tried(now)
-            tried.append(now)
-    assert tried == [0, 2, 6, 14, 29, 44, 59]
+def test_workers_with_no_taker_stay_for_their_data_or_until_their_limit():
+    assert must_stay(is_expiring=True, holds_data=False, has_taker=False)
+    assert must_stay(is_expiring=False, holds_data=True, has_taker=False)
+    assert not must_stay(is_expiring=False, holds_data=False, has_taker=False)
+    assert not must_stay(is_expiring=True, holds_data=True, has_taker=True)
+
+
+@given(st.sampled_from([60, 300, 3600, 86400]), st.floats(0.01, 1.5), st.floats(0, 1))
+def test_under_renewal_a_task_that_fits_finishes_and_any_other_fails_soon(limit, share, begins):
+    """Jobs follow each other as the fleet renews them. Their workers join after 3 s."""
+    usable, length = limit - 3 - 4, share * limit
+    lead = planned(time=limit).record.spec.retire_margin + min(limit / 4, 900)
+    left, late_by = usable - begins * (limit - lead), None
+    for count in range(1, 4):
+        if length <= left:
+            return
+        successor = limit - lead
+        verdict = after_cut(Cut(left, count, late_by), Outlook(limit, successor, new_jobs_come=True))
+        if verdict == "fail":
+            assert length > min(usable, 0.98 * limit)
+            return
+        left, late_by = (usable, 0) if verdict == "hold" else (successor, None)
+    pytest.fail("it is still being tried")
+
+
+def test_a_lifetimes_end_is_no_crash():
+    slot = Slot(0, "0.0-0", ())
+    assert {after_death(slot, LIFETIME_OVER, 1).cause for _ in range(20)} == {""}
 
 
 def test_only_quick_deaths_without_a_task_are_a_crash_loop():

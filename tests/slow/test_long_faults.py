@@ -212,3 +212,21 @@ def test_dashboard_on_every_address_or_off(alice):
     alice.ibstack("stop")
     alice.submit("--dashboard", "off")
     assert "has its dashboard off" in alice.ibstack("dashboard", check=False).stderr
+
+
+def test_under_renew_a_long_task_finishes_and_an_endless_one_is_an_error(alice):
+    alice.submit(*nodes(1, 2), "--time", "1m", "--renew")
+    code = """
+        endless = client.submit(time.sleep, 600, key="endless")
+        time.sleep(max(ibstack.Cluster.attach().status().created + 20 - time.time(), 0))
+        answer([client.submit(lambda: time.sleep(42) or "done").result(), str(endless.exception())])
+    """
+    result, error = alice.client(code, timeout=400)
+    assert result == "done"
+    assert "Task 'endless' does not fit a worker job of 1m" in error
+
+
+def test_the_last_job_works_until_just_before_its_limit(alice):
+    created = alice.submit("--time", "1m")["created"]
+    code = f"time.sleep({created} + 44 - time.time()); answer(client.submit(lambda: time.sleep(8) or 1).result())"
+    assert alice.client(code) == 1

@@ -17,6 +17,11 @@ def needs_rdma(spec: Spec) -> bool:
     return spec.rdma == "require" or spec.ucx.infiniband is True or spec.ucx.tcp is False
 
 
+def size_variables(spec: Spec) -> dict[str, str]:
+    """RC serves up to 256 peers; told of more, UCX takes DC, else UD."""
+    return {"UCX_NUM_EPS": str(spec.most_workers + 1)}
+
+
 @dataclass(frozen=True)
 class UcxPolicy:
     spec: Spec
@@ -64,8 +69,7 @@ class UcxPolicy:
             variables["UCX_NET_DEVICES"] = ",".join(devices)
         if ports:
             variables["UCX_MAX_RNDV_RAILS"] = str(min(len(ports), _MOST_RAILS))
-            # RC serves up to 256 peers; told of more, UCX takes DC, else UD.
-            variables["UCX_NUM_EPS"] = str(spec.most_workers + 1)
+            variables |= size_variables(spec)
         if ports and all(port.device.startswith("rxe") for port in ports):
             # Older UCX, 1.18 included, takes Soft-RoCE's datagrams for another address's, and never connects.
             variables["UCX_UD_VERBS_ETH_DGID_CHECK"] = "n"

@@ -24,7 +24,7 @@ class Resources:
     arrays: tuple[Array, ...]
     scheduler_time: int
     scheduler_options: tuple[str, ...]
-    """For the scheduler's job, and for client jobs."""
+    client_options: tuple[str, ...]
     notes: tuple[str, ...]
 
     @property
@@ -62,7 +62,16 @@ def plan_resources(spec: Spec, site: Site, client_jobs: int = 0) -> Resources:
         arrays += jobs.split(groups[-1], workers, len(arrays))
         notes += planner.fit.notes
     time = scheduler.time()
-    return Resources(spec, tuple(groups), tuple(arrays), time, scheduler.options(time), tuple(dict.fromkeys(notes)))
+    options = scheduler.options(time), _client_options(spec, site, time) if client_jobs else ()
+    return Resources(spec, tuple(groups), tuple(arrays), time, *options, tuple(dict.fromkeys(notes)))
+
+
+def _client_options(spec: Spec, site: Site, scheduler_time: int) -> tuple[str, ...]:
+    """A client's job is like the scheduler's, but for what its own section says."""
+    own = {name: value for name in ("cpus", "memory", "partition") if (value := getattr(spec.clients, name))}
+    job = _SchedulerJob(replace(spec, scheduler=replace(spec.scheduler, **own)), site, "clients")
+    limit = limits.time_limit(spec, job.partition, job.quotas)
+    return job.options(min(scheduler_time, limit.value) if limit else scheduler_time)
 
 
 def plan_growth(record: RunRecord, site: Site | None, name: str, *, size: int, more: int, held_jobs: int) -> Group:
@@ -84,8 +93,8 @@ def _placement(spec: Spec, partition: str | None, qos: str | None, constraint: s
 
 
 class _SchedulerJob:
-    def __init__(self, spec: Spec, site: Site):
-        self.spec = spec
+    def __init__(self, spec: Spec, site: Site, section: str = "scheduler"):
+        self.spec, self.section = spec, section
         self.partition_names = spec.scheduler.partition or spec.cpu_partition or spec.slurm.partition
         self.qos = spec.scheduler.qos or spec.slurm.qos
         # Some sites reject any job without a constraint, and others mark their InfiniBand nodes with one.
@@ -98,10 +107,11 @@ class _SchedulerJob:
             self._fit_to(self.partition)
 
     def _fit_to(self, partition: Partition) -> None:
+        key, whose = self.section, "the scheduler's" if self.section == "scheduler" else "a client's"
         if partition.min_nodes > 1:
             raise InputError(
-                f"the scheduler's job has 1 node, but partition {partition.name} needs {partition.min_nodes} (MinNodes).",
-                "set scheduler.partition.",
+                f"{whose} job has 1 node, but partition {partition.name} needs {partition.min_nodes} (MinNodes).",
+                f"set {key}.partition.",
             )
         if not (shapes := partition.usable_shapes()):
             return
@@ -115,8 +125,8 @@ class _SchedulerJob:
             memory = largest.memory // 2
         if memory > most_memory or cpus > max(shape.cpus for shape in shapes):
             raise InputError(
-                f"the scheduler's {plural(cpus, 'CPU')} and {format_size(memory)} fit no node of {partition.name}.",
-                "lower scheduler.cpus or scheduler.memory, or set scheduler.partition.",
+                f"{whose} {plural(cpus, 'CPU')} and {format_size(memory)} fit no node of {partition.name}.",
+                f"lower {key}.cpus or {key}.memory, or set {key}.partition.",
             )
         self.share = Share(cpus, memory)
 

@@ -74,15 +74,20 @@ def _jobs(resources: Resources, record: RunRecord, origin: Origin) -> Iterator[J
 
     def single_node_job(role: str, log: str, options: list[str], script: str, *arguments: str) -> Job:
         own = [f"--job-name={record.job_name(role)}", f"--chdir={path}", jobs.log_option(path, log)]
-        own += [*resources.scheduler_options, *options]
+        own += options
+        extra = spec.clients.options if role == "clients" else None
         words = [str(path / "slurm" / script), str(path), *arguments]
-        return Job(role, jobs.sbatch(spec.slurm, own, spec.scheduler.options, words))
+        return Job(role, jobs.sbatch(spec.slurm, own, spec.scheduler.options if extra is None else extra, words))
 
-    yield single_node_job("scheduler", "scheduler.log", [], "scheduler.sbatch")
+    yield single_node_job("scheduler", "scheduler.log", [*resources.scheduler_options], "scheduler.sbatch")
     for array in resources.arrays:
         group, name = record.group(array.group), record.job_name("workers")
         yield Job("workers", jobs.array_command(spec.slurm, path, name, group, array, SCHEDULER_ID), array)
     if count := record.client_jobs:
-        options = [f"--dependency=after:{SCHEDULER_ID}", *([f"--array=0-{count - 1}"] if count > 1 else [])]
+        options = [
+            *resources.client_options,
+            f"--dependency=after:{SCHEDULER_ID}",
+            *([f"--array=0-{count - 1}"] if count > 1 else []),
+        ]
         log = "client-%a.log" if count > 1 else "client-0.log"
         yield single_node_job("clients", log, options, "client.sbatch", str(count), *origin.client)

@@ -15,6 +15,7 @@ from ibstack.core.errors import IbstackError, InputError, suggest
 from ibstack.core.files import ibstack_home, read_json, tail, write_json_once
 from ibstack.core.records import decode, encode, read_record
 from ibstack.core.run.files import RUN_FORMAT, Ending, RunRecord, RunState
+from ibstack.core.settings.spec import Spec
 
 FOLDERS = ("empty", "exits", "logs", "nodes", "requests", "slurm")
 # The scheduler rewrites its state at least this often.
@@ -64,6 +65,9 @@ class RunDirectory:
     def state(self) -> RunState | None:
         """None until the scheduler is up."""
         return read_record(self.state_file, RunState)
+
+    def current_spec(self) -> Spec:
+        return self.record.spec.grown_to(state.grown_to if (state := self.state()) else 0)
 
     def is_stale(self, state: RunState | None) -> bool:
         return state is not None and time.time() - state.time > self.record.spec.scheduler.grace + 2 * STATE_INTERVAL

@@ -105,6 +105,8 @@ class RunState:
     notes: tuple[str, ...] = ()
     nodes: tuple[NodeState, ...] = ()
     retirement_is_stuck: bool = False
+    grown_to: int = 0
+    """The most workers that `scale` has asked for."""
     time: float = 0
 
 

@@ -1,9 +1,11 @@
 """Settings that contradict each other."""
 
+import logging
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ibstack.core.settings.dask_keys import LOGGING_KEYS, dotted
 from ibstack.core.settings.gpu_options import INSTEAD_OF_OPTION
 from ibstack.core.settings.sections import GpuSettings
 from ibstack.core.settings.spec import KEYS, Spec
@@ -53,6 +55,17 @@ def conflicts(spec: Spec) -> Iterator[Conflict]:
     yield from _slurm_conflicts(spec)
     yield from _transport_conflicts(spec)
     yield from _gpu_conflicts(spec)
+    yield from _logging_conflicts(spec)
+
+
+def _logging_conflicts(spec: Spec) -> Iterator[Conflict]:
+    """Dask would raise as it is imported, in every job."""
+    for key, levels in dotted(spec.dask).items():
+        if key in LOGGING_KEYS and not (isinstance(levels, dict) and "version" in levels):
+            for name, level in (levels if isinstance(levels, dict) else {key: None}).items():
+                if not isinstance(logging.getLevelName(level.upper()) if isinstance(level, str) else level, int):
+                    hint = "write logging: {distributed.worker: debug}, with debug, info, warning, error or critical."
+                    yield Conflict(("dask",), f"{name} has no logging level.", hint)
 
 
 def _size_conflicts(spec: Spec) -> Iterator[Conflict]:
@@ -81,12 +94,13 @@ def _size_conflicts(spec: Spec) -> Iterator[Conflict]:
 
 
 def _slurm_conflicts(spec: Spec) -> Iterator[Conflict]:
-    for key, options in (("slurm.options", spec.slurm.options), ("scheduler.options", spec.scheduler.options)):
-        for name in map(option_name, options):
+    for section in ("slurm", "scheduler", "clients"):
+        key = f"{section}.options"
+        for name in map(option_name, getattr(spec, section).options or ()):
             instead = setting_for_option(name)
-            if key == "scheduler.options" and instead:
-                own = f"scheduler.{instead.removeprefix('slurm.')}"
-                instead = None if instead in _FREE_FOR_SCHEDULER else own if own in KEYS else instead
+            if section != "slurm" and instead:
+                own = [f"{role}.{instead.removeprefix('slurm.')}" for role in (section, "scheduler")]
+                instead = None if instead in _FREE_FOR_SCHEDULER else next((k for k in own if k in KEYS), instead)
             if instead is not None:
                 hint = f"use the {instead} setting." if instead else "remove it."
                 yield Conflict((key,), f"ibstack cannot work with {name} as an extra option.", hint)

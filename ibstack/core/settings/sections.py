@@ -42,9 +42,21 @@ class SchedulerSettings:
     constraint: str | None = setting(
         k.WORD, None, "Its node features.", unset="slurm.constraint, in the workers' partition"
     )
-    options: tuple[str, ...] = setting(k.OPTIONS, (), "More sbatch options for it, and for client jobs.")
+    options: tuple[str, ...] = setting(k.OPTIONS, (), "More sbatch options for it.")
     port: int = setting(k.count(0, 65535), 0, "Port to try first; 0 takes any free one.")
     grace: int = setting(k.duration(10), 300, "How long it may be unresponsive before the run fails.")
+
+
+@dataclass(frozen=True)
+class ClientSettings:
+    cpus: int | None = setting(
+        k.count(1, 4096), None, "CPUs of each client job of `run --detach`.", unset="scheduler.cpus", host_only=True
+    )
+    memory: int | None = setting(k.size(256 * MIB), None, "Its memory.", unset="scheduler.memory", host_only=True)
+    partition: str | None = setting(k.PARTITIONS, None, "Its partition.", unset="scheduler.partition", host_only=True)
+    options: tuple[str, ...] | None = setting(
+        k.OPTIONS, None, "More sbatch options for it; [] for none.", unset="scheduler.options", host_only=True
+    )
 
 
 @dataclass(frozen=True)

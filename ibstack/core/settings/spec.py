@@ -1,11 +1,18 @@
 """Spec: everything that a user can ask for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ibstack.core.settings import kinds as k
 from ibstack.core.settings.schema import keys, section, setting
-from ibstack.core.settings.sections import BuildSettings, GpuSettings, SchedulerSettings, SlurmSettings, UcxSettings
+from ibstack.core.settings.sections import (
+    BuildSettings,
+    ClientSettings,
+    GpuSettings,
+    SchedulerSettings,
+    SlurmSettings,
+    UcxSettings,
+)
 from ibstack.core.units import MIB
 
 SETTINGS_FORMAT = 1
@@ -67,6 +74,7 @@ class Spec:
     trusted_keys: tuple[str, ...] = setting(k.PATHS, (), "Run only images signed with one of these PEM keys.")
     slurm: SlurmSettings = section(SlurmSettings)
     scheduler: SchedulerSettings = section(SchedulerSettings)
+    clients: ClientSettings = section(ClientSettings)
     ucx: UcxSettings = section(UcxSettings)
     gpu: GpuSettings = section(GpuSettings)
     build: BuildSettings = section(BuildSettings)
@@ -82,6 +90,10 @@ class Spec:
     @property
     def retire_margin(self) -> int:
         return self.retire_before or min(max(self.time // 10, 20), 300)
+
+    def grown_to(self, total: int) -> "Spec":
+        """What depends on a run's size follows the most workers that it has been asked for."""
+        return replace(self, workers=total - self.cpu_workers, adapt=None) if total > self.most_workers else self
 
     def interface_for(self, role: str) -> str | None:
         return self.interface.get(role) if isinstance(self.interface, dict) else self.interface

@@ -1,6 +1,7 @@
 """Runs clients in a run's image."""
 
 import os
+import resource
 import subprocess
 import time
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from ibstack.core.run.directory import RunDirectory
 from ibstack.core.variables import INTO_CONTAINER, without
 from ibstack.host.container.apptainer import Apptainer, Bind, device_query
 from ibstack.host.container.mounts import run_binds, script_binds
+from ibstack.host.container.output_copy import OutputCopy, pass_on_until
 
 _PARTING_SECONDS = 5
 # Inside an salloc, the first keeps a client to its own GPUs.
@@ -39,23 +41,42 @@ def client_environment() -> dict[str, str]:
     return without(os.environ, INTO_CONTAINER)
 
 
-def run_clients(run: RunDirectory, command: Sequence[str], count: int) -> int:
-    """Returns the first exit status that is not 0, in a shell's terms."""
+def run_clients(run: RunDirectory, command: Sequence[str], count: int) -> list[int]:
+    """Returns their exit statuses, in a shell's terms."""
     processes: list[subprocess.Popen[bytes]] = []
+    copies: list[OutputCopy] = []
+
+    def have_ended() -> bool:
+        return all(process.poll() is not None for process in processes)
+
+    # Where both lead to one place, one stream keeps their order.
+    targets = (1,) if os.path.sameopenfile(1, 2) else (1, 2)
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     try:
         for index in range(count):
             words, stdin = client_command(run, command, f"{index}/{count}"), subprocess.DEVNULL if index else None
-            processes.append(subprocess.Popen(words, stdin=stdin, env=client_environment()))
-        statuses = [process.wait() for process in processes]
+            own = [OutputCopy(target, run.logs / f"client-{index}.log") for target in targets]
+            processes.append(
+                subprocess.Popen(
+                    words, stdin=stdin, env=client_environment(), stdout=own[0].inlet, stderr=own[-1].inlet
+                )
+            )
+            for copy in own:
+                os.close(copy.inlet)
+            copies += own
+        pass_on_until(have_ended, copies)
+        return [status if (status := process.wait()) >= 0 else 128 - status for process in processes]
     finally:
-        _end(processes)
-    return next((status if status > 0 else 128 - status for status in statuses if status), 0)
+        if not have_ended():
+            _end(processes, copies)
 
 
-def _end(processes: Sequence[subprocess.Popen[bytes]]) -> None:
+def _end(processes: Sequence[subprocess.Popen[bytes]], copies: Sequence[OutputCopy]) -> None:
     deadline = time.monotonic() + _PARTING_SECONDS
     for process in processes:
         process.terminate()
+    pass_on_until(lambda: time.monotonic() > deadline or all(p.poll() is not None for p in processes), copies)
     for process in processes:
         try:
             process.wait(max(deadline - time.monotonic(), 0))

@@ -42,7 +42,7 @@ class Cluster:
 
     @classmethod
     def attach(cls, name: str | os.PathLike[str] | None = None) -> Cluster:
-        """A handle on an existing run; by default the only live one."""
+        """A handle on an existing run; by default IBSTACK_RUN, else the only live one, else the latest."""
         cluster = cls.__new__(cls)
         cluster._run, cluster._owned = find_run(name), False  # noqa: SLF001
         return cluster
@@ -58,11 +58,14 @@ class Cluster:
         return self._run.path
 
     def wait(self, workers: int | None = None, *, timeout: float | str | None = None) -> Status:
-        """Until that many workers are connected; by default all, or min_workers. Raises if the run ends."""
+        """Until that many workers are connected; by default all, or min_workers.
+
+        `timeout` is in seconds or like "2h"; by default there is none. Raises IbstackError after it, or if the run ends.
+        """
         return wait_until_ready(self._run, workers, parse_duration(timeout) if isinstance(timeout, str) else timeout)
 
     def scale(self, workers: int) -> None:
-        """Grow by new jobs, or shrink by retiring nodes with their data moved first."""
+        """Grow by new jobs, or shrink by retiring nodes with their data moved first. It does not wait for the workers."""
         request_size(self._run, workers)
 
     def status(self) -> Status:

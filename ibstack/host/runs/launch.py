@@ -1,8 +1,10 @@
 """Executes a Submission: all of its jobs are queued, or none stays."""
 
+import errno
 import os
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 from ibstack.core.errors import IbstackError, InputError, SlurmDown
@@ -35,7 +37,9 @@ def launch(submission: Submission) -> RunDirectory:
                 ids.append(adapter.submit(argv))
                 if interrupted:
                     raise KeyboardInterrupt
-            queued = list(zip(submission.jobs, ids, strict=True))
+                if run.end_file.exists():
+                    break
+            queued = list(zip(submission.jobs, ids, strict=False))
             arrays = tuple(replace(job.array, job_id=job_id) for job, job_id in queued if job.array)
             write_record(run.jobs_file, QueuedJobs(ids[0], arrays))
         except BaseException as error:
@@ -54,6 +58,11 @@ def launch(submission: Submission) -> RunDirectory:
                 hint = "nothing was left queued. `ibstack submit --dry-run` shows the commands."
                 raise InputError(error.message, hint) from error
             raise
+        if ending := run.ending():  # A `stop` could not cancel what sbatch had yet to queue.
+            lifecycle.cancel_all(run, adapter)
+            raise run.error_for(
+                replace(ending, reason=f"{ending.reason.rstrip('.')}, before all of its jobs were queued")
+            )
     return run
 
 
@@ -61,9 +70,10 @@ def _create_directory(submission: Submission) -> RunDirectory:
     path, link = submission.origin.path, runs_index().resolve() / submission.record.name
     for taken in dict.fromkeys([path, link]):
         if os.path.lexists(taken):
-            _set_aside(RunDirectory(taken.resolve()))
-            if taken.is_symlink():
-                taken.unlink()
+            with suppress(FileNotFoundError):  # Another submission has moved it.
+                _set_aside(RunDirectory(taken.resolve()))
+                if taken.is_symlink():
+                    taken.unlink()
     partial = path.with_name(f".{path.name}.{submission.record.token}")
     try:
         link.parent.mkdir(parents=True, exist_ok=True)
@@ -73,14 +83,17 @@ def _create_directory(submission: Submission) -> RunDirectory:
         for name, text in run_files(submission).items():
             write_text(partial / name, text)
         write_text(RunDirectory(partial).reserve_file, os.urandom(_RESERVE_BYTES // 2).hex())
-        partial.rename(path)
+        partial = partial.rename(path)
         if link != path:
             link.symlink_to(path)
     except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)
+        if error.errno in (errno.EEXIST, errno.ENOTEMPTY) and (path.exists() or link.exists()):
+            raise InputError(f"another run has just taken the name {path.name}.", "choose another --name.") from error
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = "remove old runs and their logs with `ibstack status --prune 30d`" if is_full else "check that path"
         raise IbstackError(
-            f"cannot create the run directory {path}: {error.strerror}.",
-            "free some space with `ibstack status --prune 0`, or set runs_dir.",
+            f"cannot create the run directory {path}: {error.strerror}.", f"{remedy}, or set runs_dir."
         ) from error
     return RunDirectory(path)
 

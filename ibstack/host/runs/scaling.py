@@ -4,7 +4,7 @@ import os
 import time
 from dataclasses import replace
 
-from ibstack.core.errors import IbstackError
+from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.planning.resources import plan_growth
 from ibstack.core.records import read_record, write_record
 from ibstack.core.run.directory import RunDirectory
@@ -29,7 +29,10 @@ def _plan_request(run: RunDirectory, workers: int) -> ScaleRequest:
     if not run.site_file.exists():  # Its scheduler makes all jobs as wide as the first.
         record = replace(record, spec=replace(record.spec, nodes_per_job=group.nodes_per_job))
     held = sum(row.name == record.job_name("workers") for row in own)
-    planned = plan_growth(record, site, group.name, size=size, more=workers - size, held_jobs=held)
+    try:
+        planned = plan_growth(record, site, group.name, size=size, more=workers - size, held_jobs=held)
+    except InputError as error:  # Its hint is about settings, which a live run cannot change.
+        raise InputError(error.message, "ask for fewer workers. The run keeps its size.") from None
     return ScaleRequest(workers, planned.nodes_per_job)
 
 

@@ -1,9 +1,9 @@
 """What a run is doing, from its files and squeue alone: some sites close the compute network to login nodes."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ibstack.core.errors import IbstackError
@@ -83,12 +83,14 @@ def status_of(run: RunDirectory, answer: lifecycle.Answer) -> Status:
         state=word,
         reason=reason,
         workers=state.workers if state else 0,
-        expected_workers=state.expected if state else sum(group.workers for group in record.groups),
+        expected_workers=last.expected
+        if last and (state or last.expected)
+        else sum(group.workers for group in record.groups),
         clients=state.clients if state else 0,
         protocol=record.spec.protocol,
         address=state.address if state else None,
         time_left=max(round(state.ends_at - time.time()), 0) if state else None,
-        nodes=[decode(NodeStatus, encode(node)) for node in nodes],
+        nodes=_by_host(decode(NodeStatus, encode(node)) for node in nodes),
         notes=list(
             dict.fromkeys([*(last.notes if last else ()), *(note for node in nodes for note in node.notes), *notes])
         ),
@@ -97,6 +99,16 @@ def status_of(run: RunDirectory, answer: lifecycle.Answer) -> Status:
         created=record.created,
         reason_code=code,
     )
+
+
+def _by_host(jobs: Iterable[NodeStatus]) -> list[NodeStatus]:
+    """Jobs that fill only part of a node may share it."""
+    hosts: dict[str, NodeStatus] = {}
+    for job in jobs:
+        if (first := hosts.setdefault(job.host, job)) is not job:
+            sums = {name: getattr(first, name) + getattr(job, name) for name in ("workers", "restarts", "gpu_workers")}
+            hosts[job.host] = replace(first, **sums)
+    return list(hosts.values())
 
 
 def _progress(run: RunDirectory, state: RunState | None, rows: Sequence[QueueRow]) -> tuple[str, LiveCode, str]:

@@ -48,7 +48,7 @@ _HOST_SOFTWARE = re.compile(r"\bactivate\b|\bmodule +(load|add)\b|\bexport +\w*P
 
 def convert_file(path: Path, section: str | None = None) -> tuple[str, list[str]]:
     """The text of an ibstack.yaml, and remarks for the user: first of all, what was not carried over."""
-    content = yaml_file.load(path)
+    content = yaml_file.load(path, sets=True)
     sections = content.pop("jobqueue", None)
     name = _choose_section(path, sections if isinstance(sections, dict) else {}, section)
     conversion = _Conversion(sections[name], has_packaged_defaults=name == "slurm")

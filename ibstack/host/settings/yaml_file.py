@@ -13,14 +13,15 @@ from ibstack.core.settings.kinds import Text
 _MOST_BYTES = 1_000_000
 _MOST_DEPTH = 20
 _MOST_VALUES = 20_000
+_COLON = re.compile(r"\s*:")
 _NULLS = ("", "~", "null")
 
 
-def load(path: Path) -> dict[str, Any]:
-    """Mappings, lists, Text, and None for an empty value."""
+def load(path: Path, *, sets: bool = False) -> dict[str, Any]:
+    """Mappings, lists, Text, and None for an empty value. With `sets`, {a, b} is a list."""
     text = _with_plain_spaces(as_text(_read(path)))
     try:
-        documents = [document for document in _Reader(text, path).documents() if document is not None]
+        documents = [document for document in _Reader(text, path, sets).documents() if document is not None]
     except yaml.YAMLError as error:
         raise _syntax_error(error, text, path) from error
     if len(documents) > 1:
@@ -60,12 +61,12 @@ def _syntax_error(error: yaml.YAMLError, text: str, path: Path) -> InputError:
 
 
 class _Reader:
-    def __init__(self, text: str, path: Path):
+    def __init__(self, text: str, path: Path, sets: bool):
         self._events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        self._path = path
+        self._path, self._sets = path, sets
         self._lines = re.split("[\n\x85\u2028\u2029]", text)
-        self._anchors: dict[str, tuple[Any, int, int]] = {}
-        self._values = 0
+        self._anchors: dict[str, tuple[Any, int, int, int]] = {}
+        self._values = self._characters = 0
         self._deepest = 0
 
     def documents(self) -> list[Any]:
@@ -77,11 +78,12 @@ class _Reader:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise InputError(f"{place}: *{event.anchor} refers to nothing.", "put quotes around text with a *.")
-            value, weight, height = self._anchors[event.anchor]
-            self._spend(weight, depth + height, place)
+            value, weight, characters, height = self._anchors[event.anchor]
+            self._spend(weight, characters, depth + height, place)
             return value
         before, deepest_outside, self._deepest = self._values, self._deepest, depth
-        self._spend(1, depth, place)
+        characters_before = self._characters
+        self._spend(1, len(getattr(event, "value", "")), depth, place)
         if event.tag and event.tag.rpartition(":")[2] not in ("str", "int", "float", "bool", "map", "seq"):
             raise InputError(f"{place}: the tag {event.tag} means nothing here.", "put quotes around text with a !.")
         if isinstance(event, yaml.ScalarEvent):
@@ -93,13 +95,21 @@ class _Reader:
         else:
             value = self._mapping(depth, place)
         if event.anchor:
-            self._anchors[event.anchor] = value, self._values - before, self._deepest - depth
+            self._anchors[event.anchor] = (
+                value,
+                self._values - before,
+                self._characters - characters_before,
+                self._deepest - depth,
+            )
         self._deepest = max(self._deepest, deepest_outside)
         return value
 
-    def _spend(self, weight: int, depth: int, place: str) -> None:
+    def _spend(self, weight: int, characters: int, depth: int, place: str) -> None:
         self._values += weight
+        self._characters += characters
         self._deepest = max(self._deepest, depth)
+        if self._characters > _MOST_BYTES:
+            raise InputError(f"{place}: the file expands to over 1 MB of text.", "check its aliases.")
         if self._values > _MOST_VALUES:
             raise InputError(f"{place}: the file expands to over {_MOST_VALUES:,} values.", "check its aliases.")
         if depth > _MOST_DEPTH:
@@ -116,9 +126,10 @@ class _Reader:
 
     def _is_stray(self, key: Any) -> bool:
         """In {hosts: a,b}, YAML takes b for a key with no value."""
-        return not self._lines[key.end_mark.line][key.end_mark.column :].lstrip().startswith(":")
+        return not _COLON.match(self._lines[key.end_mark.line], key.end_mark.column)
 
-    def _mapping(self, depth: int, place: str) -> dict[str, Any]:
+    def _mapping(self, depth: int, place: str) -> dict[str, Any] | list[Text]:
+        strays: list[Text] = []
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
@@ -126,10 +137,8 @@ class _Reader:
             if not isinstance(key, Text):
                 raise InputError(f"{place}: a key is empty, or is not text.", "put quotes around text with { or [.")
             if value is None and self._is_stray(event):
-                raise InputError(
-                    f"{key.place}: {key} stands alone after a comma.", "put quotes around a value with a comma."
-                )
-            if key == "<<":
+                strays.append(key)
+            elif key == "<<":
                 for source in reversed(value if isinstance(value, list) else [value]):
                     if not isinstance(source, dict):
                         raise InputError(f"{key.place}: << needs a mapping.", "give it the *name of one.")
@@ -138,7 +147,10 @@ class _Reader:
                 raise duplicate(key, next(first for first in own if first == key))
             else:
                 own[key] = value
-        return {key: value for key, value in merged.items() if key not in own} | own
+        if strays and (own or merged or not self._sets):
+            hint = "put quotes around a value with a comma."
+            raise InputError(f"{strays[0].place}: {strays[0]} stands alone after a comma.", hint)
+        return strays or {key: value for key, value in merged.items() if key not in own} | own
 
 
 def duplicate(key: str, first: str) -> InputError:

@@ -22,6 +22,7 @@ from ibstack.core.slurm.jobs import Array
 from ibstack.core.units import plural
 from ibstack.runtime.agent import forkserver
 from ibstack.runtime.agent.gpu_supervisor import GpuSupervisor
+from ibstack.runtime.agent.node import Node, ServerSource, dates_of
 from ibstack.runtime.agent.placement import place
 from ibstack.runtime.agent.restarts import Slot
 from ibstack.runtime.agent.scratch import scratch_warning
@@ -34,6 +35,7 @@ from ibstack.runtime.startup.preflight import preflight
 if TYPE_CHECKING:
     from distributed.security import Security
 
+    from ibstack.runtime.agent.nanny import NodeNanny
     from ibstack.runtime.agent.supervisor import Supervisor
     from ibstack.runtime.agent.worker import WorkerTemplate
     from ibstack.runtime.gpu.devices import Gpu
@@ -55,7 +57,7 @@ class Agent:
 
     def __post_init__(self) -> None:
         self.entered = time.time()
-        self.spec = self.run.record.spec
+        self.spec = self.run.current_spec()
         self.group = self.run.record.group(self.array.group)
         self.name = self.array.node_id(self.index)
         self.workers = self.array.workers_on(self.index)
@@ -67,7 +69,6 @@ class Agent:
         gpus = claim_gpus(self.workers) if self.group.gres else []
         self.warnings = preflight(network)
         configure_job(self.run)
-        from ibstack.runtime.agent.warm_up import warm_up
         from ibstack.runtime.agent.worker import WorkerTemplate
         from ibstack.runtime.dask_internals.security import RunSecurity
         from ibstack.runtime.startup.preload import preload
@@ -76,25 +77,22 @@ class Agent:
         sys.path += [str(self.scratch / "uploads"), self.run.record.workdir]
         (self.scratch / "uploads").mkdir()
         # GPU workers are spawned, and do their own imports.
-        setups = [] if gpus else preload(self.spec.protocol, self.spec.preload)
-        imported = time.time()
-
+        preloaded = None if gpus else preload(self.spec.protocol, self.spec.preload)
+        imported, dates = time.time(), dates_of(preloaded.files if preloaded else ())
         state = from_scheduler or self._wait_for_scheduler()
         if not state:
             return _LOST_SCHEDULER
         if not from_scheduler:
             network = self._resolve_network(state)
-        security = RunSecurity(self.run.key_file, require_encryption=self.spec.protocol.startswith("tls"))
-        if gpus:
+        if not preloaded:
+            security = RunSecurity(self.run.key_file, require_encryption=self.spec.protocol.startswith("tls"))
             gc.enable()
             return asyncio.run(self._supervise_gpus(gpus, network, security, state, imported))
-        template = WorkerTemplate(self.spec, self.group, state.address, network, security, self.scratch, setups)
-        warm_up(self.spec.protocol, security)
-        # Frozen objects are never visited by the collector, so their pages stay shared.
-        gc.freeze()
+        node = Node(self.run, self.spec, self.group, state.address, network, self.scratch)
+        template = WorkerTemplate.prepare(node, preloaded)
         channel = forkserver.start(template.run)
         gc.enable()
-        return asyncio.run(self._supervise(channel, template, state, imported))
+        return asyncio.run(self._supervise(channel, template, ServerSource(node, dates), state, imported))
 
     def _resolve_network(self, state: RunState | None) -> Network:
         network = Network.resolve(self.spec, "workers", state.control[0] if state else "")
@@ -130,10 +128,11 @@ class Agent:
         )
 
     async def _supervise(
-        self, channel: socket.socket, template: WorkerTemplate, state: RunState, imported: float
+        self, channel: socket.socket, template: WorkerTemplate, source: ServerSource, state: RunState, imported: float
     ) -> int:
         import dask.config
 
+        from ibstack.runtime.agent.nanny import NodeNanny
         from ibstack.runtime.agent.supervisor import Supervisor
 
         allowed = os.sched_getaffinity(0)
@@ -142,7 +141,13 @@ class Agent:
         share = _JOINING_AT_ONCE * self.workers // self.spec.most_workers
         fatal = int(self.group.memory_per_worker * (dask.config.get("distributed.worker.memory.terminate") or 0))
         supervisor = Supervisor(channel, slots, self.scratch, fatal, pace=max(2, min(share, 2 * len(allowed))))
-        return await self._serve(supervisor, template.security, state, self._report(template.network, imported))
+        nanny = NodeNanny(self.name, template.node, supervisor, source, template.security)
+        report = self._report(template.node.network, imported)
+        try:
+            return await self._serve(supervisor, nanny, template.security, state, report)
+        finally:
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(nanny.tear_down(), _PARTING_SECONDS)
 
     async def _supervise_gpus(
         self, gpus: list[Gpu], network: Network, security: Security, state: RunState, imported: float
@@ -152,14 +157,19 @@ class Agent:
             GpuSupervisor(record, self.group, self.name, gpus, network, scheduler, self.scratch)
         ) as supervisor:
             self.warnings += supervisor.notes
-            return await self._serve(supervisor, security, state, self._report(network, imported))
+            return await self._serve(supervisor, None, security, state, self._report(network, imported))
 
     async def _serve(
-        self, supervisor: Supervisor | GpuSupervisor, security: Security, state: RunState, report: NodeState
+        self,
+        supervisor: Supervisor | GpuSupervisor,
+        nanny: NodeNanny | None,
+        security: Security,
+        state: RunState,
+        report: NodeState,
     ) -> int:
         from ibstack.runtime.agent.link import AgentLink, SchedulerLost
 
-        link = AgentLink(supervisor, self.scratch / "uploads")
+        link = AgentLink(supervisor, nanny)
         JobScript(self.scratch)  # ends this process if the job script dies
         address = "tls://{}:{}".format(*state.control)
         talking = asyncio.create_task(link.serve(address, security, report, self.spec.scheduler.grace))

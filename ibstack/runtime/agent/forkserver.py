@@ -7,6 +7,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 from typing import Literal, NoReturn
 
 from ibstack.core.records import Record, decode, encode
+from ibstack.core.run.files import Failure
 
 _PR_SET_PDEATHSIG = 1
 _MESSAGE_BYTES = 2**17
@@ -26,8 +28,6 @@ class ForkRequest:
     name: str
     cpus: list[int]
     directory: str
-    env: dict[str, str]
-    path: list[str]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class WorkerEvent:
     status: int = 0
 
 
-def send(channel: socket.socket, message: ForkRequest | WorkerEvent) -> None:
+def send(channel: socket.socket, message: ForkRequest | WorkerEvent | Failure) -> None:
     with suppress(BrokenPipeError, ConnectionError):
         channel.send(json.dumps(encode(message)).encode())
 
@@ -55,12 +55,18 @@ def receive(channel: socket.socket, kind: type[Record]) -> Record | None:
 def start(run_worker: Callable[[ForkRequest, socket.socket], int]) -> socket.socket:
     """Returns the agent's end of the channel, on which server and workers send events by slot."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    if os.fork():
+    if server := os.fork():
         theirs.close()
+        # A newer server may take its place.
+        threading.Thread(target=os.waitpid, args=(server, 0), daemon=True).start()
         return ours
     ours.close()
+    become_server(theirs, run_worker)
+
+
+def become_server(channel: socket.socket, run_worker: Callable[[ForkRequest, socket.socket], int]) -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    _exit_with(lambda: _serve(theirs, run_worker))
+    _exit_with(lambda: _serve(channel, run_worker))
 
 
 def _exit_with(body: Callable[[], int]) -> NoReturn:

@@ -5,10 +5,9 @@ import logging
 import os
 import pickle
 import shlex
-import signal
 import subprocess
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,7 +29,7 @@ _CLOSING_SECONDS = 5
 
 
 class GpuSupervisor:
-    """To AgentLink it is what Supervisor is on a CPU node."""
+    """Takes the place of Supervisor on a GPU node."""
 
     def __init__(
         self,
@@ -50,7 +49,6 @@ class GpuSupervisor:
         self._failure = self._reports / FAILURE_FILE
         self._process: subprocess.Popen[bytes] | None = None
         self._winding_down = False
-        self.env: dict[str, str] = {}
         make_log_directory(gpu_options.log_directory(record.spec.gpu, record.workdir))
 
         placements = place_gpu_workers(
@@ -110,13 +108,6 @@ class GpuSupervisor:
             "restarts": sum(report.restarts for report in self._all_reports()),
             "gpu_workers": [report.status for report in self._live_reports()],
         }
-
-    def restart(self, names: Collection[str] | None = None) -> None:
-        """Their nannies start them again."""
-        for report in self._live_reports():
-            if names is None or report.status["name"] in names:
-                with suppress(ProcessLookupError):
-                    os.kill(report.pid, signal.SIGKILL)
 
     def wind_down(self) -> None:
         """The scheduler closes the workers. A signal now would close the nannies that they have yet to tell."""

@@ -1,22 +1,21 @@
-"""The agent's line to the scheduler. The agent also stands in for Dask's nannies: plugins are set up here."""
+"""The agent's line to the scheduler."""
 
 import asyncio
-import inspect
-import pickle
-import sys
-from pathlib import Path
+from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any, cast
 
-from distributed.comm import CommClosedError, connect
+from distributed.comm import Comm, CommClosedError, connect
 from distributed.core import error_message
 from distributed.security import Security
-from distributed.worker import run as run_function
 
+from ibstack.core.errors import IbstackError
 from ibstack.core.records import encode
 from ibstack.core.run.files import NodeState
 from ibstack.runtime.agent.gpu_supervisor import GpuSupervisor
+from ibstack.runtime.agent.nanny import NodeNanny
 from ibstack.runtime.agent.supervisor import Supervisor
-from ibstack.runtime.messages import Request, Welcome
+from ibstack.runtime.messages import Reply, Request, Welcome
 
 _CONNECT_SECONDS = 30
 
@@ -28,13 +27,11 @@ class SchedulerLost(Exception):
 
 
 class AgentLink:
-    """Nanny plugins get this object as their nanny."""
-
-    def __init__(self, supervisor: Supervisor | GpuSupervisor, directory: Path):
-        self.env = supervisor.env
-        self.local_directory = str(directory)
-        self.plugins: dict[str, Any] = {}
-        self._supervisor = supervisor
+    def __init__(self, supervisor: Supervisor | GpuSupervisor, nanny: NodeNanny | None):
+        """GPU workers have real nannies, with which the scheduler talks itself."""
+        self._supervisor, self._nanny = supervisor, nanny
+        self._nannys_turn = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
         self.dismissed = asyncio.Event()
 
     async def serve(self, address: str, security: Security, report: NodeState, patience: float) -> None:
@@ -42,12 +39,9 @@ class AgentLink:
         try:
             comm = await connect(address, _CONNECT_SECONDS, **security.get_connection_args("worker"))
             await comm.write(encode(report))
-            welcome: Welcome = await asyncio.wait_for(comm.read(), patience)
-            for name, plugin in welcome["plugins"].items():
-                await self.plugin_add(plugin, name)
-            self._supervisor.start()
+            self._beside(self._start(await asyncio.wait_for(comm.read(), patience)))
             while True:
-                await comm.write(await self._answer(await asyncio.wait_for(comm.read(), patience)))
+                self._beside(self._reply(comm, await asyncio.wait_for(comm.read(), patience)))
         except asyncio.TimeoutError as error:
             raise SchedulerLost(f"the scheduler froze: it gave no sign for {patience} s", frozen=True) from error
         except CommClosedError as error:
@@ -55,44 +49,51 @@ class AgentLink:
         except OSError as error:
             raise SchedulerLost(f"the scheduler cannot be reached at {address}") from error
 
-    async def _answer(self, request: Request) -> Any:
-        operation = request.pop("op")
+    def _beside(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _start(self, welcome: Welcome) -> None:
         try:
-            if operation == "ping":
-                return self._supervisor.news()
-            if operation == "run":
-                return await run_function(self, None, **cast(Any, request))
-            if operation == "plugin_add":
-                await self.plugin_add(request["plugin"], request["name"])
-            elif operation == "plugin_remove":
-                await self._call(self.plugins.pop(request["name"]), "teardown")
-            elif operation == "restart":
-                self._supervisor.restart(request["names"])
-            elif operation == "leave":
-                self._supervisor.wind_down()
-                self.dismissed.set()
-            elif operation == "get_logs":
-                return []
-            else:
-                raise NotImplementedError(f"ibstack's node agent has no nanny operation {operation}")
+            async with self._nannys_turn:
+                await self._nanny.start(welcome["plugins"]) if self._nanny else self._supervisor.start()
         except Exception as error:
-            return error_message(error)
+            if not self._supervisor.finished.done():
+                self._supervisor.finished.set_exception(error)
+
+    async def _reply(self, comm: Comm, request: Request) -> None:
+        number = request.pop("number")
+        try:
+            answer = await self._answer(request.pop("op"), request)
+        except Exception as error:  # A client may lack ibstack, and so its errors.
+            answer = error_message(RuntimeError(str(error)) if isinstance(error, IbstackError) else error)
+        with suppress(CommClosedError):
+            await comm.write(Reply(number=number, answer=answer))
+
+    async def _answer(self, operation: str, request: Request) -> Any:
+        if operation == "ping":
+            return self._supervisor.news()
+        if operation == "leave":
+            self._supervisor.wind_down()
+            self.dismissed.set()
+        elif operation == "get_logs":
+            return []
+        elif operation == "restart" and isinstance(self._supervisor, Supervisor):
+            await self._supervisor.restart(request["names"] and set(request["names"]), hung=request["hung"])
+        elif self._nanny:
+            async with self._nannys_turn:
+                return await self._as_nanny(self._nanny, operation, request)
         return {"status": "OK"}
 
-    async def plugin_add(self, pickled: bytes, name: str) -> None:
-        if isinstance(self._supervisor, GpuSupervisor):
-            return  # Its workers have real nannies, which get their plugins from the scheduler.
-        plugin = self.plugins[name] = pickle.loads(pickled)
-        before = list(sys.path)
-        await self._call(plugin, "setup")
-        # A spawned worker would inherit these. The fork server was forked before them.
-        self._supervisor.path += [entry for entry in sys.path if entry not in before]
-        if getattr(plugin, "restart", False):
-            await self.restart()
-
-    async def restart(self, **_: Any) -> None:
-        self._supervisor.restart()
-
-    async def _call(self, plugin: Any, hook: str) -> None:
-        if hasattr(plugin, hook) and inspect.isawaitable(result := getattr(plugin, hook)(nanny=self)):
-            await result
+    async def _as_nanny(self, nanny: NodeNanny, operation: str, request: Request) -> Any:
+        if operation == "run":
+            return await nanny.run(**cast(Any, request))
+        if operation == "plugin_add":
+            return {"status": "OK", "restart": await nanny.plugin_add(request["plugin"], request["name"])}
+        if operation == "plugin_remove":
+            await nanny.plugin_remove(request["name"])
+        elif operation == "refresh":
+            await nanny.refresh(request["names"])
+        else:
+            raise NotImplementedError(f"ibstack's node agent has no nanny operation {operation}")
+        return {"status": "OK"}

@@ -10,6 +10,9 @@ from ibstack.core.errors import IbstackError
 # Not 0, which a task may exit with.
 RETIRED = 74
 UNPLANNED_END = 75
+LIFETIME_OVER = 76
+# Asks a worker to close in good order. Children of its tasks inherit the handler, so it is no signal that others use.
+CLOSE_SIGNAL = signal.SIGRTMIN + 1
 _CRASHES_IN_A_LOOP = 5
 _HEALTHY_SECONDS = 60
 
@@ -27,16 +30,21 @@ class Slot:
     cause: str = ""
     crashes: int = 0
     retired: bool = False
+    is_asked_to_restart: bool = False
 
 
 class Restart(NamedTuple):
     cause: str
+    """Empty if it was planned."""
     pause: float
     """It lets the scheduler notice the death, so that the name is free again."""
 
 
 def after_death(slot: Slot, status: int, now: float) -> Restart:
     """Raises if starting the worker again is of no use."""
+    if status == LIFETIME_OVER or (slot.is_asked_to_restart and not slot.cause):
+        slot.crashes = 0
+        return Restart("", 0.1)
     how = f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
     cause = f"was killed because {slot.cause}" if slot.cause else how
     slot.crashes = 0 if slot.blameless or now - slot.started > _HEALTHY_SECONDS else slot.crashes + 1

@@ -16,11 +16,12 @@ from ibstack.core.errors import IbstackError
 from ibstack.core.units import format_size
 from ibstack.runtime.agent import forkserver
 from ibstack.runtime.agent.forkserver import ForkRequest, WorkerEvent
-from ibstack.runtime.agent.restarts import RETIRED, Slot, after_death
+from ibstack.runtime.agent.restarts import CLOSE_SIGNAL, LIFETIME_OVER, RETIRED, Slot, after_death
 from ibstack.runtime.messages import News
 
 logger = logging.getLogger("ibstack.agent")
 _MEMORY_CHECK_SECONDS = 0.2
+_TEARDOWN_SECONDS = 5
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -28,17 +29,28 @@ class Supervisor:
     def __init__(self, channel: socket.socket, slots: Sequence[Slot], scratch: Path, memory: int, pace: int):
         """`memory` is the resident size at which a worker is killed, or 0. `pace` workers may be joining at once."""
         self.slots = slots
-        self.env: dict[str, str] = {}
-        self.path: list[str] = []
         self.restarts = 0
         self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._channel, self._scratch, self._memory, self._pace = channel, scratch, memory, pace
         self._waiting = deque(slots)
         self._joining: set[Slot] = set()
         self._winding_down = False
+        self._servers: dict[Slot, socket.socket] = {}
+        """Of the workers that have a process, or are getting one."""
+        asyncio.get_running_loop().add_reader(channel, self._on_event, channel)
+
+    def fork_from(self, channel: socket.socket) -> None:
+        """From now on. The server before it ends with its last worker."""
+        old, self._channel = self._channel, channel
+        asyncio.get_running_loop().add_reader(channel, self._on_event, channel)
+        self._release(old)
+
+    def _release(self, channel: socket.socket) -> None:
+        if channel is not self._channel and channel not in self._servers.values():
+            asyncio.get_running_loop().remove_reader(channel)
+            channel.close()
 
     def start(self) -> None:
-        asyncio.get_running_loop().add_reader(self._channel, self._on_event)
         self._fork_more()
         if self._memory:
             self._check_memory()
@@ -51,11 +63,21 @@ class Supervisor:
         self._waiting.clear()
         self._finish_if_empty()
 
-    def restart(self, names: Collection[str] | None = None) -> None:
-        for slot in self.slots:
-            if slot.pid and (names is None or slot.name in names):
-                slot.blameless = True
-                self._kill(slot, "a client asked for it")
+    async def restart(self, names: Collection[str] | None = None, *, hung: bool = False) -> None:
+        """Returns when the old processes have gone. They get a moment for their teardown, unless they are `hung`."""
+        old = [slot for slot in self._servers if names is None or slot.name in names]
+        deadline, asked = time.monotonic() + _TEARDOWN_SECONDS, set[Slot]()
+        for slot in old:
+            slot.blameless = slot.is_asked_to_restart = True
+        while old := [slot for slot in old if slot.is_asked_to_restart and slot in self._servers]:
+            for slot in (slot for slot in old if slot.pid):
+                if hung:
+                    self._kill(slot, "it sent no heartbeat within worker-ttl, as when a task holds the GIL")
+                elif slot not in asked or time.monotonic() > deadline:
+                    with suppress(ProcessLookupError):
+                        os.kill(slot.pid, signal.SIGKILL if slot in asked else CLOSE_SIGNAL)
+                    asked.add(slot)
+            await asyncio.sleep(0.05)
 
     def _kill(self, slot: Slot, cause: str) -> None:
         slot.cause = cause
@@ -67,22 +89,21 @@ class Supervisor:
             slot = self._waiting.popleft()
             self._joining.add(slot)
             slot.started, slot.blameless, slot.cause = time.monotonic(), False, ""
-            request = ForkRequest(
-                slot.index, slot.name, sorted(slot.cpus), str(self._directory(slot)), self.env, self.path
-            )
+            slot.is_asked_to_restart, self._servers[slot] = False, self._channel
+            request = ForkRequest(slot.index, slot.name, sorted(slot.cpus), str(self._directory(slot)))
             forkserver.send(self._channel, request)
 
     def _directory(self, slot: Slot) -> Path:
         return self._scratch / f"worker-{slot.index}"
 
-    def _on_event(self) -> None:
-        event = forkserver.receive(self._channel, WorkerEvent)
+    def _on_event(self, channel: socket.socket) -> None:
+        event = forkserver.receive(channel, WorkerEvent)
         if event is None:
-            asyncio.get_running_loop().remove_reader(self._channel)
+            asyncio.get_running_loop().remove_reader(channel)
             for slot in self.slots:
                 if slot.pid:
                     forkserver.kill_group(slot.pid)
-            self._fail(IbstackError("the fork server died."))
+            self.fail(IbstackError("the fork server died."))
             return
         slot = self.slots[event.slot]
         if event.kind == "forked":
@@ -101,7 +122,8 @@ class Supervisor:
         if slot.statm >= 0:
             os.close(slot.statm)
         slot.pid, slot.statm = 0, -1
-        if self._winding_down or status == RETIRED:
+        self._release(self._servers.pop(slot))
+        if self._winding_down or (status == RETIRED and not slot.is_asked_to_restart):
             slot.retired = True
             self._finish_if_empty()
             return
@@ -109,10 +131,11 @@ class Supervisor:
         try:
             restart = after_death(slot, status, time.monotonic())
         except IbstackError as error:
-            self._fail(error)
+            self.fail(error)
             return
-        logger.warning("Worker %s %s; restarting it.", slot.name, restart.cause)
-        self.restarts += 1
+        if restart.cause:
+            logger.warning("Worker %s %s; restarting it.", slot.name, restart.cause)
+        self.restarts += status != LIFETIME_OVER
         asyncio.get_running_loop().call_later(restart.pause, self._requeue, slot)
 
     def _requeue(self, slot: Slot) -> None:
@@ -126,7 +149,7 @@ class Supervisor:
         if all(gone) and not self.finished.done():
             self.finished.set_result(None)
 
-    def _fail(self, error: IbstackError) -> None:
+    def fail(self, error: IbstackError) -> None:
         if not self.finished.done():
             self.finished.set_exception(error)
 

@@ -6,64 +6,65 @@ import os
 import socket
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 
 from distributed.security import Security
 
-from ibstack.core.settings.spec import Spec
-from ibstack.core.slurm.jobs import Group
 from ibstack.runtime.agent import forkserver
 from ibstack.runtime.agent.forkserver import ForkRequest, WorkerEvent
-from ibstack.runtime.agent.restarts import RETIRED, UNPLANNED_END
+from ibstack.runtime.agent.node import Node
+from ibstack.runtime.agent.restarts import CLOSE_SIGNAL, LIFETIME_OVER, RETIRED, UNPLANNED_END
+from ibstack.runtime.agent.warm_up import warm_up
+from ibstack.runtime.dask_internals.security import RunSecurity
 from ibstack.runtime.dask_internals.worker import QuietWorker, reseed
-from ibstack.runtime.startup.network import Network
-from ibstack.runtime.startup.preload import SetupPlugin
+from ibstack.runtime.startup.preload import Preloaded, SetupPlugin
 
 
 @dataclass(frozen=True)
 class WorkerTemplate:
-    """All that the workers of a node have in common, worked out once before the fork."""
+    """All that is worked out once, before the fork."""
 
-    spec: Spec
-    group: Group
-    scheduler: str
-    network: Network
+    node: Node
     security: Security
-    scratch: Path
     setups: list[ModuleType]
 
+    @staticmethod
+    def prepare(node: Node, preloaded: Preloaded) -> "WorkerTemplate":
+        security = RunSecurity(node.run.key_file, require_encryption=node.spec.protocol.startswith("tls"))
+        warm_up(node.spec.protocol, security)
+        # Frozen objects are never visited by the collector, so their pages stay shared.
+        gc.freeze()
+        return WorkerTemplate(node, security, preloaded.setups)
+
     def run(self, request: ForkRequest, channel: socket.socket) -> int:
-        cpus = request.cpus
-        if cpus:
-            os.sched_setaffinity(0, cpus)
-            os.environ.update(self.network.policy.variables(self.network.interface.name, cpus))
-        os.environ.update(request.env)
-        sys.path[:0] = request.path
+        if request.cpus:
+            os.sched_setaffinity(0, request.cpus)
+            os.environ.update(self.node.network.policy.variables(self.node.network.interface.name, request.cpus))
         reseed()
         gc.enable()
         return asyncio.run(self._serve(request, channel))
 
     async def _serve(self, request: ForkRequest, channel: socket.socket) -> int:
-        slot = request.slot
+        slot, spec, group = request.slot, self.node.spec, self.node.group
         worker = QuietWorker(
-            self.scheduler,
+            self.node.scheduler,
             name=request.name,
-            host=self.network.interface.ip,
-            nthreads=self.group.threads,
-            memory_limit=self.group.memory_per_worker,
-            resources=self.spec.resources | ({"CPU": self.group.threads} if self.spec.gpus_per_node else {}) or None,
+            host=self.node.network.interface.ip,
+            nthreads=group.threads,
+            memory_limit=group.memory_per_worker,
+            resources=spec.resources | ({"CPU": group.threads} if spec.gpus_per_node else {}) or None,
             local_directory=request.directory,
             security=self.security,
-            death_timeout=self.spec.startup_timeout,
+            death_timeout=spec.startup_timeout,
             # Until the scheduler sets the pace, a heartbeat must not compete with the workers still joining.
-            heartbeat_interval=min(1 + self.spec.most_workers / 50, 60) * 1000,
+            heartbeat_interval=min(1 + spec.most_workers / 50, 60) * 1000,
             plugins=(SetupPlugin(self.setups),) if self.setups else (),
         )
         worker.on_first_task = lambda: forkserver.send(channel, WorkerEvent(slot, "worked"))
         await worker
+        asyncio.get_running_loop().add_signal_handler(CLOSE_SIGNAL, worker.loop.add_callback, worker.close_to_restart)
         forkserver.send(channel, WorkerEvent(slot, "joined"))
         await worker.finished()
         sys.stdout.flush()
         # Leaving the loop would wait for tasks that still run.
-        os._exit(RETIRED if worker.was_retired else UNPLANNED_END)
+        os._exit(LIFETIME_OVER if worker.wants_restart else RETIRED if worker.was_retired else UNPLANNED_END)

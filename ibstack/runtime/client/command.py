@@ -8,7 +8,7 @@ from typing import NoReturn
 from ibstack.core.errors import InputError
 from ibstack.core.run.directory import RunDirectory
 from ibstack.runtime.client.connection import prepare
-from ibstack.runtime.gpu.process import client_variables
+from ibstack.runtime.startup.dask_settings import has_own_logging, run_config
 
 
 def execute(run: RunDirectory, place: str, command: Sequence[str]) -> NoReturn:
@@ -17,7 +17,7 @@ def execute(run: RunDirectory, place: str, command: Sequence[str]) -> NoReturn:
         print(f"Waiting for run {run.name} to be ready.", file=sys.stderr, flush=True)
     state = prepare(run, None if place else run.record.spec.startup_timeout, wait=True)
     os.environ.update(DASK_SCHEDULER_ADDRESS=state.address, DASK_CONFIG=str(run.dask_config_file))
-    os.environ.update(client_variables(run))
+    os.environ.update(_preloading(run))
     if place:
         os.environ["IBSTACK_CLIENT_INDEX"], os.environ["IBSTACK_CLIENT_COUNT"] = place.split("/")
         os.environ.setdefault("PYTHONUNBUFFERED", "1")  # its output is streamed, into a pipe too
@@ -31,3 +31,13 @@ def execute(run: RunDirectory, place: str, command: Sequence[str]) -> NoReturn:
             f"cannot run {command[0]} in the image: {error.strerror}.",
             "for a script write `python SCRIPT`; add programs with `ibstack build --from default --pip NAME`.",
         ) from error
+
+
+def _preloading(run: RunDirectory) -> dict[str, str]:
+    """Not in dask.yaml, which also serves clients that have no ibstack."""
+    own = run_config(run).get("distributed.client.preload") or []
+    preloads = ["ibstack.runtime.client.preload", *([own] if isinstance(own, str) else own)]
+    variables = {"DASK_DISTRIBUTED__CLIENT__PRELOAD": repr(preloads)}
+    if not has_own_logging(run.record.spec):
+        variables["DASK_DISTRIBUTED__LOGGING"] = repr({"distributed.preloading": "warning"})
+    return variables

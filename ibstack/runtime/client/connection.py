@@ -49,15 +49,18 @@ def connect(
     import dask.config
     from distributed import Client
 
+    from ibstack.runtime.client.parting import follow_run
     from ibstack.runtime.dask_internals.security import RunSecurity
 
     dask.config.set(run_config(directory))
     initialize(record.spec, gpu=has_gpu(record.spec))
     security = RunSecurity(directory.key_file, require_encryption=record.spec.protocol.startswith("tls"))
     try:
-        return Client(state.address, **({"security": security} | client_options))
+        client = Client(state.address, **({"security": security} | client_options))
     except OSError as error:
         raise _unreachable(directory, state, error) from error
+    follow_run(client, directory)
+    return client
 
 
 def prepare(run: RunDirectory, timeout: float | None, *, wait: bool) -> RunState:
@@ -70,7 +73,7 @@ def prepare(run: RunDirectory, timeout: float | None, *, wait: bool) -> RunState
         raise _unreachable(run, state, error) from error
     raise_limits()
     try:
-        network = own_network(run.record.spec, "clients", host)
+        network = own_network(run.current_spec(), "clients", host)
         preflight(network)
     except IbstackError as error:
         hint = f"{error.hint} To keep only this client off RDMA, set IBSTACK_RDMA=off." * (

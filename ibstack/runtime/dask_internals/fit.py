@@ -17,6 +17,9 @@ _ATTRIBUTES = (
     (dask.array.random, "_cached_states"),
     (distributed.worker, "get_versions"),
     (Security, "_get_tls_context"),
+    (Scheduler, "_reschedule"),
+    (Client, "_reconnect"),
+    (Client, "_close"),
 )
 
 
@@ -48,3 +51,5 @@ async def _run_a_task(scheduler_class: type[Scheduler]) -> None:
     ):
         if await client.submit(abs, -1) != 1 or not worker.periodic_callbacks["memory_monitor"].is_running():
             raise RuntimeError("the worker does not watch its memory")
+        if await (await client.scatter(2, broadcast=True)) != 2 or not client._periodic_callbacks:
+            raise RuntimeError("a broadcast does not arrive")

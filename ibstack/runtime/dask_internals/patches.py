@@ -19,14 +19,33 @@ def cache_worker_versions() -> None:
     module.get_versions()
 
 
-class _ReplaceVersionCheck(ast.NodeTransformer):
+class _Editor(ast.NodeTransformer):
     replaced = 0
 
+    def edited(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+        """A method of the scheduler, or the stock one if it no longer has what is to be replaced."""
+        tree = self.visit(ast.parse(textwrap.dedent(inspect.getsource(stock))))
+        defined: dict[str, Callable[..., Any]] = {}
+        exec(compile(tree, f"<{stock.__qualname__}>", "exec"), vars(distributed.scheduler), defined)
+        return defined[stock.__name__] if self.replaced else stock
+
+    def replacement(self, code: str) -> ast.expr:
+        self.replaced += 1
+        return ast.parse(code, mode="eval").body
+
+
+class _ReplaceVersionCheck(_Editor):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         if ast.unparse(node.func) != "version_module.error_message":
             return self.generic_visit(node)
-        self.replaced += 1
-        return ast.parse("self.compare_versions(versions)", mode="eval").body
+        return self.replacement("self.compare_versions(versions)")
+
+
+class _ReplaceLoopsOverWorkers(_Editor):
+    def visit_For(self, node: ast.For) -> ast.AST:
+        if ast.unparse(node.iter) == "self.workers":
+            node.iter = self.replacement("self.workers_to_tell(address)")
+        return self.generic_visit(node)
 
 
 def add_worker_with_one_comparison() -> Callable[..., Any]:
@@ -35,10 +54,9 @@ def add_worker_with_one_comparison() -> Callable[..., Any]:
     Dask's own lists the versions of every worker at each join, inside the method, where no hook reaches.
     """
     stock: Callable[..., Any] = distributed.scheduler.Scheduler.add_worker
-    editor = _ReplaceVersionCheck()
-    tree = editor.visit(ast.parse(textwrap.dedent(inspect.getsource(stock))))
-    if editor.replaced != 1 or "versions" not in inspect.signature(stock).parameters:
-        return stock
-    defined: dict[str, Callable[..., Any]] = {}
-    exec(compile(tree, "<Scheduler.add_worker>", "exec"), vars(distributed.scheduler), defined)
-    return defined["add_worker"]
+    return _ReplaceVersionCheck().edited(stock) if "versions" in inspect.signature(stock).parameters else stock
+
+
+def remove_worker_with_few_told() -> Callable[..., Any]:
+    """Scheduler.remove_worker, but telling only `self.workers_to_tell(address)`. Dask's own tells every worker."""
+    return _ReplaceLoopsOverWorkers().edited(distributed.scheduler.Scheduler.remove_worker)

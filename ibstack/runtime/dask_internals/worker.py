@@ -17,6 +17,7 @@ class QuietWorker(Worker):
 
     on_first_task: Callable[[], None] | None = None
     was_retired = False
+    wants_restart = False
     _timers_on = False
     _was_active = False
 
@@ -65,6 +66,15 @@ class QuietWorker(Worker):
             if "memory_monitor" in self.periodic_callbacks:
                 await self.memory_manager.memory_monitor(self)
         await super().heartbeat()
+
+    async def close_gracefully(self, restart: bool | None = None, reason: str = "worker-close-gracefully") -> Any:
+        # Known at once: the scheduler's farewell may close it before this call does.
+        is_leaving_anyway = self.status == Status.closing_gracefully
+        self.wants_restart = not is_leaving_anyway and bool(self.lifetime_restart if restart is None else restart)
+        return await super().close_gracefully(restart, reason)
+
+    async def close_to_restart(self) -> None:
+        await self.close(nanny=False, executor_wait=False, reason="restart")
 
     async def close(self, *args: Any, **options: Any) -> Any:
         # nanny=False is how a worker asks to be restarted.

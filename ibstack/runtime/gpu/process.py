@@ -7,10 +7,8 @@ from importlib import import_module
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.run.directory import RunDirectory
 from ibstack.core.settings.spec import Spec
 from ibstack.runtime.gpu import comm, devices
-from ibstack.runtime.startup.dask_settings import run_config
 
 logger = logging.getLogger("ibstack.gpu")
 _RMM_ALIGNMENT = 256
@@ -53,19 +51,6 @@ def initialize(spec: Spec, *, gpu: bool) -> None:
         comm.install()
         if (pool := spec.gpu.client_pool_size // _RMM_ALIGNMENT * _RMM_ALIGNMENT) and not _has_own_allocator():
             dask.config.set({"distributed-ucxx.rmm.pool-size": pool})
-
-
-def client_variables(run: RunDirectory) -> dict[str, str]:
-    """With these, a bare Client() calls `initialize`."""
-    if not run.record.spec.gpus_per_node:
-        return {}
-    config = run_config(run)
-    own = config.get("distributed.client.preload") or []
-    preloads = ["ibstack.runtime.gpu.client_preload", *([own] if isinstance(own, str) else own)]
-    variables = {"DASK_DISTRIBUTED__CLIENT__PRELOAD": repr(preloads)}
-    if not any(key.startswith(("logging", "distributed.logging")) for key in config):
-        variables["DASK_DISTRIBUTED__LOGGING"] = repr({"distributed.preloading": "warning"})
-    return variables
 
 
 def _has_own_allocator() -> bool:

@@ -70,7 +70,7 @@ class GpuWorkerPlugin(WorkerPlugin):
         self.restarts = 0
 
     async def setup(self, worker: Any) -> None:
-        if setups := preload(self._spec.protocol, self._spec.preload):
+        if setups := preload(self._spec.protocol, self._spec.preload).setups:
             await worker.plugin_add(SetupPlugin(setups), catch_errors=False)
         if self._spec.gpu.log_spilling:
             _log_spilling(worker)

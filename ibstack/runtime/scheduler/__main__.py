@@ -10,7 +10,6 @@ import socket
 import sys
 import warnings
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -73,7 +72,7 @@ async def serve(run: RunDirectory, network: Network, scratch: Path, notes: list[
     scheduler = await start_scheduler(run, network, scratch)
     control = await listen(
         f"tls://{network.interface.ip}:0",
-        partial(scheduler.agents.serve, patience=spec.scheduler.grace),
+        scheduler.agents.serve,
         deserialize=False,
         **scheduler.security.get_listen_args("scheduler"),
     )

@@ -1,37 +1,57 @@
 """The scheduler's side of its line to each node's agent. The line is TLS whatever the run's protocol."""
 
 import asyncio
+import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
+import dask.config
+from dask.utils import parse_timedelta
 from distributed import Scheduler, SchedulerPlugin
 from distributed.comm import Comm, CommClosedError
 from distributed.scheduler import WorkerState
 
 from ibstack.core.records import decode
 from ibstack.core.run.files import NodeState
-from ibstack.runtime.messages import News, Request, Welcome, node_of
+from ibstack.runtime.messages import News, Reply, Request, Welcome, node_of
 
 PING_SECONDS = 5
+_SILENCE_KEY = "distributed.comm.timeouts.tcp"
 
 
-@dataclass
 class _Line:
-    comm: Comm
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    def __init__(self, comm: Comm):
+        self.comm = comm
+        self.quiet_seconds = 0
+        self._numbers = itertools.count()
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
 
     async def ask(self, message: Request) -> Any:
-        async with self.lock:
-            await self.comm.write(message)
-            return await self.comm.read()
+        """None if the line breaks first."""
+        number = next(self._numbers)
+        answer = self._waiting[number] = asyncio.get_running_loop().create_future()
+        try:
+            await self.comm.write({**message, "number": number})
+            return await answer
+        except CommClosedError:
+            return None
+        finally:
+            del self._waiting[number]
 
-    async def tell(self, message: Request) -> None:
+    async def listen(self) -> None:
         with suppress(CommClosedError):
-            await self.ask(message)
+            while True:
+                reply: Reply = await self.comm.read()
+                self.quiet_seconds = 0
+                if (answer := self._waiting.get(reply["number"])) and not answer.done():
+                    answer.set_result(reply["answer"])
+        for answer in self._waiting.values():
+            if not answer.done():
+                answer.set_result(None)
 
 
 class AgentConnections(SchedulerPlugin):
@@ -51,20 +71,37 @@ class AgentConnections(SchedulerPlugin):
     async def start(self, scheduler: Scheduler) -> None:
         self.nanny_plugins = scheduler.nanny_plugins
 
-    async def serve(self, comm: Comm, patience: float) -> None:
+    async def serve(self, comm: Comm) -> None:
         """Holds one agent's connection. The pings tell each end that the other is alive."""
-        name = ""
-        with suppress(CommClosedError, asyncio.TimeoutError):
+        try:
             report = decode(NodeState, await comm.read())
-            await comm.write(Welcome(plugins=dict(self.nanny_plugins)))
-            self.reports[name := report.node] = report
-            line = self.connected[name] = _Line(comm)
-            while True:
-                await asyncio.sleep(PING_SECONDS)
-                news: News = await asyncio.wait_for(line.ask({"op": "ping"}), patience)
-                self.reports[name] = replace(report, restarts=news["restarts"], gpu_workers=list(news["gpu_workers"]))
-        self.connected.pop(name, None)
+            self.reports[report.node] = report
+            # In one step, so that each plugin reaches it either here or later.
+            line, welcome = (
+                self.connected.setdefault(report.node, _Line(comm)),
+                Welcome(plugins=dict(self.nanny_plugins)),
+            )
+            await comm.write(welcome)
+        except CommClosedError:
+            self.drop(name for name, line in list(self.connected.items()) if line.comm is comm)
+            return
+        listening, pinging = asyncio.create_task(line.listen()), asyncio.create_task(self._ping(line, report))
+        # The kernel of a frozen node keeps its connections open. Counted in turns, so a busy scheduler blames no node.
+        while not listening.done() and line.quiet_seconds <= parse_timedelta(dask.config.get(_SILENCE_KEY)):
+            await asyncio.wait([listening], timeout=PING_SECONDS)
+            line.quiet_seconds += PING_SECONDS
+        pinging.cancel()
+        self.connected.pop(report.node, None)
         comm.abort()
+
+    async def _ping(self, line: _Line, report: NodeState) -> None:
+        while True:
+            await asyncio.sleep(PING_SECONDS)
+            news: News | None = await line.ask({"op": "ping"})
+            if news:
+                self.reports[report.node] = replace(
+                    report, restarts=news["restarts"], gpu_workers=list(news["gpu_workers"])
+                )
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         name = scheduler.workers[worker].name
@@ -74,30 +111,25 @@ class AgentConnections(SchedulerPlugin):
     def add_client(self, scheduler: Scheduler, client: str) -> None:
         self.clients_seen += 1
 
-    def note_departure(self, worker: WorkerState | None, *, expected: bool) -> None:
+    def note_departure(self, worker: WorkerState | None, *, for_good: bool) -> None:
         if worker:
             self.workers[node_of(worker.name)].discard(worker.address)
-            if expected:
+            if for_good:
                 self.retired[node_of(worker.name)].add(str(worker.name))
 
     def has_agent(self, worker: WorkerState) -> bool:
-        return node_of(worker.name) in self.connected
+        """In the place of a nanny."""
+        return not worker.nanny and node_of(worker.name) in self.connected
 
-    async def restart_named(self, names: Iterable[object]) -> None:
-        by_node = defaultdict(list)
-        for name in names:
-            by_node[node_of(name)].append(str(name))
-        await asyncio.gather(*(self.connected[n].tell({"op": "restart", "names": some}) for n, some in by_node.items()))
-
-    async def ask_agents(self, workers: list[WorkerState], message: Request) -> dict[str, Any]:
-        """Each agent answers once, for all of its workers."""
-        names = list({node_of(worker.name) for worker in workers})
-        replies = dict(zip(names, await asyncio.gather(*(self.connected[n].ask(message) for n in names)), strict=True))
-        return {worker.address: replies[node_of(worker.name)] for worker in workers}
+    async def ask(self, requests: Mapping[str, Request]) -> dict[str, Any]:
+        """By node. One that is lost meanwhile is left out."""
+        lines = {node: self.connected[node] for node in requests if node in self.connected}
+        answers = await asyncio.gather(*(line.ask(requests[node]) for node, line in lines.items()))
+        return {node: answer for node, answer in zip(lines, answers, strict=True) if answer is not None}
 
     async def dismiss(self, names: Iterable[str]) -> None:
         telling = asyncio.gather(
-            *(self.connected.pop(name).tell({"op": "leave"}) for name in names if name in self.connected)
+            *(self.connected.pop(name).ask({"op": "leave"}) for name in names if name in self.connected)
         )
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(telling, 5)

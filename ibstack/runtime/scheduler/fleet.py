@@ -13,6 +13,7 @@ from ibstack.core.slurm.jobs import Array, split
 from ibstack.core.slurm.site import Site
 from ibstack.core.units import format_duration, plural
 from ibstack.runtime.scheduler.actions import Action, Cancel, PollSoon, Purpose, RetireJob, RetireWorkers, Submit
+from ibstack.runtime.scheduler.hand_over import Outlook
 from ibstack.runtime.scheduler.worker_jobs import EXPIRED, Observation, Outcome, WorkerJob, jobs_of, outcome_of
 
 # How long a job that has fallen silent may wait for Slurm to say why.
@@ -32,6 +33,7 @@ class Fleet:
         self.notes: deque[str] = deque(maxlen=20)
         self.ready_at = 0.0
         self.ending: Ending | None = None
+        self.adapts = bool(self.spec.adapt)
         self.has_given_up = False
         """A broken job went without a replacement."""
         self._missing = Counter({group.name: group.workers for group in record.groups})
@@ -65,9 +67,15 @@ class Fleet:
         last = max((job.deadline for job in self.jobs), default=0)
         return (
             self.scheduler_deadline
-            if self.spec.renew or self.spec.adapt or not last
+            if self.spec.renew or self.adapts or not last
             else min(last, self.scheduler_deadline)
         )
+
+    def outlook(self, now: float) -> Outlook:
+        staying = [job for job in self.jobs if job.deadline and not job.leaving]
+        left = max((job.deadline - now for job in staying), default=0)
+        renews = self.spec.renew and now + left < self.scheduler_deadline
+        return Outlook(self.spec.time, left, renews or self.adapts)
 
     def see(self, seen: Observation) -> None:
         """Takes in what is known of the nodes."""
@@ -125,7 +133,7 @@ class Fleet:
         if not self._last_loss or self.jobs or any(self._missing.values()):
             return None
         outcome, log = self._last_loss
-        return None if self.spec.adapt and outcome.kind in ("expired", "finished") else outcome.as_ending(log)
+        return None if self.adapts and outcome.kind in ("expired", "finished") else outcome.as_ending(log)
 
     def _read_queue(self, rows: Sequence[QueueRow], seen: Observation) -> Iterator[Action]:
         name, now = self.record.job_name, seen.now

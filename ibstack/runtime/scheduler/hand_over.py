@@ -1,32 +1,36 @@
-"""Decides when workers that are to leave try to hand over their data. No I/O."""
+"""Decides when workers that are to leave may go, and what becomes of a task that their time limit cuts off. No I/O."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 LAST_SECONDS = 4
-_SLOWEST_RETRY = 15
+_MOST_CUTS = 8
 
 
-class Leavers(NamedTuple):
-    hold_data: bool
-    have_tasks: bool
-    have_taker: bool
-    """Some other worker is running."""
+def must_stay(*, is_expiring: bool, holds_data: bool, has_taker: bool) -> bool:
+    """With no other worker running, they work on: for their data's sake, or until their job's last seconds."""
+    return not has_taker and (holds_data or is_expiring)
 
 
-@dataclass
-class HandOver:
-    """A worker whose data has no taker works on, and tries again, until its job's last seconds."""
+class Outlook(NamedTuple):
+    time_limit: int
+    most_time_left: float
+    """Of the jobs that stay."""
+    new_jobs_come: bool
 
-    is_expiring: bool
-    """Tasks too then keep a worker that has nobody to relieve it."""
-    _pause: float = 1
-    _retry_at: float = 0
 
-    def should_try(self, leavers: Leavers, now: float) -> bool:
-        needs_taker = leavers.hold_data or (self.is_expiring and leavers.have_tasks)
-        return not needs_taker or (now >= self._retry_at and leavers.have_taker)
+class Cut(NamedTuple):
+    ran: float
+    number: int
+    """1 for the task's first."""
+    late_by: float | None = None
+    """If it was given a new job: how long after its worker it began."""
 
-    def has_tried(self, now: float) -> None:
-        self._pause = min(2 * self._pause, _SLOWEST_RETRY)
-        self._retry_at = now + self._pause
+
+def after_cut(cut: Cut, outlook: Outlook) -> Literal["retry", "hold", "fail"]:
+    """Begun again on whatever job is there, a long task could meet each limit in turn. So it is held for a new job."""
+    limit = outlook.time_limit
+    had_whole_job = cut.ran >= 0.98 * limit or (cut.late_by is not None and cut.late_by <= 5 + limit / 100)
+    if had_whole_job or cut.number >= _MOST_CUTS:
+        return "fail"
+    may_fit = cut.number == 1 and outlook.most_time_left > max(min(2 * cut.ran, 0.9 * limit), 1.05 * cut.ran)
+    return "hold" if outlook.new_jobs_come and cut.ran > limit / 10 and not may_fit else "retry"

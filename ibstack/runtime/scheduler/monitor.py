@@ -10,6 +10,7 @@ from dataclasses import replace
 from distributed.core import Status
 
 from ibstack.core.errors import IbstackError
+from ibstack.core.fabric.checks import open_files
 from ibstack.core.records import read_record, write_record
 from ibstack.core.run.directory import STATE_INTERVAL, RunDirectory
 from ibstack.core.run.files import Ending, Failure, QueuedJobs, RunState, ScaleDone, ScaleRequest
@@ -21,10 +22,13 @@ from ibstack.runtime.scheduler.actions import Action, Cancel, PollSoon, RetireJo
 from ibstack.runtime.scheduler.adapt import AdaptPolicy
 from ibstack.runtime.scheduler.endings import EndRules
 from ibstack.runtime.scheduler.fleet import Fleet
+from ibstack.runtime.scheduler.growth import adopt_size
+from ibstack.runtime.scheduler.long_tasks import LongTasks
 from ibstack.runtime.scheduler.observer import Observer
 from ibstack.runtime.scheduler.retirement import Retirements
 from ibstack.runtime.scheduler.server import RunScheduler
 from ibstack.runtime.scheduler.slurm_calls import SlurmCalls
+from ibstack.runtime.startup.preflight import stop_at_failure
 
 logger = logging.getLogger("ibstack.scheduler")
 _SUBMIT_SECONDS = 300
@@ -34,11 +38,14 @@ class RunMonitor:
     def __init__(self, run: RunDirectory, scheduler: RunScheduler, script: JobScript, first_state: RunState):
         self.run, self.scheduler, self.script, self.spec = run, scheduler, script, run.record.spec
         self.fleet = Fleet(run.record, read_record(run.site_file, Site), first_state.started)
-        self.slurm, self.retirements = SlurmCalls(run, script), Retirements(scheduler)
+        long_tasks = LongTasks(scheduler, lambda: self.fleet.outlook(time.time()), self.fleet.note)
+        self.slurm, self.retirements = SlurmCalls(run, script), Retirements(scheduler, long_tasks)
         self.observer = Observer(run, scheduler, self.retirements)
         self.adapt = AdaptPolicy(self.spec, run.record.groups[0].workers_per_node) if self.spec.adapt else None
         self.published, self.published_at = first_state, 0.0
         self.logged_notes: set[str] = set()
+        self.grown_to = 0
+        self._resizing: set[asyncio.Task[None]] = set()
 
     async def watch(self) -> None:
         """Returns when the run has ended."""
@@ -112,10 +119,18 @@ class RunMonitor:
         if not request or not isinstance(request.workers, int) or request.workers < 0:
             raise IbstackError("a request for another size was damaged.", "ask again.")
         if self.adapt:
-            self.adapt = None
+            self.adapt, self.fleet.adapts = None, False
             self.fleet.note("Scaling by hand has switched adapt off.")
         self.fleet.see(self.observer.observe())
+        total = self.fleet.expected() - self.fleet.size() + request.workers
+        grown = self.spec.grown_to(total) if total > max(self.grown_to, self.spec.most_workers) else None
+        for warning in stop_at_failure(open_files(grown)) if grown else ():
+            self.fleet.note(warning)
         await self._act(self.fleet.scale(request.workers, exactly=True, nodes_per_job=request.nodes_per_job))
+        if grown:  # Beside this loop, since a busy worker may be slow to answer.
+            self.grown_to = total
+            self._resizing.add(task := asyncio.create_task(adopt_size(self.run, self.scheduler, grown)))
+            task.add_done_callback(self._resizing.discard)
 
     async def _adapt(self) -> None:
         if self.adapt and self.adapt.is_due(time.monotonic()):
@@ -138,6 +153,7 @@ class RunMonitor:
             ends_at=round(fleet.ends_at()),
             notes=(*fleet.notes, *[RETIREMENT_IS_STUCK] * bool(self.retirements.stuck)),
             nodes=tuple(replace(agents.reports[node], workers=seen.nodes[node].workers) for node in agents.connected),
+            grown_to=self.grown_to,
             retirement_is_stuck=bool(self.retirements.stuck),
         )
 

@@ -4,21 +4,24 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Collection, Coroutine
-from contextlib import suppress
 from typing import Any
 
 from distributed.scheduler import WorkerState
 
 from ibstack.runtime.scheduler.actions import RetireJob, RetireWorkers
-from ibstack.runtime.scheduler.hand_over import LAST_SECONDS, HandOver, Leavers
+from ibstack.runtime.scheduler.drain import Drain
+from ibstack.runtime.scheduler.hand_over import LAST_SECONDS, must_stay
+from ibstack.runtime.scheduler.long_tasks import LongTasks
 from ibstack.runtime.scheduler.server import RunScheduler
 from ibstack.runtime.scheduler.worker_jobs import WorkerJob
 
 logger = logging.getLogger("ibstack.scheduler")
+_STEP_SECONDS = 0.6
 
 
 class Retirements:
-    def __init__(self, scheduler: RunScheduler):
+    def __init__(self, scheduler: RunScheduler, long_tasks: LongTasks):
+        self._long_tasks = long_tasks
         self._scheduler, self._agents = scheduler, scheduler.agents
         self.workers_on = scheduler.workers_on
         self._tasks: dict[asyncio.Task[None], WorkerJob] = {}
@@ -38,6 +41,8 @@ class Retirements:
             self._agents.drop(dead)
             await self._hand_over(job, lambda: self.workers_on(job.nodes), action.is_expiring)
             await self._agents.dismiss(job.nodes)
+            if action.is_expiring:
+                self._long_tasks.cut_off(self.workers_on(job.nodes))
             # Removed on purpose, so that their tasks are not blamed for the death.
             await self._remove(self.workers_on(job.nodes), expected=True)
 
@@ -60,25 +65,19 @@ class Retirements:
         task.add_done_callback(self._tasks.pop)
 
     async def _hand_over(self, job: WorkerJob, leavers: Callable[[], list[WorkerState]], is_expiring: bool) -> None:
-        policy = HandOver(is_expiring)
+        drain = Drain(self._scheduler)
         while (workers := leavers()) and (left := job.deadline - LAST_SECONDS - time.time()) > 0:
-            takers = self._scheduler.running.difference(workers)
-            seen = Leavers(any(w.has_what for w in workers), any(w.processing for w in workers), bool(takers))
-            if policy.should_try(seen, time.time()):
-                self.stuck.discard(job)
-                await self._try_to_retire(workers, left)
-                policy.has_tried(time.time())
-            if leavers():
+            has_taker, holds_data = bool(self._scheduler.running.difference(workers)), any(w.has_what for w in workers)
+            if must_stay(is_expiring=is_expiring, holds_data=holds_data, has_taker=has_taker):
+                drain.call_off(workers)
                 self.stuck.add(job)
-                await asyncio.sleep(1)
+            else:
+                self.stuck.discard(job)
+                await self._remove(drain.step(workers), expected=True)
+            if leavers():
+                await asyncio.sleep(min(_STEP_SECONDS, left))
         self.stuck.discard(job)
 
-    async def _try_to_retire(self, workers: list[WorkerState], seconds: float) -> None:
-        retiring = self._scheduler.retire_workers([worker.address for worker in workers], close_workers=True)
-        # Dask raises KeyError if one of them dies meanwhile.
-        with suppress(asyncio.TimeoutError, KeyError):
-            await asyncio.wait_for(retiring, min(seconds, 86400))
-
     async def _remove(self, workers: list[WorkerState], *, expected: bool) -> None:
-        for worker in workers:
-            await self._scheduler.remove_worker(worker.address, stimulus_id=f"ibstack-{time.time()}", expected=expected)
+        if workers:
+            await self._scheduler.remove_together(workers, f"ibstack-{time.time()}", expected=expected)

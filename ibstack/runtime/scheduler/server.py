@@ -2,15 +2,32 @@
 
 import asyncio
 import gc
-from collections.abc import Collection, Iterable
+import pickle
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import Any
 
+import dask.config
 from distributed.scheduler import WorkerState
 
 from ibstack.runtime.dask_internals.scheduler import ScalableScheduler
+from ibstack.runtime.messages import node_of
 from ibstack.runtime.scheduler.agents import AgentConnections
+from ibstack.runtime.scheduler.restarting import (
+    RESTART_STIMULUS,
+    NamesByNode,
+    end_hung_workers,
+    forget_users_modules,
+    names_by_node,
+    restart_on_nodes,
+)
 
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
+_PLUGIN_RESTART_SECONDS = 120
+_RESTART_AT_LIFETIME = "distributed.worker.lifetime.restart"
+_NO_PROFILER = (
+    "Profiles are empty, because ibstack switches Dask's profiler off. "
+    "Submit with --dask distributed.worker.profile.enabled=true."
+)
 
 
 def calm_garbage_collector() -> None:
@@ -24,6 +41,9 @@ class RunScheduler(ScalableScheduler):
     def __init__(self, **options: Any):
         self.agents = AgentConnections()
         super().__init__(plugins=[self.agents], **options)
+        if not dask.config.get("distributed.worker.profile.enabled"):
+            for name in ("profile", "performance_report"):
+                self.handlers[name] = self._warning_of_no_profiler(self.handlers[name])
 
     def workers_on(self, nodes: Iterable[str]) -> list[WorkerState]:
         return [
@@ -31,8 +51,22 @@ class RunScheduler(ScalableScheduler):
         ]
 
     async def remove_worker(self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True) -> Any:
-        self.agents.note_departure(self.workers.get(address), expected=expected)
+        at_lifetime = stimulus_id.startswith("worker-close-gracefully")
+        returns = stimulus_id.startswith(RESTART_STIMULUS) or (at_lifetime and dask.config.get(_RESTART_AT_LIFETIME))
+        self.agents.note_departure(self.workers.get(address), for_good=expected and not returns)
         return await super().remove_worker(address, stimulus_id=stimulus_id, expected=expected, close=close)
+
+    def identity(self, *arguments: Any, **options: Any) -> Any:
+        """A client refuses to restart a worker that names no nanny."""
+        identity = super().identity(*arguments, **options)
+        for address, described in identity["workers"].items():
+            if self.agents.has_agent(self.workers[address]):
+                described["nanny"] = f"agent of node {node_of(described['name'])}"
+        return identity
+
+    async def restart(self, **options: Any) -> None:
+        forget_users_modules()
+        await super().restart(**options)
 
     async def restart_workers(
         self,
@@ -43,26 +77,21 @@ class RunScheduler(ScalableScheduler):
         on_error: Any = "raise",
         **options: Any,
     ) -> Any:
-        chosen = [address for address in (self.workers if workers is None else workers) if address in self.workers]
-        names = {
-            address: self.workers[address].name for address in chosen if self.agents.has_agent(self.workers[address])
-        }
-        others = [address for address in chosen if address not in names]
-        outcome: dict[str, Any] = dict.fromkeys(names, "OK")
-        await self.agents.restart_named(names.values())
-        for address in names:
-            await self.remove_worker(address, stimulus_id=options["stimulus_id"], expected=True, close=False)
+        chosen = [self.workers[a] for a in (self.workers if workers is None else workers) if a in self.workers]
+        ours = [worker for worker in chosen if self.agents.has_agent(worker)]
+        others = [worker.address for worker in chosen if not self.agents.has_agent(worker)]
+        # With no names an agent takes all of its workers, those that have yet to join too.
+        names: NamesByNode = dict.fromkeys(self.agents.connected) if workers is None else names_by_node(ours)
+        outcome = {}
+        if options["stimulus_id"].startswith("check-worker-ttl"):
+            await end_hung_workers(self, ours)
+        else:
+            outcome = await restart_on_nodes(self, names, timeout, wait=wait_for_workers, refresh=True)
+        if late := [address for address, word in outcome.items() if word != "OK" and on_error == "raise"]:
+            raise TimeoutError(f"{len(late)} of {len(outcome)} workers were not back after {timeout} s.")
         if others:
-            outcome |= await super().restart_workers(
-                others, timeout=timeout, wait_for_workers=wait_for_workers, on_error=on_error, **options
-            )
-        deadline = self.loop.time() + timeout
-        while wait_for_workers and (late := [a for a, name in names.items() if name not in self.aliases]):
-            if self.loop.time() > deadline:
-                if on_error == "raise":
-                    raise TimeoutError(f"{len(late)} workers were not back after {timeout} s")
-                return outcome | dict.fromkeys(late, "timed out")
-            await asyncio.sleep(0.1)
+            limits: Any = {"timeout": timeout, "wait_for_workers": wait_for_workers, "on_error": on_error}
+            return outcome | await super().restart_workers(others, **limits, **options)
         return outcome
 
     async def broadcast(
@@ -80,6 +109,20 @@ class RunScheduler(ScalableScheduler):
         chosen = [
             w for w in self.workers.values() if everyone or w.address in (workers or ()) or w.host in (hosts or ())
         ]
-        replies = await self.agents.ask_agents([w for w in chosen if not w.nanny and self.agents.has_agent(w)], msg)
-        with_nanny = [w.address for w in chosen if w.nanny]
+        ours = [worker for worker in chosen if self.agents.has_agent(worker)]
+        # A plugin is for nodes whose workers have yet to join, too.
+        nodes = self.agents.connected if msg["op"].startswith("plugin") else names_by_node(ours)
+        answers = await self.agents.ask(dict.fromkeys(nodes, msg))
+        restarting = [node for node, answer in answers.items() if isinstance(answer, dict) and answer.pop("restart", 0)]
+        await restart_on_nodes(self, dict.fromkeys(restarting), _PLUGIN_RESTART_SECONDS, wait=True, refresh=False)
+        replies = {w.address: answers[node_of(w.name)] for w in ours if node_of(w.name) in answers}
+        with_nanny = [w.address for w in chosen if w.nanny and w.address in self.workers]
         return replies | await super().broadcast(msg=msg, workers=with_nanny, nanny=True, **options)
+
+    def _warning_of_no_profiler(self, handler: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+        async def handle(**options: Any) -> Any:
+            self.log_event("warn", {"message": pickle.dumps(_NO_PROFILER), "category": pickle.dumps(UserWarning)})
+            await asyncio.sleep(0.1)  # The warning takes another connection, and a script may end with the answer.
+            return await handler(**options)
+
+        return handle

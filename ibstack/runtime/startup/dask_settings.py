@@ -1,20 +1,17 @@
 """The Dask configuration that every role of a run shares."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any
 
 from ibstack.core.fabric.ucx_policy import needs_rdma
 from ibstack.core.run.directory import RunDirectory
+from ibstack.core.settings.dask_keys import LOGGING_KEYS, DaskConfig, dotted
+from ibstack.core.settings.spec import Spec
 from ibstack.runtime.startup.environment import without_home
 
-DaskConfig = dict[str, Any]
-"""Its keys are Dask's, and the user's own."""
 
-
-def run_config(run: RunDirectory) -> DaskConfig:
+def run_config(run: RunDirectory, spec: Spec | None = None) -> DaskConfig:
     """Dotted keys. The user's own come last, and win."""
-    spec = run.record.spec
+    spec = spec or run.current_spec()
     size = spec.most_workers
     config: DaskConfig = {
         # Thousands of workers that start together keep the scheduler busy for a while.
@@ -38,11 +35,8 @@ def run_config(run: RunDirectory) -> DaskConfig:
     return config | dotted(spec.dask)
 
 
-def dotted(nested: Mapping[str, Any], prefix: str = "") -> DaskConfig:
-    flat: DaskConfig = {}
-    for key, value in nested.items():
-        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {prefix + key: value}
-    return flat
+def has_own_logging(spec: Spec) -> bool:
+    return any(key.startswith(LOGGING_KEYS) for key in dotted(spec.dask))
 
 
 def configure_job(run: RunDirectory) -> None:
@@ -54,7 +48,7 @@ def configure_job(run: RunDirectory) -> None:
     import distributed  # noqa: F401
 
     # Thousands of routine lines would hide the few that matter, and each is a write to the shared disk.
-    if not any(key.startswith(("logging", "distributed.logging")) for key in dotted(run.record.spec.dask)):
+    if not has_own_logging(run.record.spec):
         for handler in logging.getLogger("distributed").handlers:
             handler.setLevel(logging.WARNING)
     handler = logging.StreamHandler()
@@ -63,10 +57,10 @@ def configure_job(run: RunDirectory) -> None:
     logging.getLogger("ibstack").setLevel(logging.INFO)
 
 
-def nested_config(run: RunDirectory) -> DaskConfig:
+def nested_config(run: RunDirectory, spec: Spec | None = None) -> DaskConfig:
     """As dask.yaml holds it."""
     import dask.config
 
     nested: DaskConfig = {}
-    dask.config.set(run_config(run), config=nested)
+    dask.config.set(run_config(run, spec), config=nested)
     return nested

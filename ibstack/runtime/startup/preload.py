@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from distributed import WorkerPlugin
 
@@ -26,8 +26,14 @@ _LAZY = (
 )
 
 
-def preload(protocol: str, extra: Iterable[str]) -> list[ModuleType]:
-    """Returns the user's modules that have a dask_setup."""
+class Preloaded(NamedTuple):
+    setups: list[ModuleType]
+    """The user's modules that have a dask_setup or a dask_teardown."""
+    files: list[str]
+    """All that the user's modules have imported."""
+
+
+def preload(protocol: str, extra: Iterable[str]) -> Preloaded:
     import dask.config
     from distributed.comm.registry import get_backend
 
@@ -42,7 +48,10 @@ def preload(protocol: str, extra: Iterable[str]) -> list[ModuleType]:
     # The agent reports a lost scheduler once for the node, and an orderly end is no error.
     logging.getLogger("distributed.worker").addFilter(lambda line: "scheduler during heartbeat" not in str(line.msg))
     dask.config.set({"distributed.worker.http.routes": []})
-    return [module for module in map(_load, extra) if hasattr(module, "dask_setup")]
+    known, modules = set(sys.modules), list(map(_load, extra))
+    files = (vars(module).get("__file__") for name, module in list(sys.modules.items()) if name not in known and module)
+    hooked = [module for module in modules if hasattr(module, "dask_setup") or hasattr(module, "dask_teardown")]
+    return Preloaded(hooked, list(filter(None, files)))
 
 
 def _load(name: str) -> ModuleType:
