@@ -12,7 +12,7 @@ finish() {
     record_exit "client.$index" "$status"
 }
 trap finish EXIT
-trap 'cancelled=true; exit 143' TERM
+trap 'finish_cancelled 143' TERM
 if [ -e "$run/end.json" ]; then exit 1; fi
 
 before_prologue

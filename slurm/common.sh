@@ -45,6 +45,15 @@ end_run() {
     done
 }
 
+# For the TERM trap. It cannot leave the work to the EXIT trap: that may have just begun, and an exit would cut it off.
+finish_cancelled() {
+    trap - EXIT
+    cancelled=true
+    (exit "$1")
+    finish
+    exit "$1"
+}
+
 # For the EXIT trap. Slurm signals a job's processes in any order, so the runtime's death may be known first.
 await_cancellation() {
     trap 'cancelled=true' TERM

@@ -39,7 +39,7 @@ finish() {
     if $frozen; then call_slurm_with_retries "${cancel_scheduler[@]}"; fi
 }
 trap finish EXIT
-trap 'cancelled=true; exit 0' TERM
+trap 'finish_cancelled 0' TERM
 if [ -e "$run/end.json" ]; then exit 0; fi
 
 # Slurm would notice the met dependency only in its next pass, half a minute from now. An update starts one.

@@ -60,7 +60,7 @@ finish() {
     fi
 }
 trap finish EXIT
-trap 'cancelled=true; exit 0' TERM
+trap 'finish_cancelled 0' TERM
 if [ -e "$run/end.json" ]; then exit $lost_scheduler; fi
 
 before_prologue

@@ -18,9 +18,9 @@ WAITS = """
 """
 
 
-def assert_stopped(session):
+def assert_stopped(session, state="stopped"):
     assert session.lab.jobs() == []
-    assert session.status()["state"] == "stopped"
+    assert session.status()["state"] == state
 
 
 def test_output_is_streamed_and_the_status_is_the_scripts(alice, lab):
@@ -31,7 +31,7 @@ def test_output_is_streamed_and_the_status_is_the_scripts(alice, lab):
     assert (process.returncode, output) == (7, "")
     assert "2 workers ready" in errors
     assert not {"\x1b", "\r"} & set(errors)
-    assert_stopped(alice)
+    assert_stopped(alice, "failed")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])

@@ -18,7 +18,7 @@ def test_another_account_is_refused_on_every_port(alice, bob, lab, protocol):
         client.wait_for_workers(2, timeout=90)
         client.scatter(numpy.ones(10**6), direct=True, broadcast=True)
         workers = client.scheduler_info()["workers"]
-        answer([client.scheduler.address, *workers, *(w["nanny"] for w in workers.values() if w["nanny"])])
+        answer([client.scheduler.address, *workers, *(w["nanny"] for w in workers.values() if "://" in w["nanny"])])
     """)
     control = json.loads(alice.run("cat", f"{status['directory']}/state.json").stdout)["control"]
     addresses.append("tls://{}:{}".format(*control))

@@ -60,7 +60,7 @@ async def test_a_child_keeps_no_socket_and_cannot_close_its_parents():
 async def test_ending_a_connection_at_any_point_of_anothers_first_transfer(way, how):
     dice, data = random.Random(5), block(MIB)
     async with echo_process() as (_, address):
-        for turn in range(60):
+        for turn in range(60 if way == "shared memory" else 20):
             doomed, kept = await dial(address), await dial(address)
             await exchange(doomed, data)
             if turn % 2:

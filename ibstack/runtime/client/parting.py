@@ -11,9 +11,9 @@ from ibstack.runtime.dask_internals.client import close_with_run
 
 logger = logging.getLogger("distributed.client")
 # The job scripts need a moment to record the end.
-_REASON_SECONDS = 8
-
-
+_REASON_SECONDS = 10
+# A process that is dying closes its sockets one by one.
+_DYING_SECONDS = 3
 def follow_run(client: Client, run: RunDirectory) -> None:
     async def last_words() -> str:
         if words := await _why_gone(run):
@@ -24,9 +24,9 @@ def follow_run(client: Client, run: RunDirectory) -> None:
 
 
 async def _why_gone(run: RunDirectory) -> str:
-    deadline = time.monotonic() + _REASON_SECONDS
-    while not (ending := run.ending()) and time.monotonic() < deadline:
-        if not await _refuses_connections(run):
+    start = time.monotonic()
+    while not (ending := run.ending()) and (waited := time.monotonic() - start) < _REASON_SECONDS:
+        if waited > _DYING_SECONDS and not await _refuses_connections(run):
             return ""
         await asyncio.sleep(0.2)
     if ending:
@@ -42,5 +42,4 @@ async def _refuses_connections(run: RunDirectory) -> bool:
     except (OSError, asyncio.TimeoutError) as error:
         return isinstance(error, ConnectionRefusedError)
     writer.close()
-    await asyncio.sleep(0.5)  # A process that is dying closes its sockets one by one.
-    return run.end_file.exists()
+    return False
