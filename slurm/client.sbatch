@@ -19,5 +19,6 @@ before_prologue
 # shellcheck source=/dev/null
 source "$run/slurm/prologue.sh"
 after_prologue
-"${container[@]}" "$image" "$python" -I -m ibstack.runtime exec "$run" "$scratch" "$index/$count" "${@:3}" &
+exec 6> >("$BASH" "$run/slurm/hints.sh")
+"${container[@]}" "$image" env IBSTACK_HINTS=6 "$python" -I -m ibstack.runtime exec "$run" "$scratch" "$index/$count" "${@:3}" &
 wait $!

@@ -35,6 +35,7 @@ publish() {
 # end_run STATE CODE REASON [LOG]. The reserve holds room for this on a full disk.
 end_run() {
     local reason=$3 _
+    rm -f "$run/variables.json"
     for _ in first again; do
         if [ -e "$run/end.json" ]; then return; fi
         publish "$run/end.json" "{\"state\": \"$1\", \"reason_code\": \"$2\", \"reason\": \"$reason\", \"log\": \"${4:-}\", \"time\": $(date +%s)}"
@@ -104,11 +105,14 @@ after_prologue() {
     set +eu
     trap finish EXIT
     stage=scratch
-    local root devices
+    local root devices folders=() word
     root=$(TMPDIR=${TMPDIR:-/tmp} expand "$scratch_root") && mkdir -p "$root" && scratch=$(mktemp -d "$root/ibstack.XXXXXX") || exit 1
     # The container starts with a clean environment, and takes from these what it needs.
-    base64 -d <<<"$environment_before" >"$scratch/environment.before"
-    IBSTACK_JOB_STARTED=$started IBSTACK_HOST=$host env -0 >"$scratch/environment"
+    (
+        umask 077
+        base64 -d <<<"$environment_before" >"$scratch/environment.before"
+        IBSTACK_JOB_STARTED=$started IBSTACK_HOST=$host env -0 >"$scratch/environment"
+    )
     stage=container
     if $copy_image; then
         cp "$image" "$scratch/image.sif" || exit 1
@@ -120,7 +124,11 @@ after_prologue() {
     *) container+=(--bind "$scratch") ;;
     esac
     IFS=$' \n' read -rd '' -a devices < <("$BASH" "$run/slurm/devices.sh" "$contain" "$gpu_image" "${group:-}")
-    container+=("${devices[@]}")
+    if ! $contain; then
+        while IFS= read -r -d '' word; do folders+=("$word"); done < <("$BASH" "$run/slurm/folders.sh" "${folder_query[@]}")
+    fi
+    # Right after `exec`, so that the other binds lie on top of these.
+    container=("${container[@]:0:3}" "${folders[@]}" "${container[@]:3}" "${devices[@]}")
 }
 
 # Starts the runtime. It reads lines from descriptor 3, and ends when that closes; it answers on 4.

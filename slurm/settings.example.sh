@@ -8,3 +8,6 @@ release=(scontrol update)
 cancel_pending_workers=(scancel) cancel_workers=(scancel) cancel_clients=(scancel) cancel_scheduler=(scancel)
 not_for_slurm='SLURM.+' slurm_needs=SLURM_CONF
 declare -A exit_words=([other]='exited with status STATUS') cancel_endings=([other]='stopped cancelled it was cancelled')
+folder_query=(nfs /usr --)
+allocation='' allocation_hosts=(n1) allocation_room=(1) scheduler_is_here=false deadline=0
+declare -A real_commands=([sbatch]=sbatch)

@@ -11,6 +11,10 @@ unset PYTHONPATH PYTHONHOME
 PATH=$prefix/bin:$PATH
 
 pip() { "$python" -I -m pip "$@" 2>&1; }
+# installing FILE COMMAND...: with --loosen, it gives up pins of that file until the command succeeds.
+installing() {
+    if [ -e loosen ]; then "$python" -I "$steps/loosen.py" "$@"; else "${@:2}" 2>&1; fi
+}
 installed() { "$python" -I -m pip list --format=freeze | grep -iE "^($1)==" || true; }
 
 conda_remove() {
@@ -39,17 +43,33 @@ apt_install() {
 add_conda_packages() {
     local channels=(--channel conda-forge) channel record
     if [ -e channels.txt ]; then while read -r channel; do channels+=(--channel "$channel"); done <channels.txt; fi
-    mapfile -t wanted <conda.txt
+    wanted=()
     # As requests, not pins: micromamba passes over a request that a pin contradicts, and reports success.
     for record in "$prefix"/conda-meta/{python,ucx,rdma-core}-[0-9]*.json; do
-        if [ -e "$record" ]; then wanted+=("$(basename "$record" | sed -E 's/-([0-9][^-]*)-[^-]*$/==\1/')"); fi
+        # Another release of the same Python keeps the packages that pip has installed.
+        if [[ $record = */python-* ]] && grep -qE "^python *=+ *$("$python" -V | grep -oE '3\.[0-9]+')\." conda.txt; then
+            wanted+=("python=$("$python" -V | grep -oE '3\.[0-9]+')")
+        elif [ -e "$record" ]; then wanted+=("$(basename "$record" | sed -E 's/-([0-9][^-]*)-[^-]*$/==\1/')"); fi
     done
     "$python" -I "$steps/one_owner.py" before "$TMPDIR/pip-files.json"
-    "$micromamba" install --yes --no-pyc --always-copy --prefix "$prefix" --override-channels "${channels[@]}" -- "${wanted[@]}"
+    installing conda.txt "$micromamba" install --yes --no-pyc --always-copy --prefix "$prefix" --override-channels \
+        "${channels[@]}" "${wanted[@]}" --file conda.txt
     "$python" -I "$steps/one_owner.py" after "$TMPDIR/pip-files.json"
     # conda-forge may lack the image's Dask. If a dependency brought another, pip puts the right one back.
     conda_remove dask dask-core distributed
     if [ -e "$ofed_record" ]; then remove_conda_stack; fi
+}
+
+add_environments_packages() {
+    local version source alone=("$python" -I -m pip install --no-compile --no-deps)
+    touch exact.txt sources.txt
+    if [ -s exact.txt ]; then installing exact.txt "${alone[@]}" --requirement exact.txt; fi
+    # A copy has no .git to take its version from.
+    while read -r version source; do
+        SETUPTOOLS_SCM_PRETEND_VERSION=$version "${alone[@]}" --force-reinstall "$source" 2>&1 </dev/null
+    done <sources.txt
+    # What the runtime needs beside them has to fit these versions.
+    installed "$(paste -sd'|' keep.txt | sed 's/-/[-_.]/g')" >>"$TMPDIR/held.txt"
 }
 
 add_pip_packages() {
@@ -58,9 +78,10 @@ add_pip_packages() {
     for file in hashed-*.txt; do
         if [ -e "$file" ]; then pip "${install[@]}" --requirement "$file"; fi
     done
+    if [ -e keep.txt ]; then add_environments_packages; fi
     touch pip.txt
     # Naming the runtime's packages makes pip honour what they need.
-    pip "${install[@]}" --requirement pip.txt dask distributed bokeh cryptography pandas pyarrow
+    installing pip.txt "$python" -I -m pip "${install[@]}" --requirement pip.txt dask distributed bokeh cryptography pandas pyarrow
     # pip would pass over a wheel whose version is installed, though its code has changed.
     for file in local/*/*.whl; do
         if [ -e "$file" ]; then pip "${install[@]}" --force-reinstall --no-deps "$file"; fi
@@ -112,6 +133,7 @@ if [ -s pip.txt ] || [ -s conda.txt ] || [ -e hashed-0.txt ]; then
     add_pip_packages
 fi
 
+if [ -e loosen ]; then "$python" -I "$steps/loosen.py"; fi
 replaced=$(stack_checksums | sort - "$TMPDIR/stack" | uniq -u | awk '{print $2}' | sort -u | xargs)
 if [ -n "$replaced" ]; then fail "a package has replaced files of the image's UCX or rdma-core: $replaced"; fi
 finish ""

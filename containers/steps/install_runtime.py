@@ -17,3 +17,10 @@ record = site_packages / f"ibstack-{version}.dist-info"
 record.mkdir()
 (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: ibstack\nVersion: {version}\n")
 (record / "entry_points.txt").write_text("[distributed.comm.backends]\ntls-ucx = ibstack.comm.backend:TlsUcxBackend\n")
+
+# For a user's own Python, which must get none of the image's other packages.
+alone = Path(sys.prefix, "share/runtime")
+shutil.rmtree(alone, ignore_errors=True)
+alone.mkdir(parents=True)
+for folder in (site_packages / "ibstack", record):
+    (alone / folder.name).symlink_to(folder)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shlex
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,6 +17,7 @@ from ibstack.core.settings.spec import KEYS
 from ibstack.core.units import format_duration, format_size
 
 if TYPE_CHECKING:
+    from ibstack.host.images.store import Image
     from ibstack.host.settings.layers import Settings
 
 
@@ -65,7 +68,24 @@ def build(
     print_remark(f"{outcome}: {built.name or output}, {format_size(built.image.path.stat().st_size)}, {versions}.")
     for protocol, reason in manifest.unavailable_protocols.items():
         print_remark(f"It cannot run protocol {protocol}: {reason}.")
+    if built.replaced and not settings.spec.build.from_:
+        _name_dropped(built.replaced, manifest.additions, in_store=not output)
     usual = lookup.try_resolve(settings.spec.image, lookup.search_path(settings.spec))
     if manifest.flavour == "cpu" and (not usual or usual.path != built.image.path):
         print_remark(f"Run it with `ibstack submit --image {built.name or built.image.path}`.")
     print(built.image.path)
+
+
+def _name_dropped(old: Image, kept: tuple[str, ...], *, in_store: bool) -> None:
+    """A build without --from starts from the plain image."""
+    dropped = [addition.split(" ", 1) for addition in old.manifest.additions if addition not in kept]
+    if dropped:
+        # The manifest has no paths, so files and folders are kept by building on the old image.
+        by_name = not in_store or all(kind in ("pip", "conda", "apt", "dask") for kind, _ in dropped)
+        flags = [word for kind, what in dropped for word in (f"--{kind}", what)]
+        command = shlex.join(
+            ["ibstack", *sys.argv[1:], *(flags if by_name else ["--from", f"sha256:{old.path.stem[:12]}"])]
+        )
+        print_remark(
+            f"Dropped from the image before: {', '.join(map(' '.join, dropped))}. To keep that, run `{command}`."
+        )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,6 +12,8 @@ import typer
 from ibstack.cli import runs
 from ibstack.cli.options import RUN_KEYS, RunOption, takes_settings
 from ibstack.cli.output import print_remark
+from ibstack.core.errors import InputError
+from ibstack.core.settings.spec import Spec
 
 if TYPE_CHECKING:
     from ibstack.host.settings.layers import Settings
@@ -23,26 +26,46 @@ def execute(
     install_kernel: Annotated[
         bool, typer.Option("--install-kernel", help="Offer this to Jupyter as a kernel.")
     ] = False,
+    bind: Annotated[list[str] | None, typer.Option(metavar="SOURCE[:TARGET[:ro]]", help="One more folder.")] = None,
+    no_run: Annotated[bool, typer.Option("--no-run", help="Use the image of the settings, and join no run.")] = False,
+    image: Annotated[str | None, typer.Option(metavar="NAME", help="With --no-run: this image.")] = None,
+    python_env: Annotated[str | None, typer.Option(metavar="PATH", help="With --no-run: this environment.")] = None,
 ) -> None:
     """Run a command in a run's image, where a plain Client() connects to it.
 
     Example: ibstack exec -- python analysis.py
     """
-    from ibstack.host.container.clients import client_command, client_environment
+    from ibstack.host.container.clients import client_command, client_environment, side_channels
+    from ibstack.host.container.mounts import check_sources
     from ibstack.host.runs.lifecycle import select_run
 
+    command, binds = command or ["bash", "--norc"], tuple(bind or ())
+    if no_run:
+        from ibstack.host.runs.no_run import run_alone
+        from ibstack.host.settings import layers
+
+        if run or print_only or install_kernel:
+            raise InputError("--no-run does not go with --run, --print or --install-kernel.", "leave one out.")
+        given = {"image": image, "python_env": python_env, "bind": binds}
+        raise typer.Exit(run_alone(layers.load(given, origin="command line").spec, command))
+    if image or python_env:
+        raise InputError(
+            "a run has its own image and environment.", "choose them at `ibstack submit`, or add --no-run."
+        )
+    check_sources(Spec(bind=binds), Path.cwd())
     if install_kernel:
         from ibstack.host.container.jupyter import install_kernel as install
 
         print(f"Wrote {install(run)}. In Jupyter, the kernel's name starts with ibstack.")
         return
     directory = select_run(run)
-    words = client_command(directory, command or ["bash", "--norc"])
     if print_only:
-        print(shlex.join(words))
+        print(shlex.join(client_command(directory, command, binds=binds)))
         return
     directory.raise_if_ended()
-    os.execve(words[0], words, client_environment())
+    with side_channels() as (told, _):
+        words = client_command(directory, command, binds=binds, told=told)
+        os.execve(words[0], words, client_environment())
 
 
 @takes_settings(*RUN_KEYS)

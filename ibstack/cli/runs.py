@@ -51,11 +51,14 @@ def submit(
         status = await_workers(run) if wait else status_of(run, [])
     if as_json:
         print_json(status)
+        return
+    if run.record.spec.python_env:
+        print("Connect with `ibstack exec -- python SCRIPT`.")
     else:
         print("Connect with `ibstack exec -- python SCRIPT`, or with ibstack.connect() in the image:")
         print(f"  apptainer exec {shlex.quote(run.record.image)} python SCRIPT")
-        if wait:
-            print(readiness_summary(run, status))
+    if wait:
+        print(readiness_summary(run, status))
 
 
 @contextmanager
@@ -75,6 +78,11 @@ def _describe_plan(submission: Submission) -> None:
             f"{plural(group.threads, 'CPU' if group.gres else 'thread')} and {format_size(group.memory_per_worker)}, "
             f"for {format_duration(submission.record.spec.time)}."
         )
+    if prefix := submission.record.spec.python_env:
+        versions = submission.record.versions
+        print_remark(f"On {prefix}" + (": Python {python}, Dask {dask}.".format(**versions) if versions else "."))
+    if names := submission.record.passed_names:
+        print_remark(f"Passing {', '.join(names)}.")
     for note in submission.notes:
         print_remark(f"Note: {note}")
 

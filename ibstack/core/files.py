@@ -8,6 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
+NETWORK_FILE_SYSTEMS = (
+    "nfs4?|lustre|gpfs|beegfs|ceph|cifs|smb3|panfs|wekafs|dvs|afs|pvfs2|glusterfs"
+    "|fuse\\.(glusterfs|ceph-fuse|daos|juicefs|quobyte|moosefs)"
+)
+"""Types in /proc/mounts, as a pattern for Python and bash."""
 UNDECODABLE = "\ufdd0"
 """Stands for bytes that are no text. Unicode keeps this code point for a program's own use."""
 codecs.register_error("ibstack", lambda error: (UNDECODABLE, cast(UnicodeDecodeError, error).end))

@@ -6,14 +6,15 @@ import base64
 import json
 import zlib
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from ibstack.core.libraries import IMAGE_PREFIX
 from ibstack.core.records import decode, encode, read_record
 
 MANIFEST_FORMAT = 1
 MANIFEST_LABEL = "org.ibstack.manifest"
-IMAGE_PREFIX = Path("/opt/ibstack")
 IMAGE_PYTHON = str(IMAGE_PREFIX / "bin/python")
+RUNTIME_ALONE = IMAGE_PREFIX / "share/runtime"
+"""Holds links to ibstack and its entry point, and nothing else, for the path of a user's own Python."""
 MANIFEST_FILE = IMAGE_PREFIX / "manifest.json"
 
 

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError
@@ -99,7 +100,8 @@ def examine_in_job(spec: Spec, waiting: Callable[[str], None]) -> NodeReport:
 def _check_tools(spec: Spec) -> tuple[list[Check], Resources | None, Image | None]:
     site, resources, stage = Site(), None, "Apptainer"
     try:
-        resources = plan_resources(spec, site := read_site(Slurm(spec.slurm)))
+        queued = replace(spec, workers=spec.workers or 1)
+        resources = plan_resources(queued, site := read_site(Slurm(spec.slurm)))
         size = f"{plural(resources.workers, 'worker')} on {plural(resources.nodes, 'node')}"
         found = [Check("Slurm", OK, f"it answers, and can take {size}")]
     except IbstackError as error:

@@ -9,18 +9,22 @@ from pathlib import Path
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.run.directory import RunDirectory
-from ibstack.runtime.startup.environment import job_variables, raise_limits
+from ibstack.runtime.startup.certificate import write_certificate
+from ibstack.runtime.startup.environment import raise_limits
+from ibstack.runtime.startup.variables import enter_environment
 
 
 def main(role: str, run_path: str, scratch: str, *arguments: str) -> None:
     run = RunDirectory(Path(run_path))
     raise_limits()
-    os.environ.update(job_variables(run, role, Path(scratch) if scratch else None))
+    python = enter_environment(run, role, Path(scratch) if scratch else None)
     if role == "exec":
         from ibstack.runtime.client.command import execute
 
         execute(run, arguments[0], arguments[1:])
-    os.execv(sys.executable, [sys.executable, "-P", "-m", f"ibstack.runtime.{role}", run_path, scratch, *arguments])
+    if role == "scheduler":
+        write_certificate(run.key_file)
+    os.execv(python, [python, "-P", "-m", f"ibstack.runtime.{role}", run_path, scratch, *arguments])
 
 
 if __name__ == "__main__":

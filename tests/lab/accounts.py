@@ -34,9 +34,9 @@ def require(*programs):
 
 
 @contextmanager
-def one_process_at_a_time():
+def one_process_at_a_time(purpose="lab"):
     """Tests of the cluster run side by side, each process with a lab of its own."""
-    with open(TOOLS / "lab.lock", "w") as lock:
+    with open(TOOLS / f"{purpose}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 

@@ -114,10 +114,10 @@ def test_options_find_their_settings_and_the_rest_is_listed(node, names):
     assert (settings["resources"], settings["preload"]) == ({"GPU": 1, "MEM": 10**10}, ["setup.py"])
     assert settings["interface"] == {"scheduler": "eth0", "workers": "ib0"}
     assert settings["dashboard"] == "127.0.0.1:9000"
-    for lost in ("python:", "typo:", "-ox.log", "--lifetime=55m", "--no-nanny", "option host"):
+    for lost in ("typo:", "-ox.log", "--lifetime=55m", "--no-nanny", "option host"):
         assert lost in remarks
         assert lost in (node.folder / "ibstack.yaml").read_text()
-    assert "workers see only the image's" in remarks
+    assert (settings["python_env"], settings["prologue"]) == ("/opt/conda", "")
 
 
 def test_one_of_several_sections_has_to_be_chosen(node):

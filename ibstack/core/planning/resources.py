@@ -26,6 +26,8 @@ class Resources:
     scheduler_options: tuple[str, ...]
     client_options: tuple[str, ...]
     notes: tuple[str, ...]
+    room: tuple[int, ...] = ()
+    """In an allocation, the CPUs that each node has for workers."""
 
     @property
     def workers(self) -> int:
@@ -100,8 +102,9 @@ class _SchedulerJob:
         # Some sites reject any job without a constraint, and others mark their InfiniBand nodes with one.
         inherited = spec.slurm.constraint if self.partition_names == spec.slurm.partition else None
         self.constraint = spec.scheduler.constraint or inherited
-        self.partition = limits.find_partition(site, self.partition_names)
-        self.quotas = site.quotas(self.partition, spec.slurm.account, self.qos)
+        is_a_job = section != "scheduler" or spec.scheduler.where == "job"
+        self.partition = limits.find_partition(site, self.partition_names) if is_a_job else None
+        self.quotas = site.quotas(self.partition, spec.slurm.account, self.qos) if is_a_job else []
         self.share = Share(spec.scheduler.cpus, spec.scheduler.memory or 4 * GIB + 2 * MIB * spec.most_workers)
         if self.partition:
             self._fit_to(self.partition)

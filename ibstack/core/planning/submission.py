@@ -1,16 +1,26 @@
 """From settings and facts to a Submission: a run's record and sbatch commands. A dry run prints it; submit executes it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ibstack.core.manifest import Manifest
+from ibstack.core.planning.allocation import plan_in_allocation
 from ibstack.core.planning.resources import Resources, plan_resources
-from ibstack.core.run.files import RunRecord
+from ibstack.core.run.files import RunRecord, Variables
 from ibstack.core.settings.spec import UNAUTHENTICATED, Spec
 from ibstack.core.slurm import jobs
 from ibstack.core.slurm.jobs import SCHEDULER_ID, Array
 from ibstack.core.slurm.site import Site
+
+
+class Environment(NamedTuple):
+    """What is known of python_env."""
+
+    folders: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()
+    versions: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,10 @@ class Origin:
     client: tuple[str, ...] = ()
     client_jobs: int = 0
     """So many jobs each run the `client` command."""
+    environment: Environment = Environment()  # noqa: RUF009
+    variables: Variables = field(default_factory=Variables)
+    folder_query: tuple[str, ...] = ("", "", "--")
+    """The arguments of slurm/folders.sh."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +63,9 @@ class Submission:
 
 
 def plan_submission(spec: Spec, site: Site, manifest: Manifest, origin: Origin) -> Submission:
-    resources = plan_resources(spec, site, origin.client_jobs)
+    resources = (
+        plan_in_allocation(spec, site.allocation) if site.allocation else plan_resources(spec, site, origin.client_jobs)
+    )
     record = RunRecord(
         name=origin.path.name,
         token=origin.token,
@@ -59,9 +75,12 @@ def plan_submission(spec: Spec, site: Site, manifest: Manifest, origin: Origin) 
         workdir=origin.workdir,
         groups=resources.groups,
         scheduler_time=resources.scheduler_time,
-        versions=manifest.versions,
+        versions=manifest.versions | dict(origin.environment.versions),
         client_jobs=origin.client_jobs,
-        spec=resources.spec,
+        spec=_with_unqueued_jobs(resources.spec, origin.path) if resources.spec.has_unqueued_jobs else resources.spec,
+        env_folders=origin.environment.folders,
+        source_folders=origin.environment.sources,
+        passed_names=tuple(sorted(origin.variables.passed)),
     )
     notes = resources.notes
     if spec.protocol in UNAUTHENTICATED:
@@ -69,8 +88,17 @@ def plan_submission(spec: Spec, site: Site, manifest: Manifest, origin: Origin) 
     return Submission(origin, site, manifest, resources, record, tuple(_jobs(resources, record, origin)), notes)
 
 
+def _with_unqueued_jobs(spec: Spec, run: Path) -> Spec:
+    """One script takes the place of Slurm's commands, so all else treats such jobs like any other."""
+    submit, queue, cancel = (
+        ("bash", str(run / "slurm/unqueued.sh"), str(run), verb) for verb in ("sbatch", "squeue", "scancel")
+    )
+    return replace(spec, slurm=replace(spec.slurm, submit_command=submit, queue_command=queue, cancel_command=cancel))
+
+
 def _jobs(resources: Resources, record: RunRecord, origin: Origin) -> Iterator[Job]:
     spec, path = record.spec, origin.path
+    after = "" if spec.has_unqueued_jobs else SCHEDULER_ID
 
     def single_node_job(role: str, log: str, options: list[str], script: str, *arguments: str) -> Job:
         own = [f"--job-name={record.job_name(role)}", f"--chdir={path}", jobs.log_option(path, log)]
@@ -82,11 +110,11 @@ def _jobs(resources: Resources, record: RunRecord, origin: Origin) -> Iterator[J
     yield single_node_job("scheduler", "scheduler.log", [*resources.scheduler_options], "scheduler.sbatch")
     for array in resources.arrays:
         group, name = record.group(array.group), record.job_name("workers")
-        yield Job("workers", jobs.array_command(spec.slurm, path, name, group, array, SCHEDULER_ID), array)
+        yield Job("workers", jobs.array_command(spec.slurm, path, name, group, array, after), array)
     if count := record.client_jobs:
         options = [
             *resources.client_options,
-            f"--dependency=after:{SCHEDULER_ID}",
+            *[f"--dependency=after:{after}"] * bool(after),
             *([f"--array=0-{count - 1}"] if count > 1 else []),
         ]
         log = "client-%a.log" if count > 1 else "client-0.log"

@@ -27,6 +27,7 @@ class RunDirectory:
         self.path = path
         self.record_file = path / "run.json"
         self.site_file = path / "site.json"
+        self.variables_file = path / "variables.json"
         self.jobs_file = path / "jobs.json"
         self.scheduler_file = path / "scheduler.json"
         self.state_file = path / "state.json"
@@ -106,7 +107,12 @@ class RunDirectory:
             except OSError:
                 self.reserve_file.unlink(missing_ok=True)
                 write_json_once(self.end_file, encode(ending))
+        self.forget_variables()
         return self.ending() or ending
+
+    def forget_variables(self) -> None:
+        with suppress(OSError):
+            self.variables_file.unlink()
 
     def raise_if_ended(self) -> None:
         if ending := self.ending():

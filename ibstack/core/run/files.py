@@ -11,6 +11,8 @@ from ibstack.core.slurm.jobs import Array, Group
 from ibstack.core.units import plural
 
 RUN_FORMAT = 1
+NO_RUN = "none"
+"""In the place of a client's INDEX/COUNT, for a command that joins no run."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,12 @@ class RunRecord:
     client_jobs: int = 0
     spec: Spec = field(default_factory=Spec)
     format: int = RUN_FORMAT
+    env_folders: tuple[str, ...] = ()
+    """Of python_env and its interpreter, which the containers may only read."""
+    source_folders: tuple[str, ...] = ()
+    """Of its editable packages."""
+    passed_names: tuple[str, ...] = ()
+    """What pass_env has matched."""
 
     def job_name(self, role: str) -> str:
         """Jobs are found and cancelled by name: unlike an id, it is never another run's."""
@@ -40,6 +48,15 @@ class RunRecord:
 
     def group(self, name: str) -> Group:
         return next(group for group in self.groups if group.name == name)
+
+
+@dataclass(frozen=True)
+class Variables:
+    """variables.json. They are often tokens, so it goes when the run ends."""
+
+    passed: dict[str, str] = field(default_factory=dict, repr=False)
+    shell: dict[str, str] = field(default_factory=dict, repr=False)
+    """For the command of client jobs."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +122,7 @@ class RunState:
     notes: tuple[str, ...] = ()
     nodes: tuple[NodeState, ...] = ()
     retirement_is_stuck: bool = False
+    takes_code_folders: bool = False
     grown_to: int = 0
     """The most workers that `scale` has asked for."""
     time: float = 0

@@ -148,6 +148,17 @@ def _environment(raw: Any) -> dict[str, str]:
     return variables
 
 
+def _variable_names(raw: Any) -> tuple[str, ...]:
+    names = tuple(word for name in _names(raw) for word in name.split())
+    for name in names:
+        if not re.fullmatch(r"[A-Za-z_*?][\w*?]*", name):  # What follows an = may be a token, and is not shown.
+            shown = name.partition("=")[0] + "=..." * ("=" in name)
+            raise InputError(
+                f"{shown!r} is not a variable's name.", "give the name alone, with no $; `env` sets values."
+            )
+    return names
+
+
 def _amounts(raw: Any) -> dict[str, float]:
     amounts = {name: _word(value).replace("_", "") for name, value in _mapping(raw).items()}
     for name, amount in amounts.items():
@@ -283,6 +294,7 @@ NAME = Kind("name", _name)
 FLAG = Kind("true | false", _flag, lambda value: str(value).lower())
 LIST = listed(_word)
 NAMES = Kind("list", _names, ", ".join)
+VARIABLE_NAMES = Kind("list", _variable_names, ", ".join)
 PATHS = listed(_line)
 ENVIRONMENT = Kind("mapping", _environment, _show_pairs)
 AMOUNTS = Kind("mapping", _amounts, _show_pairs)

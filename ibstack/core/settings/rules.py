@@ -10,6 +10,7 @@ from ibstack.core.settings.gpu_options import INSTEAD_OF_OPTION
 from ibstack.core.settings.sections import GpuSettings
 from ibstack.core.settings.spec import KEYS, Spec
 from ibstack.core.units import format_duration
+from ibstack.core.variables import NEVER_PASSED
 
 # sbatch options that a run depends on, and what to use in their place.
 _RESERVED = {
@@ -69,7 +70,7 @@ def _logging_conflicts(spec: Spec) -> Iterator[Conflict]:
 
 
 def _size_conflicts(spec: Spec) -> Iterator[Conflict]:
-    if spec.min_workers and spec.min_workers > spec.most_workers:
+    if spec.min_workers and not spec.here and spec.min_workers > spec.most_workers:
         yield Conflict(
             ("min_workers", "workers"),
             f"min_workers is {spec.min_workers}, but the run has only {spec.most_workers}.",
@@ -87,6 +88,8 @@ def _size_conflicts(spec: Spec) -> Iterator[Conflict]:
             f"workers would retire within the first half of their {format_duration(spec.time)}.",
             "lower retire_before, or raise time.",
         )
+    if spec.here and spec.cpu_workers:
+        yield Conflict(("here", "cpu_workers"), "an allocation gets one kind of worker.", "remove one.")
     if spec.scheduler.time and spec.scheduler.time < spec.time:
         yield Conflict(
             ("scheduler.time", "time"), "the scheduler would end before its workers.", "raise scheduler.time."
@@ -139,6 +142,10 @@ def _transport_conflicts(spec: Spec) -> Iterator[Conflict]:
         yield Conflict(("env",), f"{name} would bypass the run's UCX policy.", "move it under ucx.env.")
     for name in (name for name in spec.env if name in ("IBSTACK_RUN", "DASK_SCHEDULER_ADDRESS", "PYTHONHOME")):
         yield Conflict(("env",), f"the run itself decides {name}.", "remove it.")
+    for name in (name for name in spec.pass_env if re.fullmatch(NEVER_PASSED, name) and name.isidentifier()):
+        yield Conflict(
+            ("pass_env",), f"the shell's {name} would break the container.", "remove it, or set it under env."
+        )
     for name in (name for name in ucx.env if not name.startswith(("UCX_", "UCXPY_"))):
         yield Conflict(("ucx.env",), f"{name} is not a UCX variable.", f"write UCX_{name.upper()}, or use env.")
 

@@ -45,6 +45,7 @@ class SchedulerSettings:
     options: tuple[str, ...] = setting(k.OPTIONS, (), "More sbatch options for it.")
     port: int = setting(k.count(0, 65535), 0, "Port to try first; 0 takes any free one.")
     grace: int = setting(k.duration(10), 300, "How long it may be unresponsive before the run fails.")
+    where: str = setting(k.choice("job", "here"), "job", "In a job of its own, or on the calling host.", host_only=True)
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,12 @@ class BuildSettings:
     )
     debian_mirror: str | None = setting(k.WORD, None, "For debootstrap and apt.", unset="this machine's")
     from_: str | None = setting(k.PATH, None, "ibstack image to extend.")
+    from_env: str | None = setting(
+        k.PATH, None, "Take the versions of this environment: its folder or name, or `active`."
+    )
+    loosen: bool = setting(
+        k.FLAG, False, "Take the newest that fits where a pinned version cannot be had, and list each."
+    )
     pip: tuple[str, ...] = setting(k.PATHS, (), "Python packages to add: requirements, or wheel files.")
     requirements: tuple[str, ...] = setting(k.PATHS, (), "pip requirements files to add.")
     conda: tuple[str, ...] = setting(k.LIST, (), "conda-forge packages to add.")

@@ -25,7 +25,11 @@ UNAUTHENTICATED = ("ucx", "tcp")
 class Spec:
     name: str | None = setting(k.NAME, None, "Name of the run.", unset="made up")
     image: str = setting(k.PATH, "default", "A name in an image store, or a .sif file.")
-    workers: int = setting(k.count(), 1, "Worker processes, exactly.")
+    python_env: str | None = setting(
+        k.PATH, None, "Run on this conda or virtual environment: its folder or name, or `active`.", unset="the image's"
+    )
+    here: bool = setting(k.FLAG, False, "Use the nodes of the current allocation, and queue nothing.", host_only=True)
+    workers: int = setting(k.count(), 1, "Worker processes, exactly. With `here`, by default all that fit.")
     workers_per_node: int | None = setting(k.count(1, 65536), None, "At most this many a node.", unset="what fits")
     threads: int = setting(k.count(1, 4096), 1, "Threads, and so CPUs, of each worker.")
     memory_per_worker: int | None = setting(
@@ -60,6 +64,9 @@ class Spec:
     bind: tuple[str, ...] = setting(k.PATHS, (), "Folders for the containers: SOURCE[:TARGET[:ro]].")
     contain: bool = setting(k.FLAG, False, "Hide the home folder and /tmp from the containers.")
     env: dict[str, str] = setting(k.ENVIRONMENT, {}, "Variables for scheduler, workers and clients.")
+    pass_env: tuple[str, ...] = setting(
+        k.VARIABLE_NAMES, (), "Variables of this shell for every role: names, or patterns such as AWS_*."
+    )
     prologue: str = setting(k.SCRIPT, "", "Bash that each job runs first. The only setting that is shell.")
     scratch: str = setting(k.PATH, "$TMPDIR", "Node-local folder. Variables are expanded on the node.")
     runs_dir: str | None = setting(k.PATH, None, "Where runs and logs are kept.", unset="~/.ibstack/runs")
@@ -82,6 +89,10 @@ class Spec:
     @property
     def uses_ucx(self) -> bool:
         return self.protocol in ("tls-ucx", "ucx")
+
+    @property
+    def has_unqueued_jobs(self) -> bool:
+        return self.here or self.scheduler.where == "here"
 
     @property
     def most_workers(self) -> int:

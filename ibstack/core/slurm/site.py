@@ -64,6 +64,22 @@ class Association:
 
 
 @dataclass(frozen=True)
+class AllocatedNode:
+    host: str
+    cpus: int
+    memory: int
+    """0 where Slurm does not schedule it."""
+    gpus: int = 0
+
+
+@dataclass(frozen=True)
+class Allocation:
+    job_id: str
+    nodes: tuple[AllocatedNode, ...]
+    seconds_left: int
+
+
+@dataclass(frozen=True)
 class Site:
     partitions: dict[str, Partition] = field(default_factory=dict)
     """Empty if Slurm was not asked."""
@@ -75,6 +91,9 @@ class Site:
     """The user's, now."""
     architectures: tuple[str, ...] = ()
     """Of the workers' partitions, which may differ from the login node's."""
+
+    allocation: Allocation | None = None
+    """The current one, if the run is to use it."""
 
     def quotas(self, partition: Partition | None, account: str | None, qos: str | None) -> list[Quota]:
         """Those that apply to a job, the one that wins first."""

@@ -30,6 +30,11 @@ class Bind:
     target: str
     read_only: bool = False
 
+    def text(self) -> str:
+        """As the bind setting has it."""
+        is_plain = self.source == self.target and not self.read_only
+        return self.source if is_plain else f"{self.source}:{self.target}" + ":ro" * self.read_only
+
     def arguments(self) -> list[str]:
         if not re.search(r'[:,"\n]', self.source + self.target):
             return ["--bind", f"{self.source}:{self.target}" + (":ro" if self.read_only else "")]
@@ -39,9 +44,13 @@ class Bind:
         return ["--mount", ",".join(["type=bind", *quoted, *(["ro"] if self.read_only else [])])]
 
 
+def script_call(name: str) -> list[str]:
+    return ["/bin/bash", "-c", (asset("slurm") / name).read_text(), name]
+
+
 def device_query(*, contain: bool, gpu: bool) -> list[str]:
     """A command that prints the options which pass in the devices of the host where it runs."""
-    return ["/bin/bash", "-c", (asset("slurm") / "devices.sh").read_text(), "-", str(contain).lower(), str(gpu).lower()]
+    return [*script_call("devices.sh"), str(contain).lower(), str(gpu).lower()]
 
 
 def is_limited_root() -> bool:

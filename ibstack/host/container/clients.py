@@ -1,18 +1,21 @@
 """Runs clients in a run's image."""
 
+import json
 import os
 import resource
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from ibstack.core.errors import InputError
 from ibstack.core.manifest import IMAGE_PYTHON
 from ibstack.core.run.directory import RunDirectory
-from ibstack.core.variables import INTO_CONTAINER, without
-from ibstack.host.container.apptainer import Apptainer, Bind, device_query
-from ibstack.host.container.mounts import run_binds, script_binds
+from ibstack.core.variables import INTO_CONTAINER, of_shell, without
+from ibstack.host.container.apptainer import Apptainer, Bind, device_query, script_call
+from ibstack.host.container.mounts import folder_query, parse_binds, run_binds, script_binds
 from ibstack.host.container.output_copy import OutputCopy, pass_on_until
 
 _PARTING_SECONDS = 5
@@ -20,21 +23,48 @@ _PARTING_SECONDS = 5
 _FROM_THE_SHELL = ("CUDA_VISIBLE_DEVICES", "IBSTACK_RDMA")
 
 
-def client_command(run: RunDirectory, command: Sequence[str], place: str = "") -> list[str]:
-    record, here = run.record, Path.cwd()
-    binds = run_binds(record.spec, run.path, Path(record.workdir), here) + script_binds(command, here)
+def client_command(
+    run: RunDirectory, command: Sequence[str], place: str = "", binds: Sequence[str] = (), told: Sequence[str] = ()
+) -> list[str]:
+    """`told` are NAME=VALUE words for the runtime."""
+    record, here, workdir = run.record, Path.cwd(), Path(run.record.workdir)
+    spec = replace(record.spec, bind=(*(bind.text() for bind in parse_binds(binds, here)), *record.spec.bind))
+    more = [*script_binds(command, here), *(Bind(folder, folder) for folder in record.source_folders)]
+    mounts = run_binds(spec, run.path, workdir, here, read_only=record.env_folders, more=more)
     # An unchanged script imports Dask and UCX itself, and they would read these.
     masks = [(str(run.path / "empty"), "~/.config/dask"), (os.devnull, "~/ucx.conf"), (os.devnull, "ucx.conf")]
     for source, path in masks:
         target = os.path.abspath(os.path.expanduser(path))
-        if os.path.exists(target) and not record.spec.contain:
-            binds.append(Bind(source, target, read_only=True))
-    container = Apptainer.find().exec_command(binds, contain=record.spec.contain)
-    query = device_query(contain=record.spec.contain, gpu=bool(record.spec.gpus_per_node))
-    container += subprocess.check_output(query, stdin=subprocess.DEVNULL, text=True).split()
+        if os.path.exists(target) and not spec.contain:
+            mounts.append(Bind(source, target, read_only=True))
+    container = Apptainer.find().exec_command(mounts, contain=spec.contain)
+    if not spec.contain:  # Right after `exec`, so that the other binds lie on top of these.
+        container[3:3] = _output([*script_call("folders.sh"), *folder_query(spec, workdir, here)]).split("\0")[:-1]
+    container += _output(device_query(contain=spec.contain, gpu=bool(spec.gpus_per_node))).split()
     runtime = [IMAGE_PYTHON, "-I", "-m", "ibstack.runtime", "exec", str(run.path), "", place]
-    kept = [f"{name}={os.environ[name]}" for name in _FROM_THE_SHELL if name in os.environ]
+    kept = [*(f"{name}={os.environ[name]}" for name in _FROM_THE_SHELL if name in os.environ), *told]
     return [*container, "--pwd", str(here), record.image, *(["env", *kept] if kept else []), *runtime, *command]
+
+
+def _output(command: Sequence[str]) -> str:
+    return os.fsdecode(subprocess.check_output(command, stdin=subprocess.DEVNULL))
+
+
+@contextmanager
+def side_channels(errors: int = 2) -> Iterator[tuple[list[str], tuple[int, int]]]:
+    """The words and descriptors by which one client gets the shell's variables, and sends hints out.
+
+    The variables may be tokens, so they touch neither a disk nor a command line.
+    """
+    variables, (hints_out, hints_in) = os.memfd_create("variables", 0), os.pipe()
+    os.write(variables, json.dumps(of_shell(os.environ)).encode())
+    os.set_inheritable(hints_in, True)
+    subprocess.Popen(script_call("hints.sh"), stdin=hints_out, stdout=subprocess.DEVNULL, stderr=errors)
+    try:
+        yield [f"IBSTACK_SHELL={variables}", f"IBSTACK_HINTS={hints_in}"], (variables, hints_in)
+    finally:
+        for descriptor in (variables, hints_out, hints_in):
+            os.close(descriptor)
 
 
 def client_environment() -> dict[str, str]:
@@ -55,13 +85,17 @@ def run_clients(run: RunDirectory, command: Sequence[str], count: int) -> list[i
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     try:
         for index in range(count):
-            words, stdin = client_command(run, command, f"{index}/{count}"), subprocess.DEVNULL if index else None
             own = [OutputCopy(target, run.logs / f"client-{index}.log") for target in targets]
-            processes.append(
-                subprocess.Popen(
-                    words, stdin=stdin, env=client_environment(), stdout=own[0].inlet, stderr=own[-1].inlet
+            with side_channels(own[-1].inlet) as (told, descriptors):
+                process = subprocess.Popen(
+                    client_command(run, command, f"{index}/{count}", told=told),
+                    stdin=subprocess.DEVNULL if index else None,
+                    stdout=own[0].inlet,
+                    stderr=own[-1].inlet,
+                    env=client_environment(),
+                    pass_fds=descriptors,
                 )
-            )
+            processes.append(process)
             for copy in own:
                 os.close(copy.inlet)
             copies += own

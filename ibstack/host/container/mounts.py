@@ -2,15 +2,23 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from ibstack.core.errors import InputError
+from ibstack.core.files import NETWORK_FILE_SYSTEMS
 from ibstack.core.manifest import IMAGE_PREFIX
 from ibstack.core.settings.spec import Spec
 from ibstack.host.container.apptainer import Bind
 
 _SYSTEM_FOLDERS = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/sbin", "/sys", "/usr", "/usr/lib", "/var")
+# No automatic bind goes here. Bash reads the pattern too.
+_RESERVED = (
+    "/(opt|run|usr|usr/local|var|var/lib)?"
+    "|/(bin|boot|dev|etc|lib[^/]*|proc|sbin|sys|opt/ibstack|usr/(bin|include|lib[^/]*|sbin|share))(/.*)?"
+)
+_MOST_ENTRIES, _MOST_LINKS = 5000, 100
 
 
 def _parse_one(text: str, workdir: Path) -> Bind:
@@ -47,15 +55,48 @@ def _hides_image(target: Path) -> bool:
     return str(target) in _SYSTEM_FOLDERS or IMAGE_PREFIX.is_relative_to(target)
 
 
-def _is_the_images(folder: Path) -> bool:
+def is_the_images(folder: Path) -> bool:
     programs = (str(IMAGE_PREFIX), "/bin", "/dev", "/usr/bin", "/usr/lib")
     return _hides_image(folder) or any(folder.is_relative_to(place) for place in programs)
 
 
-def run_binds(spec: Spec, run_path: Path, *workdirs: Path) -> list[Bind]:
-    """Relative binds start from the first of the working folders."""
+def run_binds(
+    spec: Spec, run_path: Path, *workdirs: Path, read_only: Sequence[str] = (), more: Sequence[Bind] = ()
+) -> list[Bind]:
+    """Relative binds start from the first of the working folders. `more` are automatic too: the user's own win."""
     own = [Bind(str(path), str(path)) for path in (*workdirs, run_path) if not _hides_image(path)]
-    return own + script_binds(spec.preload, workdirs[0]) + parse_binds(spec.bind, workdirs[0])
+    own += [*script_binds(spec.preload, workdirs[0]), *more, *(Bind(folder, folder, True) for folder in read_only)]
+    explicit = parse_binds(spec.bind, workdirs[0])
+    by_target = {bind.target: bind for bind in (*own, *reversed(explicit))}
+    # A folder's bind would hide those inside it that came before.
+    return sorted(by_target.values(), key=lambda bind: bind.target.count("/"))
+
+
+def folder_query(spec: Spec, *workdirs: Path) -> list[str]:
+    """The arguments of slurm/folders.sh, which decides on each host what else its container sees."""
+    targets = [bind.target for bind in parse_binds(spec.bind, workdirs[0])]
+    linked = dict.fromkeys(folder for workdir in dict.fromkeys(workdirs) for folder in _link_targets(workdir))
+    return [NETWORK_FILE_SYSTEMS, _RESERVED, *targets, "--", *list(linked)[:_MOST_LINKS]]
+
+
+def _link_targets(workdir: Path) -> Iterator[str]:
+    """Of links in the folder and in its own subfolders. For a file, the folder that holds it."""
+    entries = _entries(workdir)
+    for folder in [e for e in entries if e.is_dir(follow_symlinks=False) and not e.name.startswith(".")]:
+        entries += _entries(Path(folder.path)) if len(entries) < _MOST_ENTRIES else []
+    for link in (Path(entry.path) for entry in entries if entry.is_symlink()):
+        for target in (Path(os.path.realpath(link)), Path(os.path.normpath(link.parent / link.readlink()))):
+            if os.path.exists(target) and not target.is_relative_to(workdir):
+                is_whole = os.path.isdir(target) or re.fullmatch(_RESERVED, str(target.parent))
+                yield str(target if is_whole else target.parent)
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return list(islice(entries, _MOST_ENTRIES))
+    except OSError:
+        return []
 
 
 def script_binds(command: Sequence[str], workdir: Path) -> list[Bind]:
@@ -63,7 +104,7 @@ def script_binds(command: Sequence[str], workdir: Path) -> list[Bind]:
     scripts = [word for word in command[:2] if "/" in word] + [w for w in command if w.endswith((".py", ".json"))]
     files = [Path(os.path.normpath(workdir / word)) for word in scripts]
     outside = [file.parent for file in files if os.path.isfile(file) and not file.is_relative_to(workdir)]
-    return [Bind(str(folder), str(folder)) for folder in outside if not _is_the_images(folder)]
+    return [Bind(str(folder), str(folder)) for folder in outside if not is_the_images(folder)]
 
 
 def check_sources(spec: Spec, workdir: Path) -> None:

@@ -9,13 +9,17 @@ import subprocess
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
 
+from ibstack.core.environments import NEWEST_TESTED_DASK, OLDEST_DASK, OLDEST_PYTHON, dotted_release, release_of
 from ibstack.core.errors import InputError
-from ibstack.core.files import as_text
+from ibstack.core.files import as_text, read_json
 from ibstack.core.settings.sections import BuildSettings
+from ibstack.host.environments.contents import conda_packages, path_entries, python_packages
+from ibstack.host.environments.location import PythonEnv, find_environment
 from ibstack.host.images.ofed import stage_bundle
 from ibstack.host.settings import yaml_file
 
@@ -26,9 +30,13 @@ _ENDING = re.compile(r"\s*;\s.*|\s+--\w.*")
 # Anaconda's own channels are never used: the image is conda-forge's, and the two do not mix.
 _IMPLIED_CHANNELS = ("conda-forge", "defaults", "nodefaults")
 _LITTER = shutil.ignore_patterns(".*", "__pycache__", "*.sif", "*.egg-info", "node_modules")
-# Scheduler.close, which the runtime overrides, took other arguments before.
-OLDEST_DASK = (2025, 5)
-NEWEST_TESTED_DASK = (2026, 11)
+_DASK = ("dask", "dask-core", "distributed")
+_STACK = ("ucx", "ucx-proc", "rdma-core", "ibstack")
+# The image's UCX needs these at least as new as it was built with. A newer one serves what was built for an older.
+_UNDER_THE_STACK = re.compile(
+    r"_libgcc_mutex|_openmp_mutex|lib(gcc|stdcxx)(-ng)?|libgomp|libnl|libcap|libsystemd0|libudev1"
+)
+_CONDA_LINE = re.compile(r"[\w.-]+=[\w.!+]+=[\w.]+|@EXPLICIT")
 
 
 @dataclass
@@ -39,18 +47,23 @@ class Additions:
     python: str | None = None
     """The version that the conda packages ask for."""
     warnings: list[str] = field(default_factory=list)
+    loosen: bool = False
     _staged: int = 0
 
     @classmethod
     def stage(cls, settings: BuildSettings, folder: Path) -> Additions:
         folder.mkdir()
-        self = cls(folder)
+        self = cls(folder, loosen=settings.loosen)
+        if settings.loosen:
+            self._append("loosen", ["yes"])
         if settings.ofed:
             bundle = _existing(settings.ofed, "bundle")
             stage_bundle(bundle, folder / "ofed")
             self._describe("ofed", bundle.name)
         if settings.dask:
             self._add("dask", [self._dask_version(settings.dask)])
+        if settings.from_env:
+            self._add_installed(find_environment(settings.from_env))
         self._add("apt", _names(settings.apt))
         for package in settings.conda:
             self._add_conda(package)
@@ -73,10 +86,10 @@ class Additions:
     def _dask_version(self, text: str) -> str:
         match = re.fullmatch(r"(?:==?|v)?(20\d\d)\.(\d\d?)(\.\d+)?", text)
         if not match or (int(match[1]), int(match[2])) < OLDEST_DASK:
-            oldest = ".".join(map(str, OLDEST_DASK))
+            oldest = dotted_release(OLDEST_DASK)
             raise InputError(f"ibstack cannot run Dask {text}.", f"give a release from {oldest} on, such as 2025.10.0.")
         if (int(match[1]), int(match[2])) > NEWEST_TESTED_DASK:
-            newest = ".".join(map(str, NEWEST_TESTED_DASK))
+            newest = dotted_release(NEWEST_TESTED_DASK)
             self.warnings.append(
                 f"Dask {text} is newer than {newest}, the last that was tested. The image's own test decides."
             )
@@ -98,7 +111,13 @@ class Additions:
             self._describe(kind, package)
 
     def _add_environment(self, file: Path) -> None:
-        content = yaml_file.load(file)
+        if file.is_dir():
+            hint = f"build with `--from-env {file}`, or run on it as it is with `ibstack submit --python-env {file}`."
+            raise InputError(f"{file} is a folder, not an environment file.", hint)
+        lines = _logical_lines(file)
+        # As `conda list` writes it, with --export or --explicit.
+        is_listing = any(map(_CONDA_LINE.fullmatch, lines[:3]))
+        content = _conda_listing(lines) if is_listing else yaml_file.load(file)
         dependencies, channels = content.get("dependencies"), content.get("channels") or []
         if not isinstance(dependencies, list) or not isinstance(channels, list):
             raise InputError(f"{file} has no list of dependencies.", "give a conda environment.yml.")
@@ -120,14 +139,70 @@ class Additions:
         if not match:
             raise InputError(f"{entry!r} is not a conda package.", "write NAME, or NAME=VERSION.")
         name, exact = match[1].lower(), re.match(r"=*\s*(\d+\.\d+(\.\d+)?)", match[2])
-        if name == "python" and exact:
-            self.python = exact[1]
-        if name not in ("dask", "dask-core", "distributed", "pip"):
+        if name in _STACK and match[2]:
+            self.warnings.append(f"{entry} is left out: the image has its own.")
+        elif exact and _UNDER_THE_STACK.fullmatch(name):
+            self._append("conda.txt", [f"{name}>={exact[1]}" if name[0] != "_" else name])
+        elif exact and name in ("python", *_DASK) and self._is_too_old(name, exact[1]):
+            return
+        elif name == "python" and exact:
+            self.python = dotted_release(release_of(exact[1]))
+            self._append("conda.txt", [entry])
+        elif name not in (*_DASK, "pip"):
             self._append("conda.txt", [entry])
         elif name != "pip" and exact and not (self.folder / "dask.txt").exists():
             self._append("dask.txt", [self._dask_version(exact[1])])
         elif name != "pip" and match[2]:
             self._append("pip.txt", [f"dask=={self._dask_version(exact[1])}" if exact else f"dask{match[2]}"])
+
+    def _is_too_old(self, name: str, version: str) -> bool:
+        oldest = OLDEST_PYTHON if name == "python" else OLDEST_DASK
+        if release_of(version) >= oldest:
+            return False
+        if not self.loosen:
+            hint = f"give {dotted_release(oldest)} or later; or add --loosen, which takes the image's own."
+            raise InputError(f"ibstack cannot run {'Python' if name == 'python' else 'Dask'} {version}.", hint)
+        self.warnings.append(f"Loosened {name} {version}, which is too old, to the image's own.")
+        return True
+
+    def _add_installed(self, environment: PythonEnv) -> None:
+        """Each package as it is, whatever the others declare. A local one is built from its source as that is now."""
+        packages = [package for package in python_packages(environment) if package.name not in _STACK]
+        for package in conda_packages(environment):
+            # Anaconda's builds have other names than conda-forge's.
+            self._add_conda(
+                f"{package.name}=={package.version}" + f"={package.build}" * (package.channel != "defaults")
+            )
+        channels = dict.fromkeys(package.channel for package in conda_packages(environment))
+        self._append("channels.txt", (name for name in channels if name not in _IMPLIED_CHANNELS))
+        if not environment.is_conda:
+            self._add_conda(f"python={dotted_release(environment.python_release)}")
+        for found in packages:
+            if found.name in _DASK:
+                self._add_conda(f"{found.name}=={found.version}")
+            elif found.name.startswith("libucx-"):
+                self.warnings.append(f"{found.name} is left out: its UCX has no verbs.")
+            elif found.source and found.source.exists():
+                self._append("sources.txt", [f"{found.version} {self._local(found.source)}"])
+            elif found.is_editable:
+                raise InputError(
+                    f"the source of {found.name}, {found.source}, is gone.", "install it again, or uninstall it."
+                )
+            elif not found.by_conda:
+                self._append(
+                    "exact.txt",
+                    [f"{found.name} @ {found.address}" if found.address else f"{found.name}=={found.version}"],
+                )
+        self._append("keep.txt", (found.name for found in packages))
+        sources = [package.source for package in packages if package.source]
+        for folder in path_entries(environment):
+            if not any(map(folder.is_relative_to, sources)):
+                self.warnings.append(
+                    f"{folder} is on the environment's path, but is no package: add it with --project."
+                )
+        if names := read_json(environment.prefix / "conda-meta/state").get("env_vars"):
+            self.warnings.append(f"An image holds no variables, so set these under env: {', '.join(names)}.")
+        self._describe("from-env", environment.prefix.name)
 
     def _add_requirements(self, lines: Iterable[str], folder: Path, within: tuple[Path, ...] = ()) -> None:
         staged = list(self._with_local_files(lines, folder, within))
@@ -142,7 +217,16 @@ class Additions:
             letter, value = (option[1].lstrip("-")[0], option[2].strip("'\"")) if option else ("", subject)
             value = unquote(value.partition("file://")[2]) if "file://" in value else value
             path, extras = re.fullmatch(r"(.*?)(\[[\w, -]*\])?", value).groups("")  # type: ignore[union-attr]
-            if "://" in value:
+            named = re.match(r"([\w.-]+)(\[.*?])?\s*@\s*file://", subject)
+            pinned = re.fullmatch(r"(?i)(dask|distributed)(?:\[.*])?\s*==\s*([\d.]+)", subject)
+            if named and not os.path.exists(path):  # `pip freeze` names the folder in which conda built it.
+                self.warnings.append(f"{named[1]} is taken by name, in any version: {path} is not on this host.")
+                yield named[1] + conditions
+            elif _CONDA_LINE.fullmatch(line):
+                raise InputError(f"{line} is a line of conda's, not of pip's.", "give that file to --environment.")
+            elif pinned and self.loosen and self._is_too_old(pinned[1], pinned[2]):
+                continue
+            elif "://" in value:
                 # An editable install would point at a folder that the build removes.
                 yield value if letter == "e" else line
             elif letter in ("r", "c"):
@@ -188,6 +272,17 @@ def _existing(name: str, what: str, folder: Path = Path()) -> Path:
         hint = "check the path, or write a requirement such as numpy>=2." if what == "package" else "check the path."
         raise InputError(f"the {what} {path} does not exist.", hint)
     return path.resolve()
+
+
+def _conda_listing(lines: Iterable[str]) -> dict[str, Any]:
+    entries: list[Any] = []
+    for line in (line for line in lines if line != "@EXPLICIT"):
+        stem = re.sub(r"(\.conda|\.tar\.bz2)(#.*)?$", "", line.rpartition("/")[2])
+        name, version, build = stem.rsplit("-", 2) if "://" in line else [*line.split("="), "", ""][:3]
+        entries.append(
+            {"pip": [f"{name}=={version}"]} if build == "pypi_0" else f"{name}={version}={build}".rstrip("=")
+        )
+    return {"dependencies": entries}
 
 
 def _names(values: Iterable[str]) -> list[str]:

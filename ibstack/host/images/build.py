@@ -24,6 +24,8 @@ class Built:
     image: Image
     name: Name | None
     changed: bool
+    replaced: Image | None = None
+    """What the name or file stood for before."""
 
 
 def definition(spec: Spec) -> str:
@@ -45,12 +47,13 @@ def build(spec: Spec, name: Name | None, output: Path | None, force: bool, progr
         name = None if output else name or _default_name(spec, recipe, parent)
         wanted = _recipe_hash(recipe, parent)
         current = [output] if output else [own.link(name)] if name else []
+        before = lookup.try_resolve(str(current[0].absolute()), [])
         if not force:
             if image := _made_from(wanted, current):
                 return Built(image, name, changed=False)
             if name and (image := _made_from(wanted, own.images())):
                 own.tag(image.path, name)
-                return Built(image, name, changed=False)
+                return Built(image, name, changed=False, replaced=before)
 
         for warning in recipe.additions.warnings:
             progress(f"Warning: {warning}")
@@ -63,11 +66,11 @@ def build(spec: Spec, name: Name | None, output: Path | None, force: bool, progr
             made = builder.base_image(_bases(spec, recipe))
 
         if not output:
-            return Built(lookup.read_image(own.add(made, name)), name, changed=True)
+            return Built(lookup.read_image(own.add(made, name)), name, changed=True, replaced=before)
         with sibling(output.absolute()) as partial:
             shutil.move(made, partial)
             partial.replace(output)
-        return Built(lookup.read_image(output), None, changed=True)
+        return Built(lookup.read_image(output), None, changed=True, replaced=before)
 
 
 @contextmanager

@@ -19,12 +19,19 @@ _HINTS = (
         "(?i)name resolution|could not resolve host|no such host|certificate verify|connection refused|ProxyError",
         "a download failed: set https_proxy, SSL_CERT_FILE, or your pip and conda mirrors.",
     ),
-    ("does not exist .perhaps a typo", "check the name and version."),
+    (
+        "does not exist .perhaps a typo",
+        "check the name and version. --loosen takes the newest that fits where a pin cannot be had.",
+    ),
     (
         "ResolutionImpossible|conflicting dependencies|conflicts with any installable",
-        "ibstack holds Python, Dask and UCX in place. Loosen the version, or choose others with --python and --dask.",
+        "ibstack holds Python, Dask and UCX in place. Add --loosen, or choose others with --python and --dask.",
     ),
-    ("No matching distribution|Unable to locate package", "check the name and version."),
+    ("Unable to locate package", "check the name and version."),
+    (
+        "No matching distribution|Could not solve|metadata-generation-failed|Failed (to build|building)|did not run successfully",
+        "check the name and version. --loosen takes the newest that fits where a pin cannot be had.",
+    ),
     ("ERROR: ibstack does not fit Dask", "choose an earlier release with --dask, or upgrade ibstack."),
     ("ERROR: (UCX|two stacks|the mlx5|a package has|.* does not import|Dask cannot)", "leave out what you added last."),
 )

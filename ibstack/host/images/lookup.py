@@ -11,6 +11,7 @@ from ibstack.core.errors import InputError, suggest
 from ibstack.core.manifest import MANIFEST_FORMAT, MANIFEST_LABEL, Manifest
 from ibstack.core.settings.spec import Spec
 from ibstack.host.container.apptainer import Apptainer
+from ibstack.host.environments.location import is_environment
 from ibstack.host.images.sif import Damaged, Sif
 from ibstack.host.images.store import Image, Name, Store, readers
 
@@ -58,6 +59,8 @@ def locate(reference: str, stores: Sequence[Store]) -> tuple[Store | None, Path]
             raise InputError(f"{len(found)} images begin with {reference}.", "give more digits.")
         if found:
             return store, found[0]
+    if is_environment(Path(reference)):
+        read_image(Path(reference))
     hint = suggest(reference, dict.fromkeys(known), "images") if known else ""
     if closed:
         hint = f"you may not read the store {', '.join(closed)}: ask its owner."
@@ -76,6 +79,9 @@ def read_image(path: Path) -> Image:
         raise InputError(f"the image {path} is gone or out of your reach.", "build or publish it again.")
     if not os.access(path, os.R_OK):
         raise InputError(f"only its {readers(path.stat())} may read the image {path}.", "ask whoever published it.")
+    if is_environment(path):
+        hint = f"run on it with `--python-env {path}`, or make an image of it with `ibstack build --from-env {path}`."
+        raise InputError(f"{path} is a Python environment, not an image.", hint)
     labels = None if path.is_dir() else Sif.open(path).labels()
     label = (Apptainer.find().labels(path) if labels is None else labels).get(MANIFEST_LABEL)
     if not label:

@@ -93,7 +93,6 @@ def _other_python(wanted: str | None, flavour: Flavour) -> str | None:
     """None where the locks already give that version."""
     if not wanted:
         return None
-    # The runtime starts its processes with python -P.
     if not re.fullmatch(r"3\.(1[1-9]|[2-9]\d)(\.\d+)?", wanted):
         raise InputError(f"ibstack cannot run on Python {wanted}.", "give 3.11 or later, such as 3.13.")
     lock = asset("containers") / flavour.name / f"conda-{platform.machine()}.lock"

@@ -82,7 +82,8 @@ def reconcile(run: RunDirectory, rows: Sequence[QueueRow], *, submitted: bool) -
         elif not run.state() and (stuck := next((row for row in live if row.hopeless), None)):
             reason = f"job {stuck.job_id} can never start: {stuck.why()}"
             run.end(Ending.because("cannot-start", reason, "change the request, and submit again."))
-    ending = run.ending()
+    if ending := run.ending():
+        run.forget_variables()
     if ending and not live and (submitted or abandoned):
         with suppress(OSError):
             run.swept_file.touch()

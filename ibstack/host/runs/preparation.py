@@ -3,7 +3,7 @@
 import os
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -11,17 +11,23 @@ from pathlib import Path
 from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.manifest import Manifest
 from ibstack.core.planning.image_fit import check_image
-from ibstack.core.planning.submission import Job, Origin, Submission, plan_submission
+from ibstack.core.planning.submission import Environment, Job, Origin, Submission, plan_submission
 from ibstack.core.run.directory import runs_index
+from ibstack.core.run.files import Variables
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm.commands import user_name
 from ibstack.core.slurm.jobs import SCHEDULER_ID
 from ibstack.core.slurm.site import Site
-from ibstack.host.container.apptainer import Apptainer
-from ibstack.host.container.mounts import check_sources, run_binds, script_binds
+from ibstack.core.variables import matching, of_shell
+from ibstack.host.container.apptainer import Apptainer, Bind
+from ibstack.host.container.mounts import check_sources, folder_query, is_the_images, run_binds, script_binds
+from ibstack.host.environments.contents import source_folders
+from ibstack.host.environments.location import activated_environment, find_environment
+from ibstack.host.environments.trial import check_files, try_in_image
 from ibstack.host.images.signing import trusted_image
 from ibstack.host.images.store import Image
 from ibstack.host.slurm.adapter import Slurm
+from ibstack.host.slurm.allocation_reader import read_allocation
 from ibstack.host.slurm.site_reader import read_site
 
 _QUALITIES = "amber brisk calm deft eager fleet glad hardy keen lively merry nimble quick spry swift tidy"
@@ -30,12 +36,13 @@ _ANIMALS = "badger crane finch gecko heron ibex koala lynx marten newt otter puf
 
 def prepare(spec: Spec, *, dry_run: bool = False, client: Sequence[str] = (), clients: int = 0) -> Submission:
     """Check all that can be checked before queueing. `clients` jobs will each run the `client` command."""
-    adapter, workdir, notes = Slurm(spec.slurm), Path.cwd(), []
+    adapter, notes = Slurm(spec.slurm), list(_remarks(spec))
     site, apptainer, image, image_problem = Site(), Apptainer(), Image(Path(spec.image), Manifest()), None
+    asked_at = time.time()
     try:
-        site = read_site(adapter)
+        site = Site(allocation=read_allocation(adapter)) if spec.here else read_site(adapter)
     except IbstackError as error:
-        if not dry_run:
+        if not dry_run or spec.here:
             raise
         notes.append(f"Not checked against the cluster's limits: {error.message}")
     try:
@@ -45,28 +52,70 @@ def prepare(spec: Spec, *, dry_run: bool = False, client: Sequence[str] = (), cl
     except InputError as error:
         image_problem = error
         notes.append(f"The image was not checked: {error.message}")
-
     path = _runs_folder(spec) / (spec.name or _fresh_name(spec))
-    binds = run_binds(spec, path, workdir) + script_binds(client, workdir)
-    container = tuple(apptainer.exec_command(binds, contain=spec.contain))
-    token, user = os.urandom(4).hex(), user_name()
-    origin = Origin(path, token, user, time.time(), str(workdir), str(image.path), container, tuple(client), clients)
-    submission = plan_submission(spec, site, image.manifest, origin)
+    spec, origin = gather_origin(spec, path, apptainer, image, client, clients, tried=not image_problem)
+    # An allocation's time left counts from when Slurm was asked.
+    submission = plan_submission(spec, site, image.manifest, replace(origin, created=asked_at) if spec.here else origin)
     if dry_run:
-        objections = _objections(adapter, submission.jobs) if site.partitions else []
-        return replace(submission, notes=(*submission.notes, *notes, *objections))
-    if image_problem:  # Only now: a request that the site cannot meet is not worth building an image for.
+        queued = [job for job in submission.jobs if not (job.role == "scheduler" and spec.has_unqueued_jobs)]
+        notes += _objections(adapter, queued, submission.record.spec) if site.partitions else []
+    elif image_problem:  # Only now: a request that the site cannot meet is not worth building an image for.
         raise image_problem
-    check_sources(spec, workdir)
-    return submission
+    else:
+        check_sources(spec, Path(origin.workdir))
+    return replace(submission, notes=(*submission.notes, *notes))
 
 
-def _objections(adapter: Slurm, queued: Sequence[Job]) -> list[str]:
+def gather_origin(
+    spec: Spec, path: Path, apptainer: Apptainer, image: Image, client: Sequence[str], clients: int = 0, *, tried: bool
+) -> tuple[Spec, Origin]:
+    """What the submitting shell brings. python_env comes back as a folder, `tried` in the image."""
+    workdir, known = Path.cwd(), Environment()
+    if spec.python_env:
+        environment = find_environment(spec.python_env)
+        check_files(environment, spec)
+        spec = replace(spec, python_env=str(environment.prefix))
+        sources = [folder for folder in source_folders(environment) if not is_the_images(folder)]
+        known = Environment(tuple(map(str, environment.interpreter_prefixes)), tuple(map(str, sources)))
+        if tried:
+            container = apptainer.exec_command(
+                [Bind(f, f, True) for f in (*known.sources, *known.folders)], contain=spec.contain
+            )
+            known = known._replace(versions=tuple(try_in_image(environment, spec, container, image.path).items()))
+    more = [*script_binds(client, workdir), *(Bind(folder, folder) for folder in known.sources)]
+    binds = run_binds(spec, path, workdir, read_only=known.folders, more=more)
+    return spec, Origin(
+        path=path,
+        token=os.urandom(4).hex(),
+        user=user_name(),
+        created=time.time(),
+        workdir=str(workdir),
+        image=str(image.path),
+        container=tuple(apptainer.exec_command(binds, contain=spec.contain)),
+        client=tuple(client),
+        client_jobs=clients,
+        environment=known,
+        variables=Variables(matching(os.environ, spec.pass_env), of_shell(os.environ) if clients else {}),
+        folder_query=tuple(folder_query(spec, workdir)),
+    )
+
+
+def _remarks(spec: Spec) -> Iterator[str]:
+    if not spec.python_env and (name := activated_environment(spec.prologue)):
+        yield f"The prologue activates {name}, but workers run the image's Python. Set `python_env: {name}` to run on it."
+    for pattern in spec.pass_env:
+        if not matching(os.environ, [pattern]):
+            yield f"pass_env names {pattern}, which is not set in this shell."
+
+
+def _objections(adapter: Slurm, queued: Sequence[Job], planned: Spec) -> list[str]:
     """What sbatch and the site's own filters say to the first job of each role. --test-only queues nothing."""
     program, objections = list(adapter.settings.submit_command), []
     for role, job in {job.role: job for job in reversed(queued)}.items():
         # The script and the scheduler's job do not exist yet.
-        options = takewhile(lambda word: word.lstrip("'").startswith("-"), job.argv[len(program) :])
+        options = takewhile(
+            lambda word: word.lstrip("'").startswith("-"), job.argv[len(planned.slurm.submit_command) :]
+        )
         try:
             adapter.call([*program, "--test-only", *(o for o in options if SCHEDULER_ID not in o), "--wrap=true"])
         except IbstackError as error:

@@ -8,13 +8,23 @@ from collections.abc import Sequence
 from ibstack.core.manifest import IMAGE_PYTHON
 from ibstack.core.planning.submission import Job, Submission
 from ibstack.core.records import encode
+from ibstack.core.run.files import Variables
 from ibstack.core.run.reasons import LOGGED_CAUSES, exit_words
 from ibstack.core.slurm.commands import slurm_command
 from ibstack.core.slurm.jobs import SCHEDULER_ID
 from ibstack.core.variables import FROM_JOB_INTO_SLURM, SLURM_NEEDS
 from ibstack.host.assets import asset
 
-_SCRIPTS = ("common.sh", "devices.sh", "scheduler.sbatch", "workers.sbatch", "client.sbatch")
+_SCRIPTS = (
+    "common.sh",
+    "devices.sh",
+    "folders.sh",
+    "hints.sh",
+    "unqueued.sh",
+    "scheduler.sbatch",
+    "workers.sbatch",
+    "client.sbatch",
+)
 _KILLED = {"137": "was killed (signal 9); if it ran out of memory, raise scheduler.memory"}
 # The state, the code and the reason.
 _CANCELLED_SCHEDULER = {
@@ -32,7 +42,10 @@ def run_files(submission: Submission) -> dict[str, str]:
     files["slurm/prologue.sh"] = submission.record.spec.prologue + "\n"
     files["slurm/submit.sh"] = _replay_script(submission.jobs)
     files["run.json"] = json.dumps(encode(submission.record), indent=1) + "\n"
-    if submission.manifest.setting_keys:  # The first release's scheduler does not plan, and so gets no facts.
+    if submission.origin.variables != Variables():
+        files["variables.json"] = json.dumps(encode(submission.origin.variables))
+    # The first release's scheduler does not plan, and so gets no facts.
+    if submission.manifest.setting_keys and not submission.site.allocation:
         files["site.json"] = json.dumps(encode(submission.site)) + "\n"
     return files
 
@@ -47,6 +60,7 @@ def _script_settings(submission: Submission) -> dict[str, _BashValue]:
 
     causes = LOGGED_CAUSES | {"other": "CANCELLED"}
     listing = (settings.queue_command, "--noheader", "--format=%F")
+    unqueued = _unqueued_settings(submission) if spec.has_unqueued_jobs else {}
     return {
         "workdir": record.workdir,
         "image": record.image,
@@ -70,6 +84,21 @@ def _script_settings(submission: Submission) -> dict[str, _BashValue]:
         "slurm_needs": SLURM_NEEDS,
         "exit_words": exit_words() | _KILLED,
         "cancel_endings": {cause: _CANCELLED_SCHEDULER[state] for cause, state in causes.items()},
+        "folder_query": list(submission.origin.folder_query),
+        **unqueued,
+    }
+
+
+def _unqueued_settings(submission: Submission) -> dict[str, _BashValue]:
+    record, allocation, real = submission.record, submission.site.allocation, submission.resources.spec.slurm
+    commands = {"sbatch": real.submit_command, "squeue": real.queue_command, "scancel": real.cancel_command}
+    return {
+        "allocation": allocation.job_id if allocation else "",
+        "allocation_hosts": [node.host for node in allocation.nodes] if allocation else [],
+        "allocation_room": list(map(str, submission.resources.room)),
+        "scheduler_is_here": record.spec.scheduler.where == "here",
+        "deadline": int(record.created) + record.scheduler_time,
+        "real_commands": {verb: shlex.join(command) for verb, command in commands.items()},
     }
 
 

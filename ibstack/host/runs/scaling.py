@@ -21,7 +21,7 @@ def _plan_request(run: RunDirectory, workers: int) -> ScaleRequest:
     record, adapter, state = run.record, adapter_for(run), run.state()
     group, *others = record.groups
     size = state.expected - sum(other.workers for other in others) if state else group.workers
-    if not adapter.is_installed or workers <= size:
+    if not adapter.is_installed or workers <= size or record.spec.here:
         return ScaleRequest(workers)
     own = [row for row in adapter.queue(record.user, record.job_names) if not row.ended]
     site = read_site(adapter)

@@ -15,6 +15,7 @@ from ibstack.core.settings.rules import option_name, setting_for_option
 from ibstack.core.settings.spec import KEYS, SETTINGS_FORMAT, Spec
 from ibstack.core.slurm.jobs import NODE_OVERHEAD
 from ibstack.core.units import exact_size, format_duration, format_size, parse_duration, parse_size, slurm_seconds
+from ibstack.host.environments.location import activated_environment
 from ibstack.host.settings import layers, yaml_file
 
 _OTHER_SCHEDULERS = ("htcondor", "local", "lsf", "moab", "oar", "pbs", "sge")
@@ -35,7 +36,6 @@ _SAME_MEANING = {
 # Why a key has no counterpart, and the packaged default, which deserves no remark.
 _NO_COUNTERPART = {
     "name": ("each run has a name of its own; --name chooses it", "dask-worker"),
-    "python": ("workers run the image's Python; add packages with `ibstack build --pip NAME`", ""),
     "shebang": ("job scripts are always bash", "#!/usr/bin/env bash"),
     "worker_command": ("ibstack starts the workers itself; for GPUs set gpus_per_node", "distributed.cli.dask_worker"),
     "shared_temp_directory": ("a run keeps its certificate in its own directory", ""),
@@ -43,7 +43,7 @@ _NO_COUNTERPART = {
 }
 # job-directives-skip drops each of these lines that holds one of its words.
 _HEADER_LINES = {"-n 1": "--ntasks", "--cpus-per-task=": "--cpus-per-task", "--mem=": "--mem", "-t ": "--time"}
-_HOST_SOFTWARE = re.compile(r"\bactivate\b|\bmodule +(load|add)\b|\bexport +\w*PATH=")
+_HOST_SOFTWARE = re.compile(r"\bmodule +(load|add)\b|\bexport +\w*PATH=")
 
 
 def convert_file(path: Path, section: str | None = None) -> tuple[str, list[str]]:
@@ -127,6 +127,7 @@ class _Conversion:
         self._take("job_mem", lambda value: self._add("slurm.options", f"--mem={kinds.WORD.read(value)}"))
         self._take("job_directives_skip", self._skipped_directives)
         self._take("job_extra_directives", self._directives)
+        self._take("python", self._python)
         self._take("job_script_prologue", self._prologue)
         self._take("worker_extra_args", self._worker_arguments)
         self._take("scheduler_options", self._scheduler_options)
@@ -254,12 +255,23 @@ class _Conversion:
 
     def _prologue(self, raw: Any) -> None:
         lines = kinds.SCRIPT.read(raw).splitlines()
-        self._set("prologue", lines)
-        if any(_HOST_SOFTWARE.search(line) for line in lines):
+        if name := activated_environment("\n".join(lines)):
+            name = self.settings.setdefault("python_env", name)  # The python key says what really ran.
+            self.notes.append(f"python_env runs the workers on {name}, so the prologue need not activate it.")
+            lines = [line for line in lines if not activated_environment(line) or re.search("[;&]", line)]
+        if lines:
+            self._set("prologue", lines)
+        if not name and any(_HOST_SOFTWARE.search(line) for line in lines):
             self.notes.append(
                 "the prologue sets up the node's software, but workers see only the image's. "
-                "Add your packages with `ibstack build --pip NAME`."
+                "Set python_env, or add your packages with `ibstack build --pip NAME`."
             )
+
+    def _python(self, raw: Any) -> None:
+        if match := re.fullmatch(r"(\S+)/bin/python[\d.]*", kinds.WORD.read(raw)):
+            self._set("python_env", match[1])
+        else:
+            self.drop("python", "workers run the image's Python, or that of the environment in python_env")
 
     def _worker_arguments(self, raw: Any) -> None:
         # dask-jobqueue joins the items with spaces, for a shell to split.

@@ -18,10 +18,10 @@ from ibstack.host.settings import yaml_file
 
 PROJECT_FILE = Path("ibstack.yaml")
 _SECTIONS = {path.partition(".")[0] for path in KEYS if "." in path}
-_ACCUMULATING = ("bind", "image_stores")
+_ACCUMULATING = ("bind", "image_stores", "pass_env")
 _MAPPINGS = [path for path, key in KEYS.items() if key.kind.name == "mapping"]
 # A site's file cannot know the user, so these may have parts such as $USER. scratch is expanded on the node.
-_HOST_PATHS = ("image", "runs_dir", "bind", "preload", "image_stores", "trusted_keys")
+_HOST_PATHS = ("image", "python_env", "runs_dir", "bind", "preload", "image_stores", "trusted_keys")
 _VARIABLE_PART = re.compile(r"(?<![^/:])\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})(?![^/:])")
 _NAMES_ELSEWHERE = {
     "walltime": "time",
@@ -38,6 +38,8 @@ _NAMES_ELSEWHERE = {
     "job_extra_directives": "slurm.options",
     "job_script_prologue": "prologue",
     "environment": "env",
+    "python": "python_env",
+    "conda_env": "python_env",
     "binds": "bind",
     "mem": "memory_per_worker",
     "nodes": "workers",
@@ -218,7 +220,7 @@ def _takes_back(raw: Any, key: Key) -> bool:
         return bool(key.unset) and (
             key.kind.name in ("number", "size", "time", "true | false") or key.path == "interface"
         )
-    return word == "" and key.kind.name in ("text", "shell") and not key.default
+    return word == "" and (key.kind.name in ("text", "shell") or key.path == "python_env") and not key.default
 
 
 def _is_empty(raw: Any, kind: kinds.Kind) -> bool:
@@ -289,6 +291,8 @@ def _resolve(layers: list[Layer], *, expand: bool = True) -> Settings:
         values[key] = _expanded(paths, origin) if isinstance(paths, str) else tuple(_expanded(p, origin) for p in paths)
     if "preload" in values:
         values["preload"] = tuple(map(os.path.expanduser, values["preload"]))
+    if values.get("here"):
+        values.setdefault("workers", 0)  # The planner fills the allocation.
     if "gpus_per_node" in values:
         values.setdefault("protocol", "ucx")
         values.setdefault("workers", values["gpus_per_node"])

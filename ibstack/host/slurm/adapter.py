@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 
 from ibstack.core.errors import IbstackError, InputError, SlurmDown
+from ibstack.core.manifest import MANIFEST_FILE
 from ibstack.core.settings.sections import SlurmSettings
 from ibstack.core.slurm.commands import QueueRow, is_outage, parse_job_id, parse_queue, queue_arguments, slurm_command
 from ibstack.core.variables import FROM_JOB_INTO_SLURM, INTO_SLURM, without
@@ -21,7 +22,10 @@ class Slurm:
 
     @property
     def is_installed(self) -> bool:
-        return shutil.which(self.settings.submit_command[0]) is not None
+        command = self.settings.submit_command
+        if any(word.endswith("slurm/unqueued.sh") for word in command):
+            return not MANIFEST_FILE.exists()  # It needs Slurm's own, which no image has.
+        return shutil.which(command[0]) is not None
 
     def require(self) -> None:
         if not self.is_installed:

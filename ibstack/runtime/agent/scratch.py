@@ -1,11 +1,11 @@
 """Warns of a scratch folder on which spilling would do harm."""
 
+import re
 from pathlib import Path
 
-from ibstack.core.files import read_line
+from ibstack.core.files import NETWORK_FILE_SYSTEMS, read_line
 
 _IN_MEMORY = ("tmpfs", "ramfs")
-_OVER_NETWORK = ("beegfs", "ceph", "cifs", "gpfs", "lustre", "nfs", "nfs4", "panfs", "wekafs")
 
 
 def scratch_warning(scratch: Path, mounts: Path = Path("/proc/self/mounts")) -> list[str]:
@@ -14,6 +14,6 @@ def scratch_warning(scratch: Path, mounts: Path = Path("/proc/self/mounts")) -> 
     kind = max(reversed(holders), key=lambda holder: len(holder[0]), default=("", ""))[1]
     if kind in _IN_MEMORY:
         return [f"The scratch folder is in memory ({kind}), so spilling frees none. Set `scratch` to a local disk."]
-    if kind in _OVER_NETWORK:
+    if re.fullmatch(NETWORK_FILE_SYSTEMS, kind):
         return [f"The scratch folder is on a network file system ({kind}). Set `scratch` to a local disk."]
     return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import socket
 from dataclasses import replace
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 _REACH_SECONDS = 10
+_PRELOAD = "ibstack.runtime.client.preload"
 
 
 def connect(
@@ -49,18 +51,29 @@ def connect(
     import dask.config
     from distributed import Client
 
-    from ibstack.runtime.client.parting import follow_run
+    from ibstack.runtime.client import preload
     from ibstack.runtime.dask_internals.security import RunSecurity
 
     dask.config.set(run_config(directory))
     initialize(record.spec, gpu=has_gpu(record.spec))
+    preload.runs[state.address] = directory
+    logging.getLogger("distributed.preloading").addFilter(_is_not_about_our_preload)
     security = RunSecurity(directory.key_file, require_encryption=record.spec.protocol.startswith("tls"))
     try:
-        client = Client(state.address, **({"security": security} | client_options))
+        with dask.config.set(
+            {"distributed.client.preload": client_preloads(dask.config.get("distributed.client.preload"))}
+        ):
+            return Client(state.address, **({"security": security} | client_options))
     except OSError as error:
         raise _unreachable(directory, state, error) from error
-    follow_run(client, directory)
-    return client
+
+
+def _is_not_about_our_preload(line: logging.LogRecord) -> bool:
+    return _PRELOAD not in line.getMessage()
+
+
+def client_preloads(others: str | list[str] | None) -> list[str]:
+    return list(dict.fromkeys([_PRELOAD, *([others] if isinstance(others, str) else others or [])]))
 
 
 def prepare(run: RunDirectory, timeout: float | None, *, wait: bool) -> RunState:

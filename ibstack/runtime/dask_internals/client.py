@@ -10,8 +10,6 @@ _LOOK_SECONDS = 3
 
 def close_with_run(client: Any, has_ended: Callable[[], bool], last_words: Callable[[], Awaitable[str]]) -> None:
     """`last_words` are empty if the scheduler may still be there."""
-    if "_reconnect" in vars(client):  # by connect() and by the preload
-        return
     stock_reconnect = client._reconnect
 
     async def reconnect() -> None:

@@ -3,9 +3,10 @@
 import asyncio
 import inspect
 from collections.abc import Iterator
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
-import dask.array.random
 import dask.config
 import distributed.worker
 from distributed import Client, Scheduler, Security, Worker
@@ -13,8 +14,7 @@ from distributed.http.routing import RoutingApplication
 
 from ibstack.runtime.dask_internals.worker import QuietWorker
 
-_ATTRIBUTES = (
-    (dask.array.random, "_cached_states"),
+_ATTRIBUTES: tuple[tuple[Any, str], ...] = (
     (distributed.worker, "get_versions"),
     (Security, "_get_tls_context"),
     (Scheduler, "_reschedule"),
@@ -24,7 +24,10 @@ _ATTRIBUTES = (
 
 
 def misfits(scheduler_class: type[Scheduler]) -> Iterator[str]:
-    yield from (f"{owner.__name__} has no {name}" for owner, name in _ATTRIBUTES if not hasattr(owner, name))
+    with_numpy = [(import_module("dask.array.random"), "_cached_states")] if find_spec("numpy") else []
+    yield from (
+        f"{owner.__name__} has no {name}" for owner, name in (*_ATTRIBUTES, *with_numpy) if not hasattr(owner, name)
+    )
     if scheduler_class.add_worker is Scheduler.add_worker:
         yield "Scheduler.add_worker compares versions in another way"
     for ours, stock in ((scheduler_class, Scheduler), (QuietWorker, Worker)):

@@ -31,11 +31,10 @@ logger = logging.getLogger("ibstack.scheduler")
 
 
 async def start_scheduler(run: RunDirectory, network: Network, scratch: Path) -> RunScheduler:
-    from ibstack.runtime.dask_internals.security import RunSecurity, write_certificate
+    from ibstack.runtime.dask_internals.security import RunSecurity
     from ibstack.runtime.scheduler.server import RunScheduler
 
     spec = run.record.spec
-    write_certificate(run.key_file)
     has_dashboard = ":" in spec.dashboard
     warnings.filterwarnings("ignore", "Port .* is already in use")
     scheduler = RunScheduler(
@@ -67,9 +66,11 @@ async def serve(run: RunDirectory, network: Network, scratch: Path, notes: list[
 
     from ibstack.runtime.scheduler.monitor import RunMonitor
     from ibstack.runtime.scheduler.server import calm_garbage_collector
+    from ibstack.runtime.scheduler.user_code import CodeFolders
 
     spec = run.record.spec
     scheduler = await start_scheduler(run, network, scratch)
+    scheduler.handlers["add_code_folders"] = CodeFolders(scheduler, run.record.workdir).add
     control = await listen(
         f"tls://{network.interface.ip}:0",
         scheduler.agents.serve,
@@ -85,6 +86,7 @@ async def serve(run: RunDirectory, network: Network, scratch: Path, notes: list[
         host=os.environ["IBSTACK_HOST"],
         transport=network.summary,
         dashboard=(http.address, http.port) if ":" in spec.dashboard else None,
+        takes_code_folders=True,
         started=float(os.environ["IBSTACK_JOB_STARTED"]),
     )
     monitor = RunMonitor(run, scheduler, JobScript(scratch), first_state)

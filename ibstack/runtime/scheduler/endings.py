@@ -24,7 +24,8 @@ class Usage(NamedTuple):
 
 
 class EndRules:
-    def __init__(self, idle_timeout: int, clock: float):
+    def __init__(self, idle_timeout: int, clock: float, *, in_allocation: bool = False):
+        self._in_allocation = in_allocation
         self._idle_timeout = idle_timeout
         self._last_used = self._directory_seen = clock
 
@@ -35,6 +36,8 @@ class EndRules:
             self._last_used = usage.clock
         if reason := usage.closing_reason:
             return Ending.because("shutdown", "a client shut it down" if reason == "client" else reason)
+        if usage.time_left < _CLOSING_SECONDS and self._in_allocation:
+            return Ending.because("time-limit", "its allocation reached its time limit")
         if usage.time_left < _CLOSING_SECONDS:
             hint = "set scheduler.time for a longer run."
             return Ending.because("time-limit", "the scheduler's job reached its time limit", hint)

@@ -49,7 +49,8 @@ class RunMonitor:
 
     async def watch(self) -> None:
         """Returns when the run has ended."""
-        managing, rules = asyncio.create_task(self._manage()), EndRules(self.spec.idle_timeout, time.monotonic())
+        managing = asyncio.create_task(self._manage())
+        rules = EndRules(self.spec.idle_timeout, time.monotonic(), in_allocation=self.spec.here)
         while not (ending := self.run.ending() or self.fleet.ending or rules.ending(self.observer.usage(self.fleet))):
             if managing.done():
                 managing.result()

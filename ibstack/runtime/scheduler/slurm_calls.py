@@ -49,6 +49,8 @@ class SlurmCalls:
                 await self.cancel([array.job_id for array in queued])
                 said = " ".join(answer.errors.replace("sbatch: error: ", "").split()) or "it gave no job id"
                 message = f"sbatch failed on the scheduler's node: {said}"
+                if self._run.record.spec.here:  # A job that is being replaced may not have left yet.
+                    raise SlurmDown(f"{said}.", "ask for fewer workers.")
                 if answer.status == _TIMED_OUT or is_outage(answer.errors):
                     raise SlurmDown(message, "try again when `sinfo` works.")
                 hint = "if your site forbids submitting from compute nodes, set slurm.submit_command: ssh LOGIN sbatch."

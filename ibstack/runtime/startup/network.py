@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ibstack.core.fabric.interfaces import Interface, choose_interface, list_interfaces, route_source
 from ibstack.core.fabric.ports import best_ports, discover_ports
 from ibstack.core.fabric.ucx_policy import UcxPolicy
+from ibstack.core.libraries import load_library
 from ibstack.core.settings.spec import Spec
 from ibstack.runtime.startup.environment import ignore_ucx_files, set_ucx_variables
 
@@ -37,3 +38,5 @@ class Network:
         set_ucx_variables(self.policy.variables(self.interface.name, cpus, gpu=gpu))
         if self.policy.spec.uses_ucx:
             ignore_ucx_files()
+        if self.policy.spec.python_env and self.policy.spec.protocol == "ucx":
+            load_library("libucp.so.0")  # Its ucxx asks by name alone, and is to find this one.

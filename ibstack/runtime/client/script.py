@@ -1,0 +1,122 @@
+"""Watches a user's script for the ways in which it can miss its run. It imports nothing that the script does not."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import wraps
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+from ibstack.runtime.code_folders import guard_libraries
+
+_SAID = "IBSTACK_SAID_LOCAL"
+_MISSING = re.compile(r"(?i)no such file|not ?found|does not exist|not exist")
+
+
+def watch() -> None:
+    if "IBSTACK_RUN" in os.environ:
+        sys.meta_path.insert(0, _AfterImport())
+    if not sys.flags.safe_path:  # type: ignore[attr-defined,unused-ignore]
+        is_file = sys.argv[0] not in ("", "-", "-c", "-m")
+        guard_libraries(os.path.dirname(os.path.realpath(sys.argv[0])) if is_file else os.getcwd())
+    sys.path += [folder for folder in [os.environ.get("IBSTACK_WORKDIR")] if folder]
+    stock_hook = sys.excepthook
+
+    def explain(kind: Any, error: BaseException, trace: Any) -> None:
+        stock_hook(kind, error, trace)
+        with suppress(OSError, ValueError):
+            descriptor, inode = map(int, os.environ.get("IBSTACK_HINTS", "").split(":"))
+            if os.fstat(descriptor).st_ino == inode:
+                os.write(descriptor, b"".join(os.fsencode(word) + b"\0" for word in _bind_hints(error)))
+
+    sys.excepthook = explain
+
+
+def _bind_hints(error: BaseException) -> Iterator[str]:
+    """Paths, each with the hint for the case that it exists outside the container. See slurm/hints.sh."""
+    text = f"{type(error).__name__}: {error}"[:4096]
+    named = [
+        getattr(error, "filename", None),
+        *(a or b for a, b in re.findall(r"""['"](/[^'"\n]+)|(/[^\s'",:]+)""", text)),
+    ]
+    for name in named if isinstance(error, FileNotFoundError) or _MISSING.search(text) else ():
+        if isinstance(name, str | bytes | os.PathLike):
+            folder = path = os.path.realpath(os.fsdecode(name))
+            is_here = os.path.exists(path)
+            while not os.path.exists(os.path.dirname(folder)):
+                folder = os.path.dirname(folder)
+            if is_here and isinstance(error, FileNotFoundError):
+                folder = path if os.path.isdir(path) else os.path.dirname(path)
+                yield from (path, f"Hint: the client sees {path}, but a worker does not. Submit with --bind {folder}.")
+            elif not is_here:
+                yield from (path, f"Hint: {path} exists, but not in the container. Add --bind {folder}.")
+
+
+def _say_once(words: str) -> None:
+    """The variable also silences the workers of a local cluster."""
+    if _SAID not in os.environ:
+        os.environ[_SAID] = "1"
+        run = os.path.basename(os.environ.get("IBSTACK_RUN", ""))
+        print(f"ibstack: {words.format(f'on {os.uname().nodename}, not on run {run}')}", file=sys.stderr, flush=True)
+
+
+def _watch_local_schedulers(callbacks: Any) -> None:
+    def on_start(graph: object) -> None:
+        with suppress(KeyError, ValueError):  # With a client, a local computation is the script's own choice.
+            sys.modules["distributed"].default_client()
+            return
+        _say_once("Dask is computing {}. First call `client = distributed.Client()`.")
+
+    callbacks.Callback(start=on_start).register()
+
+
+def _before_init(cls: Any, act: Callable[[], None]) -> None:
+    stock = cls.__init__
+
+    @wraps(stock)
+    def init(*arguments: Any, **options: Any) -> None:
+        act()
+        stock(*arguments, **options)
+
+    cls.__init__ = init
+
+
+def _watch_local_clusters(local: Any) -> None:
+    words = "this starts a local cluster {}. Call `Client()` with no cluster and no options for workers."
+    _before_init(local.LocalCluster, lambda: _say_once(words))
+
+
+def _refuse_jobqueue(core: Any) -> None:
+    def refuse() -> None:
+        from ibstack.core.errors import InputError
+
+        raise InputError(
+            "this script makes a dask-jobqueue cluster, but ibstack has started its workers already.",
+            "remove the SLURMCluster(...) and its scale() or adapt(), and write `Client()` for `Client(cluster)`.",
+        )
+
+    _before_init(core.JobQueueCluster, refuse)
+
+
+_WATCHERS = {
+    "dask.callbacks": _watch_local_schedulers,
+    "distributed.deploy.local": _watch_local_clusters,
+    "dask_jobqueue.core": _refuse_jobqueue,
+}
+
+
+class _AfterImport:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in _WATCHERS else None
+        if spec and spec.loader:
+            loader: Any = spec.loader
+            stock = loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                stock(module)
+                _WATCHERS[name](module)
+
+            loader.exec_module = exec_module
+        return spec

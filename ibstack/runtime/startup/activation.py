@@ -1,0 +1,45 @@
+"""Does what activating an environment does, with no conda to call."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from ibstack.core.errors import IbstackError
+from ibstack.core.files import read_json
+from ibstack.core.libraries import IMAGE_PREFIX
+
+# Whatever the scripts print must not mix with the variables.
+_SOURCE_ALL = 'for script; do . "$script" >&2; done; exec /usr/bin/env -0'
+
+
+def lead_path(name: str, folder: Path) -> None:
+    os.environ[name] = os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
+
+
+def parse_dump(dump: bytes) -> dict[str, str]:
+    """Of `env -0`."""
+    entries = [os.fsdecode(entry).partition("=") for entry in dump.split(b"\0") if entry]
+    return {name: value for name, _, value in entries}
+
+
+def activate(prefix: Path) -> None:
+    scripts = sorted(prefix.glob("etc/conda/activate.d/*.sh"))
+    if prefix != IMAGE_PREFIX:
+        lead_path("PATH", prefix / "bin")
+    elif not scripts:
+        return
+    if not (prefix / "conda-meta").is_dir():
+        os.environ["VIRTUAL_ENV"] = str(prefix)
+        return
+    os.environ.update(CONDA_PREFIX=str(prefix), CONDA_DEFAULT_ENV=prefix.name)
+    declared = [*map(read_json, sorted(prefix.glob("etc/conda/env_vars.d/*.json")))]
+    for variables in (*declared, read_json(prefix / "conda-meta/state").get("env_vars", {})):
+        os.environ.update({name: str(value) for name, value in variables.items() if value != "***unset***"})
+    if scripts:
+        answer = subprocess.run(
+            ["/bin/bash", "-c", _SOURCE_ALL, "activate", *scripts], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
+        )
+        if not answer.stdout:
+            raise IbstackError(f"an activation script of {prefix} exits early.", "see etc/conda/activate.d in it.")
+        os.environ.clear()
+        os.environ.update(parse_dump(answer.stdout))

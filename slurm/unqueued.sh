@@ -1,0 +1,167 @@
+#!/bin/bash
+# unqueued.sh RUN sbatch|squeue|scancel ARGUMENT...: those commands, for a run with jobs that do not go through the queue.
+# Such a job is a step of the current allocation, or the scheduler on the calling host. The others are passed on to Slurm.
+# Each has a folder in RUN/unqueued, through which any host can see it and cancel it.
+run=$1 verb=$2
+shift 2
+# shellcheck source=slurm/settings.example.sh
+source "$run/slurm/settings.sh" || exit 1
+shopt -s nullglob
+book=$run/unqueued
+first_id=4000000001 # above any of Slurm's
+silence=90 kill_wait=20
+printf -v now '%(%s)T' -1
+
+# real VERB ARGUMENT...: Slurm's own, as the settings name it. ssh hands its arguments to a shell.
+real() {
+    local command=${real_commands[$1]}
+    shift
+    if [[ $command =~ (^|[ /])[sr]sh\  ]]; then set -- "${@@Q}"; fi
+    eval "$command"' "$@"'
+}
+
+# Sets name, host, cpus and state.
+look_at() {
+    local beat
+    IFS='|' read -r name host cpus 2>/dev/null <"$1/job" || return
+    if ! read -r state 2>/dev/null <"$1/state"; then
+        read -r beat <"$1/beat"
+        if [ -e "$1/step" ]; then state=RUNNING; else state=PENDING; fi
+        if [ $((now - ${beat:-$now})) -gt $silence ]; then state=NODE_FAIL; fi
+    fi
+}
+
+# choose_hosts TASKS CPUS: each on the node with the most room.
+choose_hosts() {
+    local entry index best name host cpus state
+    local -A taken=()
+    for entry in "$book"/*_*; do
+        if look_at "$entry" && [[ $state =~ RUNNING|PENDING ]]; then taken[$host]=$((${taken[$host]:-0} + cpus)); fi
+    done
+    for index in "${!allocation_hosts[@]}"; do ((allocation_room[index] -= ${taken[${allocation_hosts[index]}]:-0})); done
+    while [ ${#hosts[@]} -lt "$1" ]; do
+        best=0
+        for index in "${!allocation_hosts[@]}"; do
+            if [ "${allocation_room[index]}" -gt "${allocation_room[best]}" ]; then best=$index; fi
+        done
+        if [ "${allocation_room[best]}" -lt "$2" ]; then return 1; fi
+        ((allocation_room[best] -= $2))
+        hosts+=("${allocation_hosts[best]}")
+    done
+}
+
+submit() {
+    local given=("$@") name log last=0 cpus=1 hosts=() id=$first_id task entry start
+    for (( ; ; )); do
+        case $1 in
+        --job-name=*) name=${1#*=} ;;
+        --output=*) log=${1##*/} ;;
+        --array=*) last=${1##*-} ;;
+        --cpus-per-task=*) cpus=${1#*=} ;;
+        -*) ;;
+        *) break ;;
+        esac
+        shift
+    done
+    if [ -z "$allocation" ] && [[ $1 != */scheduler.sbatch ]]; then
+        real sbatch "${given[@]}"
+        return
+    fi
+    if [[ $1 != */workers.sbatch ]]; then
+        cpus=0 # The first node's room leaves theirs out.
+    elif ! choose_hosts $((last + 1)) "$cpus"; then
+        echo "allocation $allocation has no node with $cpus free CPUs" >&2
+        return 1
+    fi
+    mkdir -p "$book" || return
+    while [ -e "$book/${id}_0" ]; do ((id++)); done
+    for ((task = 0; task <= last; task++)); do
+        entry=$book/${id}_$task host=${hosts[task]:-${allocation_hosts[0]:-}}
+        # With --overlap it starts though the calling shell is itself a step that holds all of the CPUs.
+        start=(srun "--jobid=$allocation" "--nodelist=$host" "--job-name=$name" --nodes=1 --ntasks=1 --overlap --whole
+            --cpu-bind=none --mpi=none --input=none --export=ALL --propagate=NONE)
+        if $scheduler_is_here && [[ $1 = */scheduler.sbatch ]]; then start=() host=$HOSTNAME; fi
+        mkdir "$entry" && echo "$now" >"$entry/beat" && echo "$name|$host|$cpus" >"$entry/job" || return
+        # shellcheck disable=SC2016
+        (cd "$run" && exec setsid --fork bash -c '"${@:2}"; [ -e "$1/state" ] || echo FAILED >"$1/state"' - "$entry" \
+            "${start[@]}" bash "$0" "$run" supervise "$entry" "$@") </dev/null >>"$run/logs/${log//%a/$task}" 2>&1
+    done
+    echo "$id"
+}
+
+# supervise FOLDER SCRIPT ARGUMENT...: does for one job what slurmd would.
+supervise() {
+    local entry=$1 ending='' signalled='' job beat=0
+    export SLURM_ARRAY_TASK_ID=${entry##*_}
+    trap 'ending=CANCELLED' TERM
+    echo "${SLURM_STEP_ID:-}" >"$entry/step"
+    set -m
+    bash "${@:2}" &
+    job=$!
+    set +m
+    exec 7<> <(:)
+    while kill -0 $job 2>/dev/null; do
+        printf -v now '%(%s)T' -1
+        if [ $((now - beat)) -ge 10 ]; then echo $((beat = now)) >"$entry/beat"; fi
+        if [ -e "$entry/cancel" ]; then ending=CANCELLED; elif [ "$now" -ge "$deadline" ]; then ending=TIMEOUT; fi
+        if [ -n "$ending" ] && [ -z "$signalled" ]; then
+            signalled=$now
+            kill -CONT -$job && kill -TERM -$job
+        elif [ $((now - ${signalled:-$now})) -gt $kill_wait ]; then
+            kill -KILL -$job
+        fi
+        read -r -t 0.5 -u 7
+    done 2>/dev/null
+    if wait $job; then echo "${ending:-COMPLETED}"; else echo "${ending:-FAILED}"; fi >"$entry/ended"
+    mv "$entry/ended" "$entry/state"
+}
+
+list() {
+    local word names='' states=all format='' entry id line left=$((deadline > now ? deadline - now : 0))
+    for word; do
+        case $word in
+        --name=*) names=${word#*=} ;;
+        --states=*) states=${word#*=} ;;
+        --format=*) format=${word#*=} ;;
+        esac
+    done
+    printf -v left '%d-%02d:%02d:%02d' $((left / 86400)) $((left / 3600 % 24)) $((left / 60 % 60)) $((left % 60))
+    for entry in "$book"/*_*; do
+        if look_at "$entry" && [[ ,$names, = *,$name,* && ($states = all || ,$states, = *,$state,*) ]]; then
+            id=${entry##*/} line=$format
+            for word in "F ${id%_*}" "K ${id#*_}" "T $state" "L $left" "S N/A" "N $host" "j $name" "r None" "E none"; do
+                line=${line//%${word%% *}/${word#* }}
+            done
+            echo "$line"
+        fi
+    done
+    if [ -z "$allocation" ]; then real squeue "$@"; fi
+}
+
+cancel() {
+    local word entry id step doomed=() until=$((SECONDS + 10))
+    for entry in "$book"/*_*; do
+        id=${entry##*/}
+        if look_at "$entry" && [[ ! -e $entry/state && $* != *--state=PENDING* ]]; then
+            for word; do
+                if [[ $word = "--name=$name" || $word = "$id" || $word = "${id%_*}" ]]; then doomed+=("$entry"); fi
+            done
+        fi
+    done
+    for entry in "${doomed[@]}"; do : >"$entry/cancel"; done
+    for entry in "${doomed[@]}"; do
+        while [ ! -e "$entry/state" ] && [ $SECONDS -lt $until ]; do sleep 0.1; done
+        if [ ! -e "$entry/state" ] && read -r step 2>/dev/null <"$entry/step" && [ -n "$step" ] && [ -n "$allocation" ]; then
+            real scancel "$allocation.$step" # It is frozen.
+            echo CANCELLED >"$entry/state"
+        fi
+    done
+    if [ -z "$allocation" ]; then real scancel "$@"; fi
+}
+
+case $verb in
+sbatch) submit "$@" ;;
+squeue) list "$@" ;;
+scancel) cancel "$@" ;;
+supervise) supervise "$@" ;;
+esac

@@ -1,0 +1,71 @@
+"""Users' own environments, made once with their real tools and kept in the tools folder."""
+
+import shutil
+import subprocess
+import sys
+import textwrap
+
+from ibstack.host.images.micromamba import find_micromamba
+from tests.lab import accounts
+
+FOLDER = accounts.TOOLS / "environments"
+EDITABLE = FOLDER / "ocean-tools"
+_PYPROJECT = """
+    [build-system]
+    requires = ["flit_core"]
+    build-backend = "flit_core.buildapi"
+    [project]
+    name = "oceantools"
+    version = "0.3"
+    description = "A user's own package"
+"""
+
+
+def _run(*words):
+    accounts.finish(subprocess.run(list(map(str, words)), **accounts.CAPTURE), check=True)
+
+
+def _once(name, make):
+    prefix = FOLDER / name
+    with accounts.one_process_at_a_time(name):
+        if not (prefix / "made").exists():
+            shutil.rmtree(prefix, ignore_errors=True)
+            make(prefix)
+            (prefix / "made").touch()
+    return prefix
+
+
+def _conda(prefix, *packages):
+    create = [find_micromamba(accounts.TOOLS), "create", "--yes", "--always-copy", "--prefix", prefix]
+    _run(*create, "--override-channels", "--channel", "conda-forge", *packages)
+
+
+def ocean():
+    """The oldest Python and Dask: conda's, with an activation script and an editable package."""
+
+    def make(prefix):
+        _conda(prefix, "python=3.11", "distributed=2025.5.1", "numpy=1.26", "pip")
+        EDITABLE.mkdir(exist_ok=True)
+        (EDITABLE / "pyproject.toml").write_text(textwrap.dedent(_PYPROJECT))
+        (EDITABLE / "oceantools.py").write_text("def double(x): return 2 * x\n")
+        _run(prefix / "bin/python", "-m", "pip", "install", "--editable", EDITABLE, "tabulate==0.8.10")
+        (prefix / "etc/conda/activate.d").mkdir(parents=True, exist_ok=True)
+        (prefix / "etc/conda/activate.d/tides.sh").write_text('echo activating; export TIDES="$CONDA_PREFIX/share"\n')
+
+    return _once("ocean", make)
+
+
+def bare():
+    """Conda's Python 3.13, and nothing else."""
+    return _once("bare", lambda prefix: _conda(prefix, "python=3.13"))
+
+
+def by_uv():
+    """The newest Python and Dask, with neither pip nor NumPy."""
+    python = bare() / "bin/python"
+
+    def make(prefix):
+        _run(sys.executable, "-m", "uv", "venv", "--python", python, prefix)
+        _run(sys.executable, "-m", "pip", "--python", prefix / "bin/python", "install", "distributed")
+
+    return _once("by-uv", make)

@@ -1,0 +1,196 @@
+"""Finding and reading environments, choosing variables and folders, and planning in an allocation."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from ibstack.core.errors import InputError
+from ibstack.core.planning.allocation import plan_in_allocation
+from ibstack.core.settings.sections import BuildSettings
+from ibstack.core.settings.spec import Spec
+from ibstack.core.slurm.jobs import NODE_OVERHEAD
+from ibstack.core.slurm.site import AllocatedNode, Allocation
+from ibstack.core.units import GIB
+from ibstack.core.variables import matching, of_shell
+from ibstack.host.container.apptainer import script_call
+from ibstack.host.container.mounts import folder_query, run_binds
+from ibstack.host.environments.location import activated_environment, find_environment
+from ibstack.host.environments.trial import check_files
+from ibstack.host.images.additions import Additions
+from tests.lab.accounts import REPOSITORY
+from tests.pure.login_node import LoginNode
+
+
+@pytest.fixture
+def node(tmp_path, monkeypatch, capsys):
+    for name in [name for name in os.environ if name.startswith(("CONDA", "MAMBA", "VIRTUAL_ENV"))]:
+        monkeypatch.delenv(name)
+    return LoginNode(tmp_path, monkeypatch, capsys)
+
+
+def conda(node, folder, release="3.12", **packages):
+    for name in ("bin/python", f"lib/python{release}/site-packages/x", "conda-meta/history"):
+        node.write(f"{folder}/{name}", "")
+    for name, (version, channel) in packages.items():
+        record = {
+            "name": name,
+            "version": version,
+            "build": "h1_0",
+            "channel": f"{channel}/linux-64",
+            "subdir": "linux-64",
+        }
+        node.write(f"{folder}/conda-meta/{name}.json", json.dumps(record))
+    return node.folder / folder
+
+
+def staged(node, **settings):
+    additions = Additions.stage(BuildSettings(**settings), node.folder / "additions")
+    return {file.stem: file.read_text().splitlines() for file in additions.folder.glob("*.txt")}, additions
+
+
+def test_an_environment_is_found_by_name_project_interpreter_or_activation(node, monkeypatch):
+    ocean, pixi = conda(node, "home/miniforge3/envs/ocean"), conda(node, "project/.pixi/envs/default")
+    monkeypatch.setenv("CONDA_PREFIX", str(ocean))
+    found = [find_environment(name).prefix for name in ("ocean", "project", f"{ocean}/bin/python3", "active")]
+    assert found == [ocean, pixi, ocean, ocean]
+    monkeypatch.setenv("VIRTUAL_ENV", str(pixi))
+    assert find_environment("active").install_command("distributed") == "pixi add distributed"
+    with pytest.raises(InputError, match="did you mean ocean"):
+        find_environment("ocaen")
+
+
+def test_an_old_python_is_refused_and_a_second_ucx_only_where_ucx_is_used(node):
+    with pytest.raises(InputError, match=r"has Python 3\.9(.|\n)*'python>=3\.11'"):
+        check_files(find_environment(str(conda(node, "old", "3.9"))), Spec())
+    environment = find_environment(str(conda(node, "mpi")))
+    node.write("mpi/lib/libibverbs.so.1", "")
+    check_files(environment, Spec(protocol="tls"))
+    with pytest.raises(InputError, match="--from-env"):
+        check_files(environment, Spec())
+
+
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [
+        ("module load x\nmamba activate ocean", "ocean"),
+        ("source ~/.bashrc && conda activate /p/envs/a  # mine", "/p/envs/a"),
+        ('source "$HOME/venv/bin/activate"', "$HOME/venv"),
+        ("source /opt/conda/bin/activate ocean", "ocean"),
+        ("conda activate", "base"),
+        ("# conda activate ocean\nconda deactivate", None),
+    ],
+)
+def test_activation_in_a_prologue_is_recognised(script, name):
+    assert activated_environment(script) == name
+
+
+def test_a_prologues_environment_is_converted_or_remarked_on(node):
+    node.write("jobqueue.yaml", "jobqueue: {slurm: {job-script-prologue: [module load x, mamba activate ocean]}}")
+    node.ibstack("init", "--from-jobqueue", "jobqueue.yaml")
+    assert [node.json("config")[key] for key in ("python_env", "prologue")] == ["ocean", "module load x"]
+    node.write("ibstack.yaml", "prologue: conda activate ocean")
+    assert "Set `python_env: ocean`" in node.ibstack("submit", "--dry-run").err
+
+
+def test_an_environment_in_the_place_of_an_image_or_a_file_leads_to_the_command_that_uses_it(node):
+    prefix = conda(node, "ocean")
+    assert f"--python-env {prefix}" in node.refusal("images", "inspect", prefix)
+    assert f"--from-env {prefix}" in node.refusal("build", "--environment", prefix)
+
+
+def test_variables_of_the_shell_and_passed_ones(node):
+    kept = {"YEAR": "1", "SLURM_ARRAY_TASK_ID": "3", "LDAP_USER": "a", "AWS_KEY": "k"}
+    dropped = "PATH AWS_DATA_PATH LD_PRELOAD UCX_TLS DASK_X PYTHONSTARTUP LOADEDMODULES APPTAINER_BIND VIRTUAL_ENV"
+    shell = kept | dict.fromkeys(dropped.split(), "x") | {"CONDA_PREFIX": "/c", "PROJ_DATA": "/c/share/proj"}
+    assert of_shell(shell) == kept
+    assert matching(shell, ["AWS_*", "*PATH", "LD*"]).keys() == {"AWS_KEY", "AWS_DATA_PATH", "LDAP_USER"}
+    assert "s3cret" not in node.refusal("config", "--pass-env", "KEY=s3cret")
+    assert "would break the container" in node.refusal("config", "--pass-env", "LD_PRELOAD")
+
+
+def test_links_bring_their_folders_but_hide_neither_the_image_nor_an_explicit_bind(node):
+    work = node.write("work/in/x", "").parent.parent
+    targets = {
+        "a": node.write("far a/x", "").parent,
+        "in/b": node.write("b/x.nc", ""),
+        "c": node.write("c/x", "").parent,
+    }
+    for link, target in (targets | {"d": "/usr/lib", "e": "/etc/hosts", "f": "/absent"}).items():
+        (work / link).symlink_to(target)
+    spec = Spec(bind=(f"{work}/in:{targets['c']}", f"{work}/in:{work}"))
+    query = [*script_call("folders.sh"), "none", *folder_query(spec, work)[1:]]
+    words = subprocess.check_output(query, env={"PATH": os.defpath}, text=True)
+    assert [word.split('"')[1] for word in words.split("\0")[1::2]] == [
+        f"source={node.folder}/{n}" for n in ("b", "far a")
+    ]
+    assert [bind.source for bind in run_binds(spec, work / "run", work) if bind.target == str(work)] == [f"{work}/in"]
+
+
+def test_freezing_takes_each_version_and_leaves_the_stack_to_the_image(node):
+    packages = {"python": ("3.11.9", "conda-forge"), "gdal": ("3.8", "pkgs/main"), "ucx": ("1.14", "conda-forge")}
+    prefix = conda(node, "env", "3.11", **packages, libgcc=("13.1", "conda-forge"), samtools=("1.2", "bioconda"))
+    source = node.write("mine/pyproject.toml", "").parent
+    origins = {
+        "mine": {"url": source.as_uri(), "dir_info": {"editable": True}},
+        "forked": {"url": "ssh://example.invalid/f", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
+        "six": {"url": "file:///croot/six_1/work", "dir_info": {}},
+    }
+    for name, origin in origins.items():
+        node.write(f"env/lib/python3.11/site-packages/{name}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1\n")
+        node.write(f"env/lib/python3.11/site-packages/{name}-1.dist-info/direct_url.json", json.dumps(origin))
+    files, additions = staged(node, from_env=str(prefix))
+    assert files["conda"] == ["gdal==3.8", "libgcc>=13.1", "python==3.11.9=h1_0", "samtools==1.2=h1_0"]
+    assert (files["channels"], additions.python) == (["bioconda"], "3.11")
+    assert files["exact"] == ["forked @ git+ssh://example.invalid/f@abc", "six==1"]
+    assert files["sources"][0].startswith("1 /opt/ibstack-build/")
+
+
+def test_a_freeze_from_conda_is_built_by_name_with_a_note(node):
+    files, additions = staged(node, requirements=(str(node.write("r.txt", "six @ file:///croot/six_1/work\n")),))
+    assert (files["pip"], "six is taken by name" in additions.warnings[0]) == (["six"], True)
+
+
+def test_condas_listings_are_environment_files_and_no_requirements(node):
+    listing = str(node.write("list.txt", "# platform: linux-64\nnumpy=1.26.4=py_0\nxarray=2024.1=pypi_0\n"))
+    assert "numpy=1.26.4=py_0 is a line of conda's" in node.refusal("build", "--requirements", listing)
+    assert staged(node, environment=listing)[0] == {"conda": ["numpy=1.26.4=py_0"], "pip": ["xarray==2024.1"]}
+
+
+def test_a_python_that_is_too_old_needs_loosening(node):
+    export = str(node.write("old.yml", "dependencies: [python=3.8.5=h7579374_1, dask=2021.4.0=py_0, six=1.15.0]"))
+    assert "--loosen" in node.refusal("build", "--environment", export)
+    files, additions = staged(node, environment=export, loosen=True)
+    assert (files["conda"], additions.python, len(additions.warnings)) == (["six=1.15.0"], None, 2)
+
+
+def test_a_script_that_still_makes_a_slurmcluster_is_told_what_to_change(tmp_path):
+    variables = {"PYTHONPATH": f"{REPOSITORY}/ibstack/runtime/client/hook:{REPOSITORY}", "IBSTACK_RUN": "/runs/x"}
+    (tmp_path / "random.py").write_text("raise SystemExit('the stray random.py was imported')")
+    (tmp_path / "a.py").write_text("import dask_jobqueue; dask_jobqueue.SLURMCluster(cores=1, memory='1GB')")
+    result = subprocess.run([sys.executable, tmp_path / "a.py"], env=variables, capture_output=True, text=True)
+    assert "write `Client()` for `Client(cluster)`" in result.stderr
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 64), st.integers(2, 64)), min_size=1, max_size=6),
+    st.integers(0, 40),
+    st.integers(1, 3),
+)
+def test_a_plan_in_an_allocation_fits_each_node(shapes, workers, threads):
+    nodes = tuple(AllocatedNode(f"n{i}", cpus, memory * GIB) for i, (cpus, memory) in enumerate(shapes))
+    try:
+        plan = plan_in_allocation(Spec(here=True, workers=workers, threads=threads), Allocation("1", nodes, 600))
+    except InputError:
+        assume(False)
+    room, group = list(plan.room), plan.groups[0]
+    assert plan.workers == (workers or sum(room) // threads)
+    for array in plan.arrays:  # as slurm/unqueued.sh places them
+        room[room.index(max(room))] -= array.workers * threads
+    for node, before, after in zip(nodes, plan.room, room, strict=True):
+        assert 0 <= after <= before <= node.cpus
+        assert (before - after) // threads * group.memory_per_worker + NODE_OVERHEAD <= node.memory
