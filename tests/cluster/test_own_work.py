@@ -71,7 +71,7 @@ def test_in_place(project):
 def test_inside_a_batch_script_twice(project):
     job = """#!/bin/bash
         ibstack run --here --python-env active --pass-env AWS_KEY src/analysis.py >first || exit
-        ibstack submit --here --workers 1 --wait && ibstack scale 3 --wait && ibstack status --json >second
+        ibstack submit --here --workers 1 --wait && ibstack scale 6 --wait && ibstack status --json >second
         ibstack scale 9 2>refusal
         squeue --noheader --format=%j >queue
         ibstack stop && squeue --noheader --steps --format=%j >steps
@@ -92,7 +92,7 @@ def test_inside_a_batch_script_twice(project):
     )
     assert finished.returncode == 0, log + project.all_logs()
     assert_ran(first, environments.ocean(), 6, task="7")
-    assert sorted(node["workers"] for node in json.loads(second)["nodes"]) == [1, 2]
+    assert sorted(node["workers"] for node in json.loads(second)["nodes"]) == [2, 4]
     assert "has no node with" in refusal
     assert (queue, steps) == ("mine\n", "batch\n")
     assert [run["reason_code"] for run in project.status("--all")] == ["clients-finished", "stop"]
@@ -158,18 +158,20 @@ def test_a_script_that_misses_its_run_is_told_so_and_network_file_systems_are_th
         compute = "import dask; dask.delayed(abs)(-1).compute()"
         read = f"f = lambda: open('{point}/x.txt').read()"
         for code, words in (
+            ("import distributed; distributed.LocalCluster(0, protocol='tls').close()", "asks for a local cluster"),
             (compute, "ibstack: Dask is computing on login, not on run"),
             (
                 "import distributed; distributed.Client(n_workers=1, processes=False).close()",
-                "ibstack: this starts a local cluster",
+                "asks for a local cluster",
             ),
             (
                 f"import distributed; c = distributed.Client(); {compute}; {read}; assert c.submit(f).result() == f()",
                 "",
             ),
         ):
-            errors = alice.ibstack("exec", "python", "-c", code).stderr
+            errors = alice.ibstack("exec", "python", "-c", code, check=False).stderr
             assert words in errors and errors.count("ibstack:") == bool(words), errors
+            assert "Traceback" not in errors or "Client(n_workers" in code
         alice.ibstack("stop")
     finally:
         eventually(lambda: lab.root.run("umount", point, check=False).returncode == 0)

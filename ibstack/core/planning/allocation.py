@@ -38,7 +38,7 @@ def plan_in_allocation(spec: Spec, allocation: Allocation) -> Resources:
         )
     shares = [(node.memory - NODE_OVERHEAD) // fit // MIB * MIB for node, fit in zip(nodes, fits, strict=True) if fit]
     workers, gres = spec.workers or sum(fits), "gpu" if spec.gpus_per_node else ""
-    group = Group(gres or "cpu", workers, max(fits), threads, spec.memory_per_worker or min(shares), 1, 1001, (), gres)
+    group = Group(gres or "cpu", workers, max(fits), threads, spec.memory_per_worker or min(shares), 1, 1, (), gres)
     # One array a node, since their sizes differ. The largest goes first, to the node with the most room.
     arrays = tuple(Array(number, group.name, 1, 1, count) for number, count in enumerate(_spread(workers, fits)))
     notes = (

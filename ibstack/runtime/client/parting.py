@@ -14,6 +14,8 @@ logger = logging.getLogger("distributed.client")
 _REASON_SECONDS = 10
 # A process that is dying closes its sockets one by one.
 _DYING_SECONDS = 3
+
+
 def follow_run(client: Client, run: RunDirectory) -> None:
     async def last_words() -> str:
         if words := await _why_gone(run):

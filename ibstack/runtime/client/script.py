@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import wraps
 from importlib.machinery import ModuleSpec, PathFinder
@@ -12,6 +12,7 @@ from typing import Any
 from ibstack.runtime.code_folders import guard_libraries
 
 _SAID = "IBSTACK_SAID_LOCAL"
+_LOCAL_CLUSTER = "this asks for a local cluster {}. Call `Client()` with no cluster and no options for workers."
 _MISSING = re.compile(r"(?i)no such file|not ?found|does not exist|not exist")
 
 
@@ -72,24 +73,31 @@ def _watch_local_schedulers(callbacks: Any) -> None:
     callbacks.Callback(start=on_start).register()
 
 
-def _before_init(cls: Any, act: Callable[[], None]) -> None:
+def _before_init(cls: Any, act: Callable[[Collection[str]], None]) -> None:
     stock = cls.__init__
 
     @wraps(stock)
     def init(*arguments: Any, **options: Any) -> None:
-        act()
+        act(options)
         stock(*arguments, **options)
 
     cls.__init__ = init
 
 
 def _watch_local_clusters(local: Any) -> None:
-    words = "this starts a local cluster {}. Call `Client()` with no cluster and no options for workers."
-    _before_init(local.LocalCluster, lambda: _say_once(words))
+    _before_init(local.LocalCluster, lambda _: _say_once(_LOCAL_CLUSTER))
+
+
+def _watch_clients(client: Any) -> None:
+    """Client takes the options that it does not know for those of a local cluster."""
+    import inspect
+
+    known = inspect.signature(client.Client).parameters
+    _before_init(client.Client, lambda options: _say_once(_LOCAL_CLUSTER) if set(options) - set(known) else None)
 
 
 def _refuse_jobqueue(core: Any) -> None:
-    def refuse() -> None:
+    def refuse(_: object) -> None:
         from ibstack.core.errors import InputError
 
         raise InputError(
@@ -102,6 +110,7 @@ def _refuse_jobqueue(core: Any) -> None:
 
 _WATCHERS = {
     "dask.callbacks": _watch_local_schedulers,
+    "distributed.client": _watch_clients,
     "distributed.deploy.local": _watch_local_clusters,
     "dask_jobqueue.core": _refuse_jobqueue,
 }
