@@ -171,7 +171,7 @@ def test_a_script_that_misses_its_run_is_told_so_and_network_file_systems_are_th
         ):
             errors = alice.ibstack("exec", "python", "-c", code, check=False).stderr
             assert words in errors and errors.count("ibstack:") == bool(words), errors
-            assert "Traceback" not in errors or "Client(n_workers" in code
+            assert words or not errors
         alice.ibstack("stop")
     finally:
         eventually(lambda: lab.root.run("umount", point, check=False).returncode == 0)

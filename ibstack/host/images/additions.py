@@ -9,17 +9,17 @@ import subprocess
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
 
 from ibstack.core.environments import NEWEST_TESTED_DASK, OLDEST_DASK, OLDEST_PYTHON, dotted_release, release_of
 from ibstack.core.errors import InputError
-from ibstack.core.files import as_text, read_json
+from ibstack.core.files import as_text
 from ibstack.core.settings.sections import BuildSettings
-from ibstack.host.environments.contents import conda_packages, path_entries, python_packages
-from ibstack.host.environments.location import PythonEnv, find_environment
+from ibstack.host.environments.location import find_environment
+from ibstack.host.images.conda_entries import CONDA_LINE, DASK, IMPLIED_CHANNELS, STACK, UNDER_THE_STACK, conda_listing
+from ibstack.host.images.freezing import add_installed
 from ibstack.host.images.ofed import stage_bundle
 from ibstack.host.settings import yaml_file
 
@@ -27,16 +27,7 @@ _IN_BUILD = Path("/opt/ibstack-build/additions")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 _PATH_OPTION = re.compile(r"(-[rcef]|--(?:requirement|constraint|editable|find-links)(?=[=\s]))[=\s]*(.+)")
 _ENDING = re.compile(r"\s*;\s.*|\s+--\w.*")
-# Anaconda's own channels are never used: the image is conda-forge's, and the two do not mix.
-_IMPLIED_CHANNELS = ("conda-forge", "defaults", "nodefaults")
 _LITTER = shutil.ignore_patterns(".*", "__pycache__", "*.sif", "*.egg-info", "node_modules")
-_DASK = ("dask", "dask-core", "distributed")
-_STACK = ("ucx", "ucx-proc", "rdma-core", "ibstack")
-# The image's UCX needs these at least as new as it was built with. A newer one serves what was built for an older.
-_UNDER_THE_STACK = re.compile(
-    r"_libgcc_mutex|_openmp_mutex|lib(gcc|stdcxx)(-ng)?|libgomp|libnl|libcap|libsystemd0|libudev1"
-)
-_CONDA_LINE = re.compile(r"[\w.-]+=[\w.!+]+=[\w.]+|@EXPLICIT")
 
 
 @dataclass
@@ -55,32 +46,32 @@ class Additions:
         folder.mkdir()
         self = cls(folder, loosen=settings.loosen)
         if settings.loosen:
-            self._append("loosen", ["yes"])
+            self.append("loosen", ["yes"])
         if settings.ofed:
             bundle = _existing(settings.ofed, "bundle")
             stage_bundle(bundle, folder / "ofed")
-            self._describe("ofed", bundle.name)
+            self.describe("ofed", bundle.name)
         if settings.dask:
             self._add("dask", [self._dask_version(settings.dask)])
         if settings.from_env:
-            self._add_installed(find_environment(settings.from_env))
+            add_installed(self, find_environment(settings.from_env))
         self._add("apt", _names(settings.apt))
         for package in settings.conda:
-            self._add_conda(package)
-            self._describe("conda", package)
+            self.add_conda(package)
+            self.describe("conda", package)
         if settings.environment:
             self._add_environment(_existing(settings.environment, "environment file"))
         for requirement in settings.pip:
             self._add_requirements([requirement], Path.cwd())
-            self._describe("pip", requirement)
+            self.describe("pip", requirement)
         for name in settings.requirements:
             file = _existing(name, "requirements file")
             self._add_requirements(_logical_lines(file), file.parent, (file,))
-            self._describe("requirements", file.name)
+            self.describe("requirements", file.name)
         for name in settings.project:
             project = _existing(name, "project")
-            self._append("pip.txt", [self._local(project)])
-            self._describe("project", project.name)
+            self.append("pip.txt", [self.local(project)])
+            self.describe("project", project.name)
         return self
 
     def _dask_version(self, text: str) -> str:
@@ -95,10 +86,10 @@ class Additions:
             )
         return f"{match[1]}.{int(match[2])}{match[3] or '.*'}"
 
-    def _describe(self, kind: str, what: str) -> None:
+    def describe(self, kind: str, what: str) -> None:
         self.described.append(f"{kind} {re.sub(r'(?<=://)[^/]*@', '', what)}")
 
-    def _append(self, name: str, lines: Iterable[str]) -> None:
+    def append(self, name: str, lines: Iterable[str]) -> None:
         if text := "".join(f"{line}\n" for line in lines):
             with (self.folder / name).open("a", encoding="utf-8") as file:
                 file.write(text)
@@ -107,8 +98,8 @@ class Additions:
         for package in packages:
             if package.startswith("-"):
                 raise InputError(f"{package!r} is not the name of a package.", f"give --{kind} one package each time.")
-            self._append(f"{kind}.txt", [package])
-            self._describe(kind, package)
+            self.append(f"{kind}.txt", [package])
+            self.describe(kind, package)
 
     def _add_environment(self, file: Path) -> None:
         if file.is_dir():
@@ -116,12 +107,12 @@ class Additions:
             raise InputError(f"{file} is a folder, not an environment file.", hint)
         lines = _logical_lines(file)
         # As `conda list` writes it, with --export or --explicit.
-        is_listing = any(map(_CONDA_LINE.fullmatch, lines[:3]))
-        content = _conda_listing(lines) if is_listing else yaml_file.load(file)
+        is_listing = any(map(CONDA_LINE.fullmatch, lines[:3]))
+        content = conda_listing(lines) if is_listing else yaml_file.load(file)
         dependencies, channels = content.get("dependencies"), content.get("channels") or []
         if not isinstance(dependencies, list) or not isinstance(channels, list):
             raise InputError(f"{file} has no list of dependencies.", "give a conda environment.yml.")
-        self._append("channels.txt", (str(name) for name in channels if name not in _IMPLIED_CHANNELS))
+        self.append("channels.txt", (str(name) for name in channels if name not in IMPLIED_CHANNELS))
         for entry in filter(None, dependencies):
             if isinstance(entry, dict) and list(entry) == ["pip"] and isinstance(entry["pip"], list | None):
                 self._add_requirements(map(str, filter(None, entry["pip"] or ())), file.parent)
@@ -130,30 +121,30 @@ class Additions:
                     f"{file}: {entry!r} is not a package.", "list conda packages, and pip's under `- pip:`."
                 )
             else:
-                self._add_conda(entry)
-        self._describe("environment", file.name)
+                self.add_conda(entry)
+        self.describe("environment", file.name)
 
-    def _add_conda(self, entry: str) -> None:
+    def add_conda(self, entry: str) -> None:
         """The image has these already, so a version of Python or Dask among conda's packages is a choice of it."""
         match = re.fullmatch(r"(?:[\w-]+::)?(\w[\w.-]*)\s*(.*)", entry)
         if not match:
             raise InputError(f"{entry!r} is not a conda package.", "write NAME, or NAME=VERSION.")
         name, exact = match[1].lower(), re.match(r"=*\s*(\d+\.\d+(\.\d+)?)", match[2])
-        if name in _STACK and match[2]:
+        if name in STACK and match[2]:
             self.warnings.append(f"{entry} is left out: the image has its own.")
-        elif exact and _UNDER_THE_STACK.fullmatch(name):
-            self._append("conda.txt", [f"{name}>={exact[1]}" if name[0] != "_" else name])
-        elif exact and name in ("python", *_DASK) and self._is_too_old(name, exact[1]):
+        elif exact and UNDER_THE_STACK.fullmatch(name):
+            self.append("conda.txt", [f"{name}>={exact[1]}" if name[0] != "_" else name])
+        elif exact and name in ("python", *DASK) and self._is_too_old(name, exact[1]):
             return
         elif name == "python" and exact:
             self.python = dotted_release(release_of(exact[1]))
-            self._append("conda.txt", [entry])
-        elif name not in (*_DASK, "pip"):
-            self._append("conda.txt", [entry])
+            self.append("conda.txt", [entry])
+        elif name not in (*DASK, "pip"):
+            self.append("conda.txt", [entry])
         elif name != "pip" and exact and not (self.folder / "dask.txt").exists():
-            self._append("dask.txt", [self._dask_version(exact[1])])
+            self.append("dask.txt", [self._dask_version(exact[1])])
         elif name != "pip" and match[2]:
-            self._append("pip.txt", [f"dask=={self._dask_version(exact[1])}" if exact else f"dask{match[2]}"])
+            self.append("pip.txt", [f"dask=={self._dask_version(exact[1])}" if exact else f"dask{match[2]}"])
 
     def _is_too_old(self, name: str, version: str) -> bool:
         oldest = OLDEST_PYTHON if name == "python" else OLDEST_DASK
@@ -165,49 +156,10 @@ class Additions:
         self.warnings.append(f"Loosened {name} {version}, which is too old, to the image's own.")
         return True
 
-    def _add_installed(self, environment: PythonEnv) -> None:
-        """Each package as it is, whatever the others declare. A local one is built from its source as that is now."""
-        packages = [package for package in python_packages(environment) if package.name not in _STACK]
-        for package in conda_packages(environment):
-            # Anaconda's builds have other names than conda-forge's.
-            self._add_conda(
-                f"{package.name}=={package.version}" + f"={package.build}" * (package.channel != "defaults")
-            )
-        channels = dict.fromkeys(package.channel for package in conda_packages(environment))
-        self._append("channels.txt", (name for name in channels if name not in _IMPLIED_CHANNELS))
-        if not environment.is_conda:
-            self._add_conda(f"python={dotted_release(environment.python_release)}")
-        for found in packages:
-            if found.name in _DASK:
-                self._add_conda(f"{found.name}=={found.version}")
-            elif found.name.startswith("libucx-"):
-                self.warnings.append(f"{found.name} is left out: its UCX has no verbs.")
-            elif found.source and found.source.exists():
-                self._append("sources.txt", [f"{found.version} {self._local(found.source)}"])
-            elif found.is_editable:
-                raise InputError(
-                    f"the source of {found.name}, {found.source}, is gone.", "install it again, or uninstall it."
-                )
-            elif not found.by_conda:
-                self._append(
-                    "exact.txt",
-                    [f"{found.name} @ {found.address}" if found.address else f"{found.name}=={found.version}"],
-                )
-        self._append("keep.txt", (found.name for found in packages))
-        sources = [package.source for package in packages if package.source]
-        for folder in path_entries(environment):
-            if not any(map(folder.is_relative_to, sources)):
-                self.warnings.append(
-                    f"{folder} is on the environment's path, but is no package: add it with --project."
-                )
-        if names := read_json(environment.prefix / "conda-meta/state").get("env_vars"):
-            self.warnings.append(f"An image holds no variables, so set these under env: {', '.join(names)}.")
-        self._describe("from-env", environment.prefix.name)
-
     def _add_requirements(self, lines: Iterable[str], folder: Path, within: tuple[Path, ...] = ()) -> None:
         staged = list(self._with_local_files(lines, folder, within))
         hashed = any("--hash" in line for line in staged)
-        self._append(f"hashed-{len(list(self.folder.glob('hashed-*')))}.txt" if hashed else "pip.txt", staged)
+        self.append(f"hashed-{len(list(self.folder.glob('hashed-*')))}.txt" if hashed else "pip.txt", staged)
 
     def _with_local_files(self, lines: Iterable[str], folder: Path, within: tuple[Path, ...]) -> Iterator[str]:
         """The build cannot see the host's files, so those that a line names are copied in."""
@@ -222,7 +174,7 @@ class Additions:
             if named and not os.path.exists(path):  # `pip freeze` names the folder in which conda built it.
                 self.warnings.append(f"{named[1]} is taken by name, in any version: {path} is not on this host.")
                 yield named[1] + conditions
-            elif _CONDA_LINE.fullmatch(line):
+            elif CONDA_LINE.fullmatch(line):
                 raise InputError(f"{line} is a line of conda's, not of pip's.", "give that file to --environment.")
             elif pinned and self.loosen and self._is_too_old(pinned[1], pinned[2]):
                 continue
@@ -236,7 +188,7 @@ class Additions:
                 nested = list(self._with_local_files(_logical_lines(file), file.parent, (*within, file)))
                 if letter == "c":
                     name = self._fresh("constraints.txt")
-                    self._append(str(name), nested)
+                    self.append(str(name), nested)
                     nested = [f"-c {_IN_BUILD / name}"] if nested else []
                 yield from nested
             elif letter == "f":
@@ -246,7 +198,7 @@ class Additions:
             elif not letter and _is_for_pip_alone(value):
                 yield line
             else:
-                yield self._local(_existing(path, "package", folder)) + extras + conditions
+                yield self.local(_existing(path, "package", folder)) + extras + conditions
 
     def _fresh(self, name: str) -> Path:
         self._staged += 1
@@ -254,7 +206,7 @@ class Additions:
         (self.folder / place).mkdir(parents=True)
         return place / name
 
-    def _local(self, source: Path) -> str:
+    def local(self, source: Path) -> str:
         if source.is_dir():
             name = self._fresh("project")
             _copy_project(source, self.folder / name)
@@ -272,17 +224,6 @@ def _existing(name: str, what: str, folder: Path = Path()) -> Path:
         hint = "check the path, or write a requirement such as numpy>=2." if what == "package" else "check the path."
         raise InputError(f"the {what} {path} does not exist.", hint)
     return path.resolve()
-
-
-def _conda_listing(lines: Iterable[str]) -> dict[str, Any]:
-    entries: list[Any] = []
-    for line in (line for line in lines if line != "@EXPLICIT"):
-        stem = re.sub(r"(\.conda|\.tar\.bz2)(#.*)?$", "", line.rpartition("/")[2])
-        name, version, build = stem.rsplit("-", 2) if "://" in line else [*line.split("="), "", ""][:3]
-        entries.append(
-            {"pip": [f"{name}=={version}"]} if build == "pypi_0" else f"{name}={version}={build}".rstrip("=")
-        )
-    return {"dependencies": entries}
 
 
 def _names(values: Iterable[str]) -> list[str]:
