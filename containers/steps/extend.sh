@@ -72,6 +72,16 @@ add_environments_packages() {
     installed "$(paste -sd'|' keep.txt | sed 's/-/[-_.]/g')" >>"$TMPDIR/held.txt"
 }
 
+# PyArrow needs a NumPy of some age, and does not declare it. Unless the user chose its version, an older one will do.
+fit_pyarrow() {
+    local major
+    if grep -qsE '^pyarrow([^-_[:alnum:]]|$)' keep.txt pip.txt conda.txt; then return; fi
+    major=$(installed pyarrow | grep -oE '[0-9]+' | head -n 1)
+    while [ "$major" -gt 16 ] && ! "$python" -I -c 'import pyarrow' 2>/dev/null; do
+        pip install --no-compile --no-deps --only-binary :all: "pyarrow<$((major--))"
+    done
+}
+
 add_pip_packages() {
     local file install=(install --no-compile --constraint "$TMPDIR/held.txt")
     # pip takes no requirement without a hash beside those that have one.
@@ -82,6 +92,7 @@ add_pip_packages() {
     touch pip.txt
     # Naming the runtime's packages makes pip honour what they need.
     installing pip.txt "$python" -I -m pip "${install[@]}" --requirement pip.txt dask distributed bokeh cryptography pandas pyarrow
+    fit_pyarrow
     # pip would pass over a wheel whose version is installed, though its code has changed.
     for file in local/*/*.whl; do
         if [ -e "$file" ]; then pip "${install[@]}" --force-reinstall --no-deps "$file"; fi
