@@ -8,7 +8,7 @@ stage=prologue scratch='' cancelled=false runtime='' failure=0 disk_full=false
 # shellcheck source=slurm/settings.example.sh
 source "${run:?}/slurm/settings.sh"
 
-echo "Job ${SLURM_JOB_ID:-} starts on $host"
+echo "Job ${SLURM_JOB_ID:-(local)} starts on $host"
 
 say() { echo "ibstack: $*" >&2; }
 

@@ -79,7 +79,7 @@ submit() {
         entry=$book/${id}_$task host=${hosts[task]:-${allocation_hosts[0]:-}}
         # With --overlap it starts though the calling shell is itself a step that holds all of the CPUs.
         start=(srun "--jobid=$allocation" "--nodelist=$host" "--job-name=$name" --nodes=1 --ntasks=1 --overlap --whole
-            --cpu-bind=none --mpi=none --input=none --export=ALL --propagate=NONE)
+            --mpi=none --input=none --export=ALL --propagate=NONE)
         if $scheduler_is_here && [[ $1 = */scheduler.sbatch ]]; then start=() host=$HOSTNAME; fi
         mkdir "$entry" && echo "$now" >"$entry/beat" && echo "$name|$host|$cpus" >"$entry/job" || return
         # shellcheck disable=SC2016

@@ -94,6 +94,10 @@ def run(
         directory = runs.start(submission)
         print(f"Submitted run {directory.name}. It ends with its client.")
         print(f"Read the output with `ibstack logs {directory.name} --role clients --follow`.")
+        if settings.spec.here:
+            print_remark(
+                "Note: The run ends with this allocation. In a batch script, wait with that command, or drop --detach."
+            )
         return
     directory = runs.start(submission)
     try:

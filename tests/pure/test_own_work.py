@@ -10,7 +10,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from ibstack.core.errors import InputError
-from ibstack.core.planning.allocation import plan_in_allocation
+from ibstack.core.planning.allocation import grow_in_allocation, plan_in_allocation
 from ibstack.core.settings.sections import BuildSettings
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm.jobs import NODE_OVERHEAD
@@ -187,10 +187,17 @@ def test_a_plan_in_an_allocation_fits_each_node(shapes, workers, threads):
         plan = plan_in_allocation(Spec(here=True, workers=workers, threads=threads), Allocation("1", nodes, 600))
     except InputError:
         assume(False)
-    room, group = list(plan.room), plan.groups[0]
+    room, group = list(plan.room.values()), plan.groups[0]
     assert plan.workers == (workers or sum(room) // threads)
     for array in plan.arrays:  # as slurm/unqueued.sh places them
         room[room.index(max(room))] -= array.workers * threads
-    for node, before, after in zip(nodes, plan.room, room, strict=True):
+    for node, before, after in zip(nodes, plan.room.values(), room, strict=True):
         assert 0 <= after <= before <= node.cpus
         assert (before - after) // threads * group.memory_per_worker + NODE_OVERHEAD <= node.memory
+
+
+def test_growth_in_an_allocation_is_spread_over_what_is_free():
+    nodes = tuple(AllocatedNode(host, 2, 6 * GIB) for host in "ab")
+    plan = plan_in_allocation(Spec(here=True), Allocation("1", nodes, 600))
+    grown = [grow_in_allocation(plan.room, [("b", 1)], plan.groups[0], more, 1) for more in (2, 3)]
+    assert [[array.workers for array in arrays] for arrays in grown] == [[1, 1], []]

@@ -1,6 +1,7 @@
 """Fits a run to the nodes of the current allocation."""
 
 import heapq
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ibstack.core.errors import InputError
@@ -39,8 +40,8 @@ def plan_in_allocation(spec: Spec, allocation: Allocation) -> Resources:
     shares = [(node.memory - NODE_OVERHEAD) // fit // MIB * MIB for node, fit in zip(nodes, fits, strict=True) if fit]
     workers, gres = spec.workers or sum(fits), "gpu" if spec.gpus_per_node else ""
     group = Group(gres or "cpu", workers, max(fits), threads, spec.memory_per_worker or min(shares), 1, 1, (), gres)
-    # One array a node, since their sizes differ. The largest goes first, to the node with the most room.
-    arrays = tuple(Array(number, group.name, 1, 1, count) for number, count in enumerate(_spread(workers, fits)))
+    arrays = _arrays(group, workers, fits, 0)
+    room = {node.host: fit * threads for node, fit in zip(nodes, fits, strict=True)}
     notes = (
         ("An allocation's size and time are fixed, so adapt and renew are off.",) if spec.adapt or spec.renew else ()
     )
@@ -49,7 +50,23 @@ def plan_in_allocation(spec: Spec, allocation: Allocation) -> Resources:
     spec = replace(
         spec, workers=workers, time=allocation.seconds_left, retire_before=5, adapt=None, renew=False, slurm=slurm
     )
-    return Resources(spec, (group,), arrays, spec.time, (), (), notes, tuple(fit * threads for fit in fits))
+    return Resources(spec, (group,), arrays, spec.time, (), (), notes, room)
+
+
+def grow_in_allocation(
+    room: Mapping[str, int], jobs: Iterable[tuple[str, int]], group: Group, workers: int, first_number: int
+) -> tuple[Array, ...]:
+    """`jobs` are the hosts and workers of those that are there. Nothing, if so many more do not fit."""
+    free = {host: cpus // group.threads for host, cpus in room.items()}
+    for host, count in jobs:  # One whose host is not known yet went where there was most room.
+        free[host if host in free else max(free, key=free.__getitem__)] -= count
+    fits = [max(count, 0) for count in free.values()]
+    return _arrays(group, workers, fits, first_number) if workers <= sum(fits) else ()
+
+
+def _arrays(group: Group, workers: int, fits: list[int], first_number: int) -> tuple[Array, ...]:
+    """One a node, since their sizes differ. The largest goes first, and slurm/unqueued.sh gives it the most room."""
+    return tuple(Array(first_number + n, group.name, 1, 1, count) for n, count in enumerate(_spread(workers, fits)))
 
 
 def _less_room(node: AllocatedNode, spec: Spec, threads: int, *, is_alone: bool) -> AllocatedNode:

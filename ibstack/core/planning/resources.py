@@ -1,7 +1,7 @@
 """Fits a run's jobs to a site, at its start and whenever it grows, or gives the reason why they cannot fit."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ibstack.core.errors import InputError
 from ibstack.core.planning import limits
@@ -26,8 +26,8 @@ class Resources:
     scheduler_options: tuple[str, ...]
     client_options: tuple[str, ...]
     notes: tuple[str, ...]
-    room: tuple[int, ...] = ()
-    """In an allocation, the CPUs that each node has for workers."""
+    room: dict[str, int] = field(default_factory=dict)
+    """In an allocation, the CPUs that each host has for workers."""
 
     @property
     def workers(self) -> int:

@@ -78,6 +78,7 @@ def plan_submission(spec: Spec, site: Site, manifest: Manifest, origin: Origin) 
         versions=manifest.versions | dict(origin.environment.versions),
         client_jobs=origin.client_jobs,
         spec=_with_unqueued_jobs(resources.spec, origin.path) if resources.spec.has_unqueued_jobs else resources.spec,
+        room=resources.room,
         env_folders=origin.environment.folders,
         source_folders=origin.environment.sources,
         passed_names=tuple(sorted(origin.variables.passed)),

@@ -1,5 +1,6 @@
 """What each file of a run directory holds. Other versions read and write them too, so a new field needs a default."""
 
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypedDict, get_args
@@ -37,6 +38,8 @@ class RunRecord:
     """Of its editable packages."""
     passed_names: tuple[str, ...] = ()
     """What pass_env has matched."""
+    room: dict[str, int] = field(default_factory=dict)
+    """In an allocation, the CPUs that each host has for workers."""
 
     def job_name(self, role: str) -> str:
         """Jobs are found and cancelled by name: unlike an id, it is never another run's."""
@@ -193,5 +196,10 @@ def clients_ending(statuses: Sequence[int | None]) -> Ending:
     for index, status in enumerate(statuses):
         if status != 0:
             how = f"exited with status {status}" if status else "was ended by Slurm"
+            how += (
+                f", as after signal {status - 128} ({signal.strsignal(status - 128)})"
+                if status and 128 < status < 160
+                else ""
+            )
             return Ending.because("client-failed", f"client {index} {how}", log=f"client-{index}.log")
     return Ending.because("clients-finished", f"its {plural(len(statuses), 'client')} finished")

@@ -17,6 +17,7 @@ EndCode = StopCode | FailureCode
 LiveCode = Literal["", "submitting", "queued", "starting", "retiring", "retirement-stuck"]
 
 RETIREMENT_IS_STUCK = "Some workers that are to retire stay for now: no other worker can take over from them."
+ALLOCATION_ENDED = "its allocation ended or was cancelled"
 SETUP_STAGES = ("prologue", "scratch")
 LOGGED_CAUSES = {
     "PREEMPTION": "PREEMPTED",

@@ -123,7 +123,7 @@ def script_command(script: str, arguments: Sequence[str]) -> list[str]:
     if script == "python" and arguments and not os.path.isfile(script):
         return [script, *arguments]
     if not os.path.isfile(script):
-        raise InputError(f"the script {script} does not exist.", "give ibstack's options first, then the script.")
+        raise InputError(f"the script {script} does not exist.", "check its path; ibstack's options come before it.")
     if not script.endswith(".py") and os.access(script, os.X_OK):
         return [os.path.abspath(script), *arguments]
     return ["python", script, *arguments]

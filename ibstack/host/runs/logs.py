@@ -15,8 +15,11 @@ from ibstack.host.runs.lifecycle import QueueWatch
 
 _BLOCK_BYTES = 2**20
 # A plain search for these is a hundred times quicker than a pattern, which then sees only their lines.
-_SIGNS = (b"WARN", b"ERROR", b"CRITICAL", b"FATAL", b"Traceback", b"rror:", b"Warning:", b"Hint:", b"ibstack: ")
-_TROUBLE = re.compile(rb"\b(WARN(ING)?|ERROR|CRITICAL|FATAL|Traceback)\b|([Ee]rror|Warning):|^Hint:|^ibstack: ")
+_SIGNS = b"WARN,ERROR,CRITICAL,FATAL,Traceback,rror:,Warning:,Hint:,ibstack: ,Key: ,Exception: ".split(b",")
+_TROUBLE = re.compile(
+    rb"\b(WARN(ING)?|ERROR|CRITICAL|FATAL|Traceback)\b|([Ee]rror|Warning):"
+    rb"|^(Hint:|(ibstack|Key|Exception): )"  # Dask reports a failed task on lines of their own.
+)
 # Dask logs these as warnings in every shuffle.
 _ROUTINE = re.compile(rb" - WARNING - Shuffle \w+ (initialized by task|deactivated due to stimulus) ")
 _INDENTED_LINES = re.compile(rb"(?: .*\n?)*")

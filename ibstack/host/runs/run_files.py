@@ -9,7 +9,7 @@ from ibstack.core.manifest import IMAGE_PYTHON
 from ibstack.core.planning.submission import Job, Submission
 from ibstack.core.records import encode
 from ibstack.core.run.files import Variables
-from ibstack.core.run.reasons import LOGGED_CAUSES, exit_words
+from ibstack.core.run.reasons import ALLOCATION_ENDED, LOGGED_CAUSES, exit_words
 from ibstack.core.slurm.commands import slurm_command
 from ibstack.core.slurm.jobs import SCHEDULER_ID
 from ibstack.core.variables import FROM_JOB_INTO_SLURM, SLURM_NEEDS
@@ -59,6 +59,7 @@ def _script_settings(submission: Submission) -> dict[str, _BashValue]:
         return slurm_command(program, [f"--user={record.user}", f"--name={names}", *options])
 
     causes = LOGGED_CAUSES | {"other": "CANCELLED"}
+    endings = _CANCELLED_SCHEDULER | ({"CANCELLED": f"stopped cancelled {ALLOCATION_ENDED}"} if spec.here else {})
     listing = (settings.queue_command, "--noheader", "--format=%F")
     unqueued = _unqueued_settings(submission) if spec.has_unqueued_jobs else {}
     return {
@@ -83,7 +84,7 @@ def _script_settings(submission: Submission) -> dict[str, _BashValue]:
         "not_for_slurm": FROM_JOB_INTO_SLURM,
         "slurm_needs": SLURM_NEEDS,
         "exit_words": exit_words() | _KILLED,
-        "cancel_endings": {cause: _CANCELLED_SCHEDULER[state] for cause, state in causes.items()},
+        "cancel_endings": {cause: endings[state] for cause, state in causes.items()},
         "folder_query": list(submission.origin.folder_query),
         **unqueued,
     }
@@ -94,8 +95,8 @@ def _unqueued_settings(submission: Submission) -> dict[str, _BashValue]:
     commands = {"sbatch": real.submit_command, "squeue": real.queue_command, "scancel": real.cancel_command}
     return {
         "allocation": allocation.job_id if allocation else "",
-        "allocation_hosts": [node.host for node in allocation.nodes] if allocation else [],
-        "allocation_room": list(map(str, submission.resources.room)),
+        "allocation_hosts": list(record.room),
+        "allocation_room": list(map(str, record.room.values())),
         "scheduler_is_here": record.spec.scheduler.where == "here",
         "deadline": int(record.created) + record.scheduler_time,
         "real_commands": {verb: shlex.join(command) for verb, command in commands.items()},

@@ -12,7 +12,9 @@ from typing import Any
 from ibstack.runtime.code_folders import guard_libraries
 
 _SAID = "IBSTACK_SAID_LOCAL"
-_LOCAL_CLUSTER = "this asks for a local cluster {}. Call `Client()` with no cluster and no options for workers."
+_LOCAL_CLUSTER = (
+    "this asks for a local cluster {}. To use the run, call `Client()` with no cluster and no worker options."
+)
 _MISSING = re.compile(r"(?i)no such file|not ?found|does not exist|not exist")
 
 
@@ -52,7 +54,8 @@ def _bind_hints(error: BaseException) -> Iterator[str]:
                 folder = path if os.path.isdir(path) else os.path.dirname(path)
                 yield from (path, f"Hint: the client sees {path}, but a worker does not. Submit with --bind {folder}.")
             elif not is_here:
-                yield from (path, f"Hint: {path} exists, but not in the container. Add --bind {folder}.")
+                holder = path if folder == path else os.path.dirname(path)  # A file may be about to be written.
+                yield from (holder, f"Hint: {holder} exists, but not in the container. Add --bind {folder}.")
 
 
 def _say_once(words: str) -> None:

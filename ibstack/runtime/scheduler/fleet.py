@@ -6,8 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ibstack.core.errors import IbstackError, InputError, SlurmDown
+from ibstack.core.planning.allocation import grow_in_allocation
 from ibstack.core.planning.resources import plan_growth
 from ibstack.core.run.files import Ending, RunRecord
+from ibstack.core.run.reasons import ALLOCATION_ENDED
 from ibstack.core.slurm.commands import QueueRow
 from ibstack.core.slurm.jobs import Array, split
 from ibstack.core.slurm.site import Site
@@ -125,7 +127,10 @@ class Fleet:
             kept = self.size(name) - (0 if purpose == "grow" else workers)
             with suppress(InputError):  # The facts are old, so Slurm has the last word.
                 group = plan_growth(self.record, self.site, name, size=kept, more=workers, held_jobs=len(self.jobs))
-        arrays = split(group, workers, self._next_array)
+        arrays: Sequence[Array] = split(group, workers, self._next_array)
+        if room := self.record.room:
+            placed = [(job.row.nodes if job.row else "", job.array.workers) for job in self.jobs]
+            arrays = grow_in_allocation(room, placed, group, workers, self._next_array) or arrays
         self._next_array += len(arrays)
         return Submit(purpose, group, workers, arrays, renews)
 
@@ -133,6 +138,8 @@ class Fleet:
         if not self._last_loss or self.jobs or any(self._missing.values()):
             return None
         outcome, log = self._last_loss
+        if self.spec.here and outcome.kind == "cancelled":
+            return Ending.because("cancelled", ALLOCATION_ENDED)
         return None if self.adapts and outcome.kind in ("expired", "finished") else outcome.as_ending(log)
 
     def _read_queue(self, rows: Sequence[QueueRow], seen: Observation) -> Iterator[Action]:
@@ -202,7 +209,7 @@ class Fleet:
                 self.has_given_up = True
                 sequel = "not replacing it" + ("" if outcome.kind == "hopeless" else " (max_replacements)")
             self.note(f"{outcome.reason.rstrip('.')}; {sequel}.")
-        elif outcome.kind == "cancelled":
+        elif outcome.kind == "cancelled" and not spec.here:
             self.note("Worker jobs were cancelled with scancel, and are not replaced.")
 
     def _renewals(self, now: float) -> Iterator[Submit]:

@@ -44,7 +44,7 @@ class RunMonitor:
         self.adapt = AdaptPolicy(self.spec, run.record.groups[0].workers_per_node) if self.spec.adapt else None
         self.published, self.published_at = first_state, 0.0
         self.logged_notes: set[str] = set()
-        self.grown_to = 0
+        self.grown_to, self._refusal = 0, ""
         self._resizing: set[asyncio.Task[None]] = set()
 
     async def watch(self) -> None:
@@ -105,12 +105,15 @@ class RunMonitor:
 
     async def _take_requests(self) -> None:
         for path in sorted(self.run.requests.glob("*.request")):
+            with suppress(ValueError):  # It was about an earlier request.
+                self.fleet.notes.remove(self._refusal)
             reply: Failure | ScaleDone = ScaleDone(time.time())
             try:
                 await self._scale_by_hand(read_record(path, ScaleRequest))
             except IbstackError as error:
                 reply = Failure.of(error)
-                self.fleet.note(f"Could not scale: {error.message}")
+                self._refusal = f"Could not scale: {error.message}"
+                self.fleet.note(self._refusal)
             self.publish()
             with suppress(OSError):
                 path.unlink()
