@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from tests.lab import accounts, environments, faults
-from tests.lab.cluster import eventually
 from tests.lab.faults import assert_nothing_is_left
 
 TOKEN = "s3cret $(id) 'x'\n\\y"
@@ -152,9 +151,13 @@ def test_a_script_that_misses_its_run_is_told_so_and_network_file_systems_are_th
     tools, point = accounts.TOOLS / "apptainer/bin", outside / "shared disk"
     point.mkdir()
     subprocess.run([tools / "mksquashfs", alice.folder / "tree", alice.folder / "tree.sqfs", "-quiet"], check=True)
-    lab.root.run(tools / "squashfuse_ll", "-o", "allow_other,subtype=glusterfs", alice.folder / "tree.sqfs", point)
+    # Each lab node has mounts of its own.
+    hosts = [[], ["nsenter", "--mount", "--target", (lab.folder / "n1.pid").read_text().strip()]]
+    mount = [tools / "squashfuse_ll", "-o", "allow_other,subtype=glusterfs", alice.folder / "tree.sqfs", point]
+    for host in hosts:
+        lab.root.run(*host, *mount)
     try:
-        alice.submit()
+        alice.submit("--set", "slurm.options=-wn1")
         compute = "import dask; dask.delayed(abs)(-1).compute()"
         read = f"f = lambda: open('{point}/x.txt').read()"
         for code, words in (
@@ -174,4 +177,5 @@ def test_a_script_that_misses_its_run_is_told_so_and_network_file_systems_are_th
             assert words or not errors
         alice.ibstack("stop")
     finally:
-        eventually(lambda: lab.root.run("umount", point, check=False).returncode == 0)
+        for host in hosts:
+            lab.root.run(*host, "umount", "--lazy", point)

@@ -97,9 +97,11 @@ def preempt(session, node):
 
 @contextmanager
 def node_down(lab, node):
+    scripts = lab.processes(f"/spool/{node}/")
     lab.root.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
     try:
         yield
+        psutil.wait_procs(scripts, 10)  # Slurm kills outright what is still tidying up when the node returns.
     finally:
         lab.root.run("scontrol", "update", f"NodeName={node}", "State=RESUME", check=False)
         eventually(
