@@ -1,26 +1,31 @@
 """Dask on Slurm over InfiniBand. Exports load on first use, so the command line starts without Dask."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from ibstack._version import __version__
 
 if TYPE_CHECKING:
     from ibstack.core.errors import IbstackError, InputError
-    from ibstack.host.runs.cluster import Cluster
+    from ibstack.deploy.cluster import Cluster
+    from ibstack.deploy.slurm_cluster import SLURMCluster
     from ibstack.host.runs.status import Status
     from ibstack.local_cuda import local_cuda_cluster
     from ibstack.runtime.client.connection import connect
 
 _EXPORTS = {
-    "Cluster": "ibstack.host.runs.cluster",
+    "Cluster": "ibstack.deploy.cluster",
     "IbstackError": "ibstack.core.errors",
     "InputError": "ibstack.core.errors",
+    "SLURMCluster": "ibstack.deploy.slurm_cluster",
     "Status": "ibstack.host.runs.status",
     "connect": "ibstack.runtime.client.connection",
     "local_cuda_cluster": "ibstack.local_cuda",
 }
 __all__ = ["Cluster", "IbstackError", "InputError", "Status", "__version__", "connect", "local_cuda_cluster"]
+if find_spec("distributed"):  # `import *` has to work with no Dask too.
+    __all__ += ["SLURMCluster"]
 
 
 def __getattr__(name: str) -> Any:

@@ -64,8 +64,14 @@ watch_start() {
 exec 5> >(watch_start)
 
 before_prologue
-# shellcheck source=/dev/null
-source "$run/slurm/prologue.sh"
+# On the calling host it is no job: it has the caller's variables, and lacks a node's folders.
+if ${scheduler_is_here:-false}; then
+    # shellcheck disable=SC2016
+    scratch_root='$TMPDIR'
+else
+    # shellcheck source=/dev/null
+    source "$run/slurm/prologue.sh"
+fi
 after_prologue
 start_runtime scheduler
 

@@ -37,13 +37,12 @@ def execute(
     """
     from ibstack.host.container.clients import client_command, client_environment, side_channels
     from ibstack.host.container.mounts import check_sources
+    from ibstack.host.runs.attending import attend, is_kernel, run_alone, run_for_kernel
     from ibstack.host.runs.lifecycle import select_run
+    from ibstack.host.settings import layers
 
     command, binds = command or ["bash", "--norc"], tuple(bind or ())
     if no_run:
-        from ibstack.host.runs.no_run import run_alone
-        from ibstack.host.settings import layers
-
         if run or print_only or install_kernel:
             raise InputError("--no-run does not go with --run, --print or --install-kernel.", "leave one out.")
         given = {"image": image, "python_env": python_env, "bind": binds}
@@ -58,6 +57,11 @@ def execute(
 
         print(f"Wrote {install(run)}. In Jupyter, the kernel's name starts with ibstack.")
         return
+    if is_kernel(command) and not print_only:
+        if live := run_for_kernel(run):
+            raise typer.Exit(attend(live, command, binds=binds))
+        print_remark("There is no one live run to join, so this kernel starts with none.")
+        raise typer.Exit(run_alone(layers.load({"bind": binds}, origin="command line").spec, command))
     directory = select_run(run)
     if print_only:
         print(shlex.join(client_command(directory, command, binds=binds)))

@@ -143,7 +143,7 @@ def dashboard(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The tunnel's local port.")] = 8787,
     as_json: JsonFlag = False,
 ) -> None:
-    """Open a tunnel to a run's dashboard, or print how to.
+    """Print the link to a run's dashboard, and open a tunnel to it if this machine needs one.
 
     Example: ibstack dashboard --print
     """
@@ -155,9 +155,12 @@ def dashboard(
         print_json(route)
         return
     print(f"Dashboard: {route.url}")
+    if route.link != route.url:
+        print(f"By distributed.dashboard.link: {route.link}")
     if route.tunnel:
         print(f"Tunnel from this machine:  {shlex.join(route.tunnel)}")
-    print(f"Tunnel from your own:      {shlex.join(route.tunnel_from_outside)}", flush=True)
+    print(f"Tunnel from your own:      {shlex.join(route.tunnel_from_outside)}")
+    print(f"Through that tunnel:       {route.url_from_outside}", flush=True)
     if route.tunnel and not print_only and sys.stdout.isatty():
         print_remark("Opening the tunnel from this machine. Ctrl-C closes it.")
         try:

@@ -91,6 +91,8 @@ class TlsUcx(TLS):
 
     def handshake_info(self) -> dict[str, Any]:
         ours = {"format": records.FORMAT, "station": current_ucx().name, **media.capabilities()}
+        if dask.config.get("ibstack.in-line", False):
+            ours |= media.NO_CAPABILITIES
         return super().handshake_info() | {_HANDSHAKE_KEY: ours}
 
     def handshake_configuration(self, local: dict[str, Any], remote: dict[str, Any]) -> dict[str, Any]:  # type: ignore[override]

@@ -35,6 +35,9 @@ class Capabilities(TypedDict):
     NETWORK: bool
 
 
+NO_CAPABILITIES = Capabilities(NEAR="", FAR="", NETWORK=False)
+
+
 def is_rdma(transport: str) -> bool:
     return transport.startswith(_RDMA)
 

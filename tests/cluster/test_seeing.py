@@ -4,13 +4,14 @@ import json
 import re
 
 from tests.lab import faults
+from tests.lab.accounts import BOB
 from tests.lab.cluster import eventually
 from tests.lab.faults import nodes
 
 FETCH = "import sys, urllib.request as web; print(web.urlopen(sys.argv[1], timeout=20).read().decode())"
 
 
-def test_status_logs_and_dashboard_of_a_live_run(alice):
+def test_status_logs_and_dashboard_of_a_live_run(alice, lab):
     alice.ibstack("submit", *nodes(2), "--name", "seen", "--time", "30m")
     watching = alice.start("ibstack", "status", "--watch", "--json")
     following = alice.start("ibstack", "logs", "--follow", "--role", "workers", "--errors")
@@ -40,12 +41,14 @@ def test_status_logs_and_dashboard_of_a_live_run(alice):
     assert f"{source}| plain words" in alice.ibstack("logs", "--node", host).stdout
 
     route = json.loads(alice.ibstack("dashboard", "--json").stdout)
-    assert f"-L 8787:127.0.0.1:{route['port']} {route['host']}" in alice.ibstack("dashboard").stdout
-    fetch = ["/usr/bin/python3", "-c", FETCH]
-    on_its_node = ["srun", f"--nodelist={route['host']}", "--mem=100"]
-    assert "Dask Diagnostic UI" in alice.run(*on_its_node, *fetch, f"http://127.0.0.1:{route['port']}/status").stdout
-    from_login = alice.run(*fetch, f"http://{route['host']}:{route['port']}/status", check=False)
-    assert "Connection refused" in from_login.stderr
+    assert (route["tunnel"], f"Dashboard: {route['url']}" in alice.ibstack("dashboard").stdout) == ([], True)
+    assert "Dask Diagnostic UI" in alice.run("/usr/bin/python3", "-c", FETCH, route["url"]).stdout
+    secret = route["url"].split("/")[3]
+    assert alice.client("answer(client.dashboard_link)").endswith(f":{route['port']}/{secret}/status")
+    stranger, root = lab.session(BOB), f"http://{route['host']}:{route['port']}"
+    assert "Error 403" in stranger.run("/usr/bin/python3", "-c", FETCH, f"{root}/status", check=False).stderr
+    assert stranger.run("/usr/bin/python3", "-c", FETCH, f"{root}/health").stdout == "ok\n"
+    assert secret not in alice.ibstack("status", "--json").stdout + alice.ibstack("logs").stdout
 
     alice.ibstack("stop")
     states = [json.loads(line)["state"] for line in watching.communicate(timeout=60)[0].splitlines()]

@@ -127,6 +127,11 @@ class Session:
     def client(self, code, **options):
         return json.loads(self.run(*self.client_words(code), **options).stdout.splitlines()[-1])
 
+    def program(self, python, code, **options):
+        """Runs a script on the login node, outside any container. Returns what its last line of output holds as JSON."""
+        script = self.write("program.py", code)
+        return json.loads(self.run(python, script, **options).stdout.splitlines()[-1])
+
     def all_logs(self):
         logs = sorted(self.folder.glob(".home/runs/*/logs/*"))
         return "".join(f"\n--- {log.name}\n{log.read_text(errors='replace')[-2500:]}" for log in logs[:6])

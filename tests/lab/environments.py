@@ -1,5 +1,6 @@
 """Users' own environments, made once with their real tools and kept in the tools folder."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -69,3 +70,28 @@ def by_uv():
         _run(sys.executable, "-m", "pip", "--python", prefix / "bin/python", "install", "distributed")
 
     return _once("by-uv", make)
+
+
+def with_ibstack(name="jobqueue-user", packages=("dask-jobqueue", "ipywidgets", "numpy", "pandas")):
+    """Of somebody who has used dask-jobqueue, and has now installed this checkout's ibstack beside it."""
+    python, stamp = bare() / "bin/python", os.environ.get("PYTEST_XDIST_TESTRUNUID", str(os.getpid()))
+
+    def install(prefix, *words):
+        _run(sys.executable, "-m", "pip", "--python", prefix / "bin/python", "install", *words, accounts.REPOSITORY)
+
+    def make(prefix):
+        _run(sys.executable, "-m", "uv", "venv", "--python", python, prefix)
+        install(prefix, "bokeh", "distributed", *packages)
+        (prefix / "stamp").write_text(stamp)
+
+    prefix = _once(name, make)
+    with accounts.one_process_at_a_time(name):
+        if (prefix / "stamp").read_text() != stamp and not accounts.READY_IMAGE:
+            install(prefix, "--no-deps", "--force-reinstall")
+            (prefix / "stamp").write_text(stamp)
+    return prefix
+
+
+def consumers():
+    """Tools that make a cluster from the name of its class."""
+    return with_ibstack("consumers", ("dask-labextension", "numpy", "prefect-dask"))

@@ -28,12 +28,12 @@ def modules_after(python, code):
 def test_the_host_side_never_imports_dask(python):
     loaded = modules_after(
         python,
-        "import importlib, pkgutil, ibstack.cli, ibstack.host\n"
+        "import importlib, pkgutil, ibstack.cli, ibstack.host, ibstack.deploy.cluster\n"
         "for package in (ibstack.cli, ibstack.host):\n"
         "    for module in pkgutil.walk_packages(package.__path__, package.__name__ + '.'):\n"
         "        importlib.import_module(module.name)",
     )
-    assert "ibstack.host.runs.cluster" in loaded
+    assert "ibstack.host.runs.orders" in loaded
     assert not loaded & {"dask", "distributed", "numpy", "ibstack.comm"}
 
 

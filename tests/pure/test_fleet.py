@@ -197,3 +197,22 @@ def test_only_quick_deaths_without_a_task_are_a_crash_loop():
         after_death(slot, 3, 1)
     slot.blameless = True
     assert after_death(slot, -9, 1).pause == 0.1
+
+
+def test_a_run_that_starts_empty_outlasts_its_worker_jobs():
+    run = Simulation(workers=0, time=600).run(30)
+    assert (run.jobs, run.ending) == ([], None)
+    run.scale(2)
+    run.until(lambda: run.workers == 2)
+    run.run(900)
+    assert (run.workers, run.ending) == (0, None)
+    assert "Scale again" in run.fleet.notes[-1]
+    run.scale(1)
+    run.until(lambda: run.workers == 1)
+
+
+def test_an_empty_runs_first_job_shows_that_none_can_work():
+    run = Simulation(workers=0, fate="prologue").run(5)
+    run.scale(1)
+    assert "failed in its prologue" in run.run(60).ending.reason
+    assert len(run.jobs) == 1

@@ -113,7 +113,7 @@ def test_options_find_their_settings_and_the_rest_is_listed(node, names):
     assert (slurm["memory_request"], slurm["omit"]) == ("none", ["--ntasks"])
     assert (settings["resources"], settings["preload"]) == ({"GPU": 1, "MEM": 10**10}, ["setup.py"])
     assert settings["interface"] == {"scheduler": "eth0", "workers": "ib0"}
-    assert settings["dashboard"] == "127.0.0.1:9000"
+    assert (settings["dashboard"], settings["dashboard_secret"]) == (":9000", True)
     for lost in ("typo:", "-ox.log", "--lifetime=55m", "--no-nanny", "option host"):
         assert lost in remarks
         assert lost in (node.folder / "ibstack.yaml").read_text()

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Collection
+from dataclasses import replace
 
 from ibstack.core.errors import InputError, suggest
 from ibstack.core.manifest import Manifest
@@ -47,7 +48,8 @@ def check_image(spec: Spec, site: Site, manifest: Manifest) -> None:
             f"image {spec.image} reads run formats {list(manifest.run_formats)}, and this ibstack writes {RUN_FORMAT}.",
             "rebuild it with `ibstack build`, or use the ibstack that built it.",
         )
-    if unknown := _unknown_settings(spec, manifest):
+    unknown = _unknown_settings(spec, manifest)
+    if unknown := unknown + ["workers=0"] * (spec.starts_empty and not manifest.setting_keys):
         raise InputError(
             f"image {spec.image} was built by an older ibstack, and would ignore {', '.join(unknown)}.",
             f"rebuild it with `ibstack build --from {shlex.quote(spec.image)}`, which keeps its packages; or leave that unset.",
@@ -66,6 +68,7 @@ def check_image(spec: Spec, site: Site, manifest: Manifest) -> None:
 
 def _unknown_settings(spec: Spec, manifest: Manifest) -> list[str]:
     known = manifest.setting_keys or [section + key for section, keys in _FIRST_KEYS.items() for key in keys.split()]
+    spec = replace(spec, dashboard_secret=spec.dashboard_secret or None)  # No image needs telling to have none.
     changed = [key for key in KEYS.values() if value_of(spec, key.path) != key.default]
     return [k.path for k in changed if k.path not in known and not k.host_only and not k.path.startswith("build.")]
 

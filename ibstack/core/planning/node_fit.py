@@ -81,7 +81,9 @@ class NodeFit:
     def _fit(self, shape: NodeShape) -> int:
         fits = [shape.cpus // self._spec.threads, *([self._gpus(shape)] if self._is_gpu else [])]
         if _has_memory(shape):
-            fits.append((shape.memory - NODE_OVERHEAD) // self.memory_per_worker)
+            # A user who gives both the limits and the job's memory has left the room that they want.
+            is_given = self._spec.memory_per_worker and jobs.granted_memory(self._spec.slurm.options, 1, 1)
+            fits.append((shape.memory - (0 if is_given else NODE_OVERHEAD)) // self.memory_per_worker)
         return min(fits)
 
     def _fullest(self, per_node: int, workers: int) -> int:

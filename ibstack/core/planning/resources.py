@@ -7,6 +7,7 @@ from ibstack.core.errors import InputError
 from ibstack.core.planning import limits
 from ibstack.core.planning.node_fit import NodeFit, Share
 from ibstack.core.run.files import RunRecord
+from ibstack.core.settings.kinds import MAX_WORKERS
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm import jobs
 from ibstack.core.slurm.jobs import NODE_OVERHEAD, Array, Group
@@ -14,6 +15,7 @@ from ibstack.core.slurm.site import Partition, Site
 from ibstack.core.units import GIB, MIB, format_size, plural, slurm_time
 
 _LONGEST_SCHEDULER = 7 * 86400
+_LONGEST_SCHEDULER_HERE = 365 * 86400
 
 
 @dataclass(frozen=True)
@@ -137,8 +139,9 @@ class _SchedulerJob:
         spec = self.spec
         limit = limits.time_limit(spec, self.partition, self.quotas)
         limits.check_time("scheduler.time" if spec.scheduler.time else "time", spec.scheduler.time or spec.time, limit)
-        open_ended = spec.renew or spec.adapt
-        wish = max(_LONGEST_SCHEDULER, spec.time) if open_ended else spec.time + max(spec.time, 3600)
+        open_ended = spec.renew or spec.adapt or spec.starts_empty
+        longest = _LONGEST_SCHEDULER if spec.scheduler.where == "job" else _LONGEST_SCHEDULER_HERE
+        wish = max(longest, spec.time) if open_ended else spec.time + max(spec.time, 3600)
         return spec.scheduler.time or min(wish, limit.value if limit else wish)
 
     def options(self, time: int) -> tuple[str, ...]:
@@ -171,7 +174,9 @@ class _GroupPlanner:
         if old:
             spec = replace(spec, workers_per_node=old.workers_per_node, memory_per_worker=old.memory_per_worker)
         same_nodes = (scheduler.partition, scheduler.constraint) == (self.partition, spec.slurm.constraint)
-        self.fit = NodeFit(spec, self.partition, self.most, scheduler.share if same_nodes else None, is_gpu=self.is_gpu)
+        beside = scheduler.share if same_nodes else None
+        # An empty run may grow to any size, so its nodes are planned full.
+        self.fit = NodeFit(spec, self.partition, self.most or MAX_WORKERS, beside, is_gpu=self.is_gpu)
 
     def new_group(self) -> Group:
         spec = self.spec

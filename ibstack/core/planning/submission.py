@@ -9,7 +9,7 @@ from ibstack.core.manifest import Manifest
 from ibstack.core.planning.allocation import plan_in_allocation
 from ibstack.core.planning.resources import Resources, plan_resources
 from ibstack.core.run.files import RunRecord, Variables
-from ibstack.core.settings.spec import UNAUTHENTICATED, Spec
+from ibstack.core.settings.spec import GUARDED_DASHBOARD, UNAUTHENTICATED, Spec
 from ibstack.core.slurm import jobs
 from ibstack.core.slurm.jobs import SCHEDULER_ID, Array
 from ibstack.core.slurm.site import Site
@@ -63,6 +63,8 @@ class Submission:
 
 
 def plan_submission(spec: Spec, site: Site, manifest: Manifest, origin: Origin) -> Submission:
+    if spec.dashboard_secret is None and spec.dashboard != "off" and "dashboard_secret" in manifest.setting_keys:
+        spec = replace(spec, dashboard=GUARDED_DASHBOARD, dashboard_secret=True)
     resources = (
         plan_in_allocation(spec, site.allocation) if site.allocation else plan_resources(spec, site, origin.client_jobs)
     )
@@ -81,11 +83,17 @@ def plan_submission(spec: Spec, site: Site, manifest: Manifest, origin: Origin) 
         room=resources.room,
         env_folders=origin.environment.folders,
         source_folders=origin.environment.sources,
+        can_adapt_later=bool(manifest.setting_keys),
         passed_names=tuple(sorted(origin.variables.passed)),
     )
     notes = resources.notes
     if spec.protocol in UNAUTHENTICATED:
         notes += (f"{spec.protocol}:// has no authentication: any user of the cluster could run code as you.",)
+    if spec.dashboard_secret is False and spec.dashboard != "off":
+        who = "the scheduler's node" if spec.dashboard.startswith(("127.", "localhost")) else "the cluster"
+        notes += (
+            f"The dashboard at {spec.dashboard} is open to every user of {who}. dashboard_secret: true closes it.",
+        )
     return Submission(origin, site, manifest, resources, record, tuple(_jobs(resources, record, origin)), notes)
 
 

@@ -35,6 +35,7 @@ class RunDirectory:
         self.swept_file = path / "swept"
         self.reserve_file = path / "reserve"
         self.awaited_file = path / "awaited"
+        self.owned_file = path / "owned"
         self.key_file = path / "tls.pem"
         self.dask_config_file = path / "dask.yaml"
         self.exits = path / "exits"

@@ -40,6 +40,8 @@ class RunRecord:
     """What pass_env has matched."""
     room: dict[str, int] = field(default_factory=dict)
     """In an allocation, the CPUs that each host has for workers."""
+    can_adapt_later: bool = False
+    """Whether its scheduler knows a request's `adapt`."""
 
     def job_name(self, role: str) -> str:
         """Jobs are found and cancelled by name: unlike an id, it is never another run's."""
@@ -127,8 +129,18 @@ class RunState:
     retirement_is_stuck: bool = False
     takes_code_folders: bool = False
     grown_to: int = 0
-    """The most workers that `scale` has asked for."""
+    """The most workers that `scale` or adapt has asked for."""
+    dashboard_secret: str = field(default="", repr=False)
     time: float = 0
+
+
+@dataclass(frozen=True)
+class AdaptRequest:
+    minimum: int
+    maximum: int
+    wait: int
+    """As adapt_wait."""
+    target_duration: float | None = None
 
 
 @dataclass(frozen=True)
@@ -138,6 +150,10 @@ class ScaleRequest:
     workers: int
     nodes_per_job: int | None = None
     """Of new jobs, as planned against the site just now."""
+    adapt: AdaptRequest | None = None
+    """In place of `workers`."""
+    drops_data: bool = False
+    """The last workers go at once, whatever they hold."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 import signal
 from typing import Literal
 
-StopCode = Literal["stop", "shutdown", "cancelled", "time-limit", "idle", "clients-finished", "workers-retired"]
+StopCode = Literal[
+    "stop", "shutdown", "cancelled", "time-limit", "idle", "clients-finished", "workers-retired", "owner-gone"
+]
 FailureCode = Literal[
     "not-submitted",
     "cannot-start",

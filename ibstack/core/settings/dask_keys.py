@@ -25,8 +25,9 @@ def _leaves(nested: Mapping[str, Any], prefix: tuple[str, ...] = ()) -> dict[tup
     leaves: dict[tuple[str, ...], Any] = {}
     is_dict_config = ".".join(prefix) in LOGGING_KEYS and "version" in nested
     for key, value in nested.items():
+        path = (*prefix, str(key))
         opens = isinstance(value, Mapping) and value and not is_dict_config
-        leaves |= _leaves(value, (*prefix, key)) if opens else {(*prefix, key): dict(value) if value == {} else value}
+        leaves |= _leaves(value, path) if opens else {path: dict(value) if value == {} else value}
     return leaves
 
 

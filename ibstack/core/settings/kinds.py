@@ -70,6 +70,11 @@ def count(least: int = 1, most: int = MAX_WORKERS) -> Kind:
     return Kind("number", read)
 
 
+def _workers(raw: Any) -> int:
+    """Only a program can start a run with none, to scale it later."""
+    return 0 if type(raw) is int and raw == 0 else int(count().read(raw))
+
+
 def size(least: int = 0) -> Kind:
     def read(raw: Any) -> int:
         value = raw if type(raw) is int else units.parse_size(_word(raw))
@@ -286,6 +291,7 @@ def _show_pairs(pairs: Mapping[str, Any] | str) -> str:
     return pairs if isinstance(pairs, str) else ", ".join(f"{key}={value}" for key, value in pairs.items())
 
 
+WORKERS = Kind("number", _workers)
 WORD = Kind("text", _word)
 PATH = Kind("path", _line)
 PARTITIONS = Kind("text", _alternatives)

@@ -70,7 +70,7 @@ def _logging_conflicts(spec: Spec) -> Iterator[Conflict]:
 
 
 def _size_conflicts(spec: Spec) -> Iterator[Conflict]:
-    if spec.min_workers and not spec.here and spec.min_workers > spec.most_workers:
+    if spec.min_workers and not (spec.here or spec.starts_empty) and spec.min_workers > spec.most_workers:
         yield Conflict(
             ("min_workers", "workers"),
             f"min_workers is {spec.min_workers}, but the run has only {spec.most_workers}.",

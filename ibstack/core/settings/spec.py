@@ -19,6 +19,7 @@ SETTINGS_FORMAT = 1
 # These may be written without "slurm.", and have flags.
 PLAIN_SLURM_KEYS = ("partition", "account", "qos", "constraint", "reservation", "exclusive")
 UNAUTHENTICATED = ("ucx", "tcp")
+GUARDED_DASHBOARD = ":8787"
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Spec:
         k.PATH, None, "Run on this conda or virtual environment: its folder or name, or `active`.", unset="the image's"
     )
     here: bool = setting(k.FLAG, False, "Use the nodes of the current allocation, and queue nothing.", host_only=True)
-    workers: int = setting(k.count(), 1, "Worker processes, exactly. With `here`, by default all that fit.")
+    workers: int = setting(k.WORKERS, 1, "Worker processes, exactly. With `here`, by default all that fit.")
     workers_per_node: int | None = setting(k.count(1, 65536), None, "At most this many a node.", unset="what fits")
     threads: int = setting(k.count(1, 4096), 1, "Threads, and so CPUs, of each worker.")
     memory_per_worker: int | None = setting(
@@ -75,7 +76,14 @@ class Spec:
     )
     resources: dict[str, float] = setting(k.AMOUNTS, {}, "Dask resources of each worker.")
     dask: dict[str, Any] = setting(k.FREE_FORM, {}, "Dask configuration for every role.")
-    dashboard: str = setting(k.ADDRESS, "127.0.0.1:8787", "The dashboard's address on the scheduler's node, or off.")
+    dashboard: str = setting(
+        k.ADDRESS,
+        "127.0.0.1:8787",
+        "The dashboard's address on the scheduler's node, or off. Naming one drops its secret.",
+    )
+    dashboard_secret: bool | None = setting(
+        k.FLAG, None, "Only the run's own link opens the dashboard.", unset="true, on :8787, unless dashboard is set"
+    )
     copy_image: bool = setting(k.FLAG, False, "Copy the image to each node's scratch folder first.")
     image_stores: tuple[str, ...] = setting(k.PATHS, (), "Stores to search after IBSTACK_IMAGES.")
     trusted_keys: tuple[str, ...] = setting(k.PATHS, (), "Run only images signed with one of these PEM keys.")
@@ -96,7 +104,12 @@ class Spec:
 
     @property
     def most_workers(self) -> int:
-        return (self.adapt[1] if self.adapt else self.workers) + self.cpu_workers
+        return (self.adapt[1] if self.adapt else self.workers) + self.cpu_workers or 1
+
+    @property
+    def starts_empty(self) -> bool:
+        """Such a run is there to be scaled, so it outlasts its worker jobs."""
+        return not (self.workers or self.adapt or self.here)
 
     @property
     def retire_margin(self) -> int:

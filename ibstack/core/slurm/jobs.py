@@ -108,6 +108,10 @@ def granted_cpus(extra: Sequence[str], cpus: int) -> int:
     return int(value) if value.isdecimal() and int(value) else cpus
 
 
+def has_memory_option(extra: Sequence[str]) -> bool:
+    return not _MEMORY_OPTIONS.isdisjoint(map(option_name, extra))
+
+
 def granted_memory(extra: Sequence[str], cpus: int, gpus: int) -> int | None:
     """What an extra option gives a node's job. None without one, and for --mem=0, which takes all there is."""
     factors = {"--mem": 1, "--mem-per-cpu": granted_cpus(extra, cpus), "--mem-per-gpu": gpus}

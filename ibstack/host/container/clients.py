@@ -12,11 +12,13 @@ from pathlib import Path
 
 from ibstack.core.errors import InputError
 from ibstack.core.manifest import IMAGE_PYTHON
+from ibstack.core.run.dashboard_link import LINK_VARIABLE
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.variables import INTO_CONTAINER, of_shell, without
 from ibstack.host.container.apptainer import Apptainer, Bind, device_query, script_call
 from ibstack.host.container.mounts import folder_query, parse_binds, run_binds, script_binds
 from ibstack.host.container.output_copy import OutputCopy, pass_on_until
+from ibstack.host.dask_files import link_template
 
 _PARTING_SECONDS = 5
 # Inside an salloc, the first keeps a client to its own GPUs.
@@ -43,6 +45,7 @@ def client_command(
     container += _output(device_query(contain=spec.contain, gpu=bool(spec.gpus_per_node))).split()
     runtime = [IMAGE_PYTHON, "-I", "-m", "ibstack.runtime", "exec", str(run.path), "", place]
     kept = [*(f"{name}={os.environ[name]}" for name in _FROM_THE_SHELL if name in os.environ), *told]
+    kept += [f"{LINK_VARIABLE}={template}" for template in [link_template(spec)] if template]
     return [*container, "--pwd", str(here), record.image, *(["env", *kept] if kept else []), *runtime, *command]
 
 

@@ -10,7 +10,7 @@ from ibstack.host.container.apptainer import Apptainer
 
 
 def install_kernel(run: str | None) -> Path:
-    """Without a name, each start of the kernel takes the run that is live then."""
+    """Without a name, each start of the kernel takes the run that is live then, if there is one."""
     Apptainer.find()
     name = run and NAME.read(Path(run).name)
     data = os.environ.get("JUPYTER_DATA_DIR") or Path(

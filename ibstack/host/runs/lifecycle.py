@@ -18,6 +18,7 @@ _SUBMITTING_SECONDS = 300
 _SLOWEST_POLL = 30
 
 NOT_SUBMITTED = Ending.because("not-submitted", "its submission did not complete")
+_STOPPED = Ending.because("stop", "you stopped it")
 
 Answer = list[QueueRow] | IbstackError
 
@@ -126,12 +127,12 @@ def is_over(run: RunDirectory) -> bool:
     return run.swept_file.exists()
 
 
-def stop(run: RunDirectory) -> None:
+def stop(run: RunDirectory, why: Ending = _STOPPED) -> None:
     """Returns when Slurm has let go of the run's jobs, or is about to."""
     if run.swept_file.exists():
         return
     # The scheduler watches for this file, and closes its workers. From a container, that is all that can be done.
-    run.end(Ending.because("stop", "you stopped it"))
+    run.end(why)
     told = run.end_file.exists()
     try:
         adapter = adapter_for(run)

@@ -1,5 +1,6 @@
 """Asks a run's scheduler for another size. It works from a container too: the scheduler's job calls Slurm."""
 
+import math
 import os
 import time
 from dataclasses import replace
@@ -8,8 +9,8 @@ from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.planning.resources import plan_growth
 from ibstack.core.records import read_record, write_record
 from ibstack.core.run.directory import RunDirectory
-from ibstack.core.run.files import Failure, ScaleDone, ScaleRequest
-from ibstack.core.settings.kinds import count
+from ibstack.core.run.files import AdaptRequest, Failure, ScaleDone, ScaleRequest
+from ibstack.core.settings.kinds import MAX_WORKERS, SPAN, count
 from ibstack.host.runs.lifecycle import adapter_for
 from ibstack.host.slurm.site_reader import read_site
 
@@ -36,11 +37,35 @@ def _plan_request(run: RunDirectory, workers: int) -> ScaleRequest:
     return ScaleRequest(workers, planned.nodes_per_job)
 
 
-def request_size(run: RunDirectory, workers: int | str) -> bool:
+def request_size(run: RunDirectory, workers: int | str, *, drops_data: bool = False) -> bool:
     """True if the scheduler has acted; False if it will once it starts."""
     size = count(0).read(workers)
     run.raise_if_ended()
-    planned = _plan_request(run, size)
+    return _send(run, replace(_plan_request(run, size), drops_data=drops_data))
+
+
+def adapt_request(minimum: float, maximum: float, wait: int, target_duration: float | None = None) -> AdaptRequest:
+    least, most = SPAN.read((minimum, MAX_WORKERS if maximum == math.inf else maximum))
+    return AdaptRequest(least, most, wait, target_duration)
+
+
+def request_adapt(run: RunDirectory, wish: AdaptRequest) -> None:
+    run.raise_if_ended()
+    if not run.record.can_adapt_later:
+        raise InputError(
+            f"run {run.name} is of an older ibstack, and cannot begin to adapt.",
+            f"submit with the adapt setting, or renew the image: `ibstack build --from {run.record.spec.image}`.",
+        )
+    _send(run, ScaleRequest(wish.minimum, adapt=wish))
+
+
+def stop_adapting(run: RunDirectory) -> None:
+    """The run keeps the size that it has."""
+    if not run.ending() and (state := run.state()):
+        _send(run, ScaleRequest(state.expected - sum(group.workers for group in run.record.groups[1:])))
+
+
+def _send(run: RunDirectory, planned: ScaleRequest) -> bool:
     request = run.requests / f"{time.time_ns()}-{os.getpid()}.request"
     try:
         write_record(request, planned)

@@ -19,7 +19,7 @@ from ibstack.host.environments.location import activated_environment
 from ibstack.host.settings import layers, yaml_file
 
 _OTHER_SCHEDULERS = ("htcondor", "local", "lsf", "moab", "oar", "pbs", "sge")
-_OLD_NAMES = {
+OLD_NAMES = {
     "project": "account",
     "extra": "worker_extra_args",
     "job_extra": "job_extra_directives",
@@ -43,7 +43,7 @@ _NO_COUNTERPART = {
 }
 # job-directives-skip drops each of these lines that holds one of its words.
 _HEADER_LINES = {"-n 1": "--ntasks", "--cpus-per-task=": "--cpus-per-task", "--mem=": "--mem", "-t ": "--time"}
-_HOST_SOFTWARE = re.compile(r"\bmodule +(load|add)\b|\bexport +\w*PATH=")
+HOST_SOFTWARE = re.compile(r"\bmodule +(load|add)\b|\bexport +\w*PATH=")
 
 
 def convert_file(path: Path, section: str | None = None) -> tuple[str, list[str]]:
@@ -51,7 +51,7 @@ def convert_file(path: Path, section: str | None = None) -> tuple[str, list[str]
     content = yaml_file.load(path, sets=True)
     sections = content.pop("jobqueue", None)
     name = _choose_section(path, sections if isinstance(sections, dict) else {}, section)
-    conversion = _Conversion(sections[name], has_packaged_defaults=name == "slurm")
+    conversion = Conversion(sections[name], has_packaged_defaults=name == "slurm")
     conversion.convert()
     conversion.dask_configuration(content)
     for other in sections:
@@ -103,13 +103,13 @@ def default_processes(cores: int) -> int:
     return next(count for count in range(math.isqrt(cores - 1) + 1, cores + 1) if cores % count == 0)
 
 
-class _Conversion:
+class Conversion:
     def __init__(self, section: dict[str, Any], *, has_packaged_defaults: bool):
         self.settings: dict[str, Any] = {}
         self.lost: list[str] = []
         self.notes: list[str] = []
         self._given = {layers.normal(key): (key, value) for key, value in section.items() if value}
-        for old, new in _OLD_NAMES.items():
+        for old, new in OLD_NAMES.items():
             if entry := self._given.pop(old, None):
                 if new in self._given:
                     self.drop(entry[0], f"{self._given[new][0]} is set too, and wins as it does in dask-jobqueue")
@@ -133,7 +133,8 @@ class _Conversion:
         self._take("scheduler_options", self._scheduler_options)
         for name, (written, value) in self._given.items():
             reason, default = _NO_COUNTERPART.get(name, ("SLURMCluster does not read this key from a file", ""))
-            if value != default:
+            is_bash = name == "shebang" and re.fullmatch(r"#!\S*(/env +|/)bash\s*", str(value))
+            if value != default and not is_bash:
                 self.drop(written, reason)
 
     def dask_configuration(self, content: dict[str, Any]) -> None:
@@ -244,6 +245,8 @@ class _Conversion:
                 self._walltime(value)
             elif key and key.startswith("slurm."):
                 self._set(key, value)
+            elif key == "nodes_per_job" and value == "1":
+                continue
             elif key is not None:
                 self.drop(f"the directive {option}", f"see the {key} setting" if key else "ibstack cannot work with it")
             elif option == "--exclusive":
@@ -261,7 +264,7 @@ class _Conversion:
             lines = [line for line in lines if not activated_environment(line) or re.search("[;&]", line)]
         if lines:
             self._set("prologue", lines)
-        if not name and any(_HOST_SOFTWARE.search(line) for line in lines):
+        if not name and any(HOST_SOFTWARE.search(line) for line in lines):
             self.notes.append(
                 "the prologue sets up the node's software, but workers see only the image's. "
                 "Set python_env, or add your packages with `ibstack build --pip NAME`."
@@ -291,6 +294,8 @@ class _Conversion:
                 self._set("resources", kinds.AMOUNTS.read(value.replace(",", " ").split()))
             elif name.startswith("--lifetime"):
                 self.drop(f"the worker option {option}", "workers retire before the time limit; renew replaces them")
+            elif name in ("--no-dashboard", "--nanny"):
+                continue
             elif name == "--protocol":
                 self.drop(f"the worker option {option}", "the default, tls-ucx, uses RDMA; protocol chooses another")
             else:
@@ -309,7 +314,8 @@ class _Conversion:
             elif name == "idle_timeout":
                 self._set("idle_timeout", format_duration(dask_seconds(str(value))))
             elif name == "dashboard_address":
-                # The dashboard has no login, so it stays on loopback: `ibstack dashboard` makes the tunnel.
-                self._set("dashboard", f"127.0.0.1:{kinds.count(0, 65535).read(str(value).rpartition(':')[2])}")
+                host, _, port = str(value).rpartition("/")[2].rpartition(":")
+                self._set("dashboard", f"{host}:{kinds.count(0, 65535).read(port)}")
+                self._set("dashboard_secret", True)
             else:
                 self.drop(f"the scheduler option {written}", "the scheduler runs in a job, and picks its own address")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from ibstack.core.records import decode
 from ibstack.core.settings import kinds
 from ibstack.core.settings.rules import conflicts
 from ibstack.core.settings.schema import Key
-from ibstack.core.settings.spec import KEYS, PLAIN_SLURM_KEYS, SETTINGS_FORMAT, Spec
+from ibstack.core.settings.spec import GUARDED_DASHBOARD, KEYS, PLAIN_SLURM_KEYS, SETTINGS_FORMAT, Spec
 from ibstack.core.units import tidy
 from ibstack.host.settings import yaml_file
 
@@ -82,12 +82,17 @@ def load(
     config: Path | None = None,
     profile: str | None = None,
     origin: str = "argument",
+    *,
+    defaults: Mapping[str, Any] | None = None,
+    unset: Collection[str] = (),
 ) -> Settings:
+    """`defaults` lie under all the files, and `unset` are keys that only the overrides may set."""
     site, user, project = files = _read_files(config)
     # Sites tell users to export these. ibstack takes them in, so that it plans for the right partition.
     slurm = {f"slurm.{key}": f"SBATCH_{key.upper()}" for key in ("account", "partition", "qos", "reservation")}
     image = _from_variables({"image": "IBSTACK_IMAGE"})
     sources = [
+        _File(_convert(defaults or {}, origin), {}, None),
         _from_variables(slurm),
         site,
         user,
@@ -103,7 +108,8 @@ def load(
             layers += _profile_layers(files, source.profile)
         layers.append(source.layer)
     _keep_site_keys(site.layer, layers)
-    return _resolve(layers)
+    *weaker, given = layers
+    return _resolve([*({key: entry for key, entry in layer.items() if key not in unset} for layer in weaker), given])
 
 
 def _keep_site_keys(site: Layer, layers: list[Layer]) -> None:
@@ -120,6 +126,16 @@ def profile_names() -> list[str]:
 def check(values: Mapping[str, Any], origin: str) -> Spec:
     """These settings alone, with no file under them."""
     return _resolve([_convert(values, origin)], expand=False).spec
+
+
+def laid_over(*mappings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings from Python as one mapping by dotted keys, with each laid over those before it as a file would be."""
+    result: dict[str, Any] = {}
+    for key, _, value in (entry for mapping in mappings for entry in _entries(mapping)):
+        if key in _ACCUMULATING and key in result:
+            value = [*result[key], *(value if isinstance(value, list | tuple) else [value])]
+        result[key] = _merged(result.get(key), dict(value) if isinstance(value, _Entry) else value)
+    return result
 
 
 def nested(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -286,7 +302,7 @@ def _resolve(layers: list[Layer], *, expand: bool = True) -> Settings:
                 tuple(dict.fromkeys(earlier + value)) if earlier and key in _ACCUMULATING else _merged(earlier, value)
             )
             origins[key] = f"{origins[key]}; {place}" if adds else place
-    for key in (key for key in _HOST_PATHS if expand and key in values):
+    for key in (key for key in _HOST_PATHS if expand and values.get(key)):
         origin, paths = f"{origins[key]}: {key}", values[key]
         values[key] = _expanded(paths, origin) if isinstance(paths, str) else tuple(_expanded(p, origin) for p in paths)
     if "preload" in values:
@@ -297,6 +313,10 @@ def _resolve(layers: list[Layer], *, expand: bool = True) -> Settings:
         values.setdefault("protocol", "ucx")
         values.setdefault("workers", values["gpus_per_node"])
         values.setdefault("image", "cuda")
+    if values.get("dashboard", "off") != "off" and values.get("dashboard_secret") is None:
+        values["dashboard_secret"] = False
+    elif values.get("dashboard_secret"):
+        values.setdefault("dashboard", GUARDED_DASHBOARD)
     if "adapt" in values and "workers" not in origins:
         values["workers"] = values["adapt"][0]
     spec = decode(Spec, nested(values))

@@ -12,6 +12,7 @@ from ibstack.core.manifest import MANIFEST_FILE
 from ibstack.core.settings.sections import SlurmSettings
 from ibstack.core.slurm.commands import QueueRow, is_outage, parse_job_id, parse_queue, queue_arguments, slurm_command
 from ibstack.core.variables import FROM_JOB_INTO_SLURM, INTO_SLURM, without
+from ibstack.host import relay
 
 _TIMEOUT = 120
 
@@ -23,6 +24,8 @@ class Slurm:
     @property
     def is_installed(self) -> bool:
         command = self.settings.submit_command
+        if relay.is_there():
+            return True
         if any(word.endswith("slurm/unqueued.sh") for word in command):
             return not MANIFEST_FILE.exists()  # It needs Slurm's own, which no image has.
         return shutil.which(command[0]) is not None
@@ -41,7 +44,7 @@ class Slurm:
             try:
                 # A session of its own: Ctrl-C must not cut off an sbatch whose job would then be unknown.
                 answer = subprocess.run(
-                    command,
+                    relay.on_host(command),
                     env=without(os.environ, FROM_JOB_INTO_SLURM if "SLURM_JOB_ID" in os.environ else INTO_SLURM),
                     stdin=subprocess.DEVNULL,
                     capture_output=True,
@@ -83,5 +86,5 @@ class Slurm:
 def _missing(program: str) -> InputError:
     return InputError(
         f"{program} is not on your PATH.",
-        "run this on a login node of a Slurm cluster, outside any container; `--dry-run` needs no Slurm.",
+        "run this on a login node of a Slurm cluster, outside any container or in the ibstack kernel; `--dry-run` needs no Slurm.",
     )

@@ -185,7 +185,10 @@ class Agent:
             logger.error("Leaving: %s.", lost)
             if lost.frozen and not self.run.shows_life(within=self.spec.scheduler.grace / 2):
                 self.run.end(scheduler_failed(f"{lost} (scheduler.grace)"))
-            self.record_error(IbstackError(f"{lost}.", "set `interface` to a network that all nodes share."))
+            hint = "set `interface` to a network that all nodes share."
+            if self.spec.scheduler.where == "here":
+                hint = f"the nodes must reach {state.host}. Set scheduler.where to job, or `interface` to a network that they share."
+            self.record_error(IbstackError(f"{lost}.", hint))
             return _LOST_SCHEDULER
         else:
             talking.result()

@@ -23,7 +23,7 @@ from ibstack.runtime.startup.network import Network
 from ibstack.runtime.startup.preflight import preflight
 
 if TYPE_CHECKING:
-    from distributed import Client
+    from distributed import Client, Security
 
 _REACH_SECONDS = 10
 _PRELOAD = "ibstack.runtime.client.preload"
@@ -51,14 +51,9 @@ def connect(
     import dask.config
     from distributed import Client
 
-    from ibstack.runtime.client import preload
-    from ibstack.runtime.dask_internals.security import RunSecurity
-
     dask.config.set(run_config(directory))
     initialize(record.spec, gpu=has_gpu(record.spec))
-    preload.runs[state.address] = directory
-    logging.getLogger("distributed.preloading").addFilter(_is_not_about_our_preload)
-    security = RunSecurity(directory.key_file, require_encryption=record.spec.protocol.startswith("tls"))
+    security = enrol(directory, state)
     try:
         with dask.config.set(
             {"distributed.client.preload": client_preloads(dask.config.get("distributed.client.preload"))}
@@ -66,6 +61,16 @@ def connect(
             return Client(state.address, **({"security": security} | client_options))
     except OSError as error:
         raise _unreachable(directory, state, error) from error
+
+
+def enrol(run: RunDirectory, state: RunState) -> Security:
+    """Makes the run known to the client's preload, and gives its certificate."""
+    from ibstack.runtime.client import preload
+    from ibstack.runtime.dask_internals.security import RunSecurity
+
+    preload.runs[state.address] = run
+    logging.getLogger("distributed.preloading").addFilter(_is_not_about_our_preload)
+    return RunSecurity(run.key_file, require_encryption=run.record.spec.protocol.startswith("tls"))
 
 
 def _is_not_about_our_preload(line: logging.LogRecord) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from ibstack.core.run.directory import RunDirectory
 from ibstack.runtime.client.parting import follow_run
 from ibstack.runtime.code_folders import folders_to_share
+from ibstack.runtime.dask_internals.dashboard_links import mend_links_to
 from ibstack.runtime.gpu.process import has_gpu, initialize
 
 runs: dict[str, RunDirectory] = {}
@@ -21,5 +22,8 @@ async def dask_setup(client: Any) -> None:
     if not (run := runs.get(client.scheduler.address)):
         return
     follow_run(client, run)
-    if (state := run.state()) and state.takes_code_folders and (folders := folders_to_share(run.record.workdir)):
+    if not (state := run.state()):
+        return
+    mend_links_to(state)
+    if state.takes_code_folders and (folders := folders_to_share(run.record.workdir)):
         await client.scheduler.add_code_folders(folders=folders)

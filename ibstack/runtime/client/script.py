@@ -19,8 +19,7 @@ _MISSING = re.compile(r"(?i)no such file|not ?found|does not exist|not exist")
 
 
 def watch() -> None:
-    if "IBSTACK_RUN" in os.environ:
-        sys.meta_path.insert(0, _AfterImport())
+    sys.meta_path.insert(0, _AfterImport())
     if not sys.flags.safe_path:  # type: ignore[attr-defined,unused-ignore]
         is_file = sys.argv[0] not in ("", "-", "-c", "-m")
         guard_libraries(os.path.dirname(os.path.realpath(sys.argv[0])) if is_file else os.getcwd())
@@ -60,7 +59,7 @@ def _bind_hints(error: BaseException) -> Iterator[str]:
 
 def _say_once(words: str) -> None:
     """The variable also silences the workers of a local cluster."""
-    if _SAID not in os.environ:
+    if _SAID not in os.environ and "IBSTACK_RUN" in os.environ:
         os.environ[_SAID] = "1"
         run = os.path.basename(os.environ.get("IBSTACK_RUN", ""))
         print(f"ibstack: {words.format(f'on {os.uname().nodename}, not on run {run}')}", file=sys.stderr, flush=True)
@@ -103,9 +102,12 @@ def _refuse_jobqueue(core: Any) -> None:
     def refuse(_: object) -> None:
         from ibstack.core.errors import InputError
 
+        if "IBSTACK_RELAY" in os.environ:
+            raise InputError("dask-jobqueue cannot submit from the image.", "write `from ibstack import SLURMCluster`.")
         raise InputError(
             "this script makes a dask-jobqueue cluster, but ibstack has started its workers already.",
-            "remove the SLURMCluster(...) and its scale() or adapt(), and write `Client()` for `Client(cluster)`.",
+            "write `from ibstack import SLURMCluster`, and start it with plain `python`. "
+            "Or remove the cluster, and write `Client()` for `Client(cluster)`.",
         )
 
     _before_init(core.JobQueueCluster, refuse)

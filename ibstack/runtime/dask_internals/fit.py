@@ -10,8 +10,10 @@ from typing import Any
 import dask.config
 import distributed.worker
 from distributed import Client, Scheduler, Security, Worker
+from distributed.deploy import Cluster
 from distributed.http.routing import RoutingApplication
 
+from ibstack.runtime.dask_internals.dashboard_links import LINK_MAKERS
 from ibstack.runtime.dask_internals.worker import QuietWorker
 
 _ATTRIBUTES: tuple[tuple[Any, str], ...] = (
@@ -20,6 +22,8 @@ _ATTRIBUTES: tuple[tuple[Any, str], ...] = (
     (Scheduler, "_reschedule"),
     (Client, "_reconnect"),
     (Client, "_close"),
+    *((module, "format_dashboard_link") for module in LINK_MAKERS),
+    *((Cluster, name) for name in ("_start", "_close", "_wait_for_workers", "_scaling_status", "_log")),
 )
 
 

@@ -6,6 +6,7 @@ import asyncio
 import gc
 import logging
 import os
+import secrets
 import socket
 import sys
 import warnings
@@ -44,6 +45,8 @@ async def start_scheduler(run: RunDirectory, network: Network, scratch: Path) ->
         security=RunSecurity(run.key_file, require_encryption=spec.protocol.startswith("tls")),
         dashboard=has_dashboard,
         dashboard_address=spec.dashboard if has_dashboard else "127.0.0.1:0",
+        # With no dashboard, Dask still serves its other pages.
+        dashboard_secret=secrets.token_hex(16) if spec.dashboard_secret or not has_dashboard else "",
         local_directory=str(scratch),
     )
     await scheduler
@@ -86,6 +89,7 @@ async def serve(run: RunDirectory, network: Network, scratch: Path, notes: list[
         host=os.environ["IBSTACK_HOST"],
         transport=network.summary,
         dashboard=(http.address, http.port) if ":" in spec.dashboard else None,
+        dashboard_secret=scheduler.dashboard_secret,
         takes_code_folders=True,
         started=float(os.environ["IBSTACK_JOB_STARTED"]),
     )

@@ -13,9 +13,9 @@ _PAUSE_SECONDS = 60
 
 
 class AdaptPolicy:
-    def __init__(self, spec: Spec, workers_per_node: int):
+    def __init__(self, spec: Spec, workers_per_node: int, target_duration: float | None = None):
         self._least, self._most = spec.adapt or (spec.workers, spec.workers)
-        self._wait = spec.adapt_wait
+        self._wait, self.target_duration = spec.adapt_wait, target_duration
         self._per_node = workers_per_node
         self._samples: deque[tuple[float, int]] = deque()
         self._next = 0.0

@@ -42,6 +42,7 @@ class Fleet:
         """Workers that no job stands for yet, by group."""
         self._replaced = self._next_array = 0
         self._retry_at = 0.0
+        self._has_had_workers = False
         self._last_loss: tuple[Outcome, str] | None = None
         self._strays: dict[str, float] = {}
 
@@ -69,7 +70,7 @@ class Fleet:
         last = max((job.deadline for job in self.jobs), default=0)
         return (
             self.scheduler_deadline
-            if self.spec.renew or self.adapts or not last
+            if self.spec.renew or self.adapts or self.spec.starts_empty or not last
             else min(last, self.scheduler_deadline)
         )
 
@@ -83,6 +84,7 @@ class Fleet:
         """Takes in what is known of the nodes."""
         for job in self.jobs:
             job.see(seen.nodes, self.spec.time)
+        self._has_had_workers |= bool(seen.workers)
         expected = self.expected()
         enough = seen.workers >= min(self.spec.min_workers or expected, expected)
         if not self.ready_at and enough and not self.ending and not self._ending_by_loss():
@@ -140,7 +142,10 @@ class Fleet:
         outcome, log = self._last_loss
         if self.spec.here and outcome.kind == "cancelled":
             return Ending.because("cancelled", ALLOCATION_ENDED)
-        return None if self.adapts and outcome.kind in ("expired", "finished") else outcome.as_ending(log)
+        outlasted = (
+            ("expired", "finished", "cancelled") if self.spec.starts_empty else ("expired", "finished") * self.adapts
+        )
+        return None if outcome.kind in outlasted else outcome.as_ending(log)
 
     def _read_queue(self, rows: Sequence[QueueRow], seen: Observation) -> Iterator[Action]:
         name, now = self.record.job_name, seen.now
@@ -196,7 +201,9 @@ class Fleet:
     def _make_up_for(self, job: WorkerJob, outcome: Outcome) -> None:
         spec, self._last_loss = self.spec, (outcome, job.log_name)
         can_do_without = spec.min_workers is not None and self.expected() >= spec.min_workers
-        if outcome.kind in ("crashed", "hopeless") and not self.ready_at and not can_do_without:
+        # An empty run is ready at once, so its first jobs show whether any can work.
+        is_first_try = not (self._has_had_workers or self.jobs) if spec.starts_empty else not self.ready_at
+        if outcome.kind in ("crashed", "hopeless") and is_first_try and not can_do_without:
             self.ending = self.ending or outcome.as_ending(job.log_name)
         elif outcome.kind == "expired" and spec.renew:
             self._missing[job.array.group] += job.workers
@@ -227,6 +234,8 @@ class Fleet:
             if job.deadline and not job.leaving and job not in skip and (relieved or now > job.deadline - turn):
                 if not job.successors and self.spec.renew and job.deadline < self.scheduler_deadline:
                     self._missing[job.array.group] += job.workers
+                elif self.spec.starts_empty and not job.successors and not self.adapts:
+                    self.note("Worker jobs are reaching their time limit. Scale again, or adapt, for new ones.")
                 self._last_loss, job.leaving = (EXPIRED, ""), True
                 yield RetireJob(job, is_expiring=True)
 

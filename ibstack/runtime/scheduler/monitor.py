@@ -13,8 +13,9 @@ from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.checks import open_files
 from ibstack.core.records import read_record, write_record
 from ibstack.core.run.directory import STATE_INTERVAL, RunDirectory
-from ibstack.core.run.files import Ending, Failure, QueuedJobs, RunState, ScaleDone, ScaleRequest
+from ibstack.core.run.files import AdaptRequest, Ending, Failure, QueuedJobs, RunState, ScaleDone, ScaleRequest
 from ibstack.core.run.reasons import RETIREMENT_IS_STUCK
+from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm.site import Site
 from ibstack.core.units import plural
 from ibstack.runtime.job_script import JobScript
@@ -32,6 +33,7 @@ from ibstack.runtime.startup.preflight import stop_at_failure
 
 logger = logging.getLogger("ibstack.scheduler")
 _SUBMIT_SECONDS = 300
+_ADAPT_IS_OFF = "Scaling by hand has switched adapt off."
 
 
 class RunMonitor:
@@ -109,7 +111,7 @@ class RunMonitor:
                 self.fleet.notes.remove(self._refusal)
             reply: Failure | ScaleDone = ScaleDone(time.time())
             try:
-                await self._scale_by_hand(read_record(path, ScaleRequest))
+                await self._resize(read_record(path, ScaleRequest))
             except IbstackError as error:
                 reply = Failure.of(error)
                 self._refusal = f"Could not scale: {error.message}"
@@ -119,27 +121,53 @@ class RunMonitor:
                 path.unlink()
                 write_record(path.with_suffix(".reply"), reply)
 
-    async def _scale_by_hand(self, request: ScaleRequest | None) -> None:
+    async def _resize(self, request: ScaleRequest | None) -> None:
         if not request or not isinstance(request.workers, int) or request.workers < 0:
             raise IbstackError("a request for another size was damaged.", "ask again.")
+        if request.adapt:
+            self._begin_adapting(request.adapt)
+            return
         if self.adapt:
             self.adapt, self.fleet.adapts = None, False
-            self.fleet.note("Scaling by hand has switched adapt off.")
+            self.fleet.note(_ADAPT_IS_OFF)
         self.fleet.see(self.observer.observe())
-        total = self.fleet.expected() - self.fleet.size() + request.workers
-        grown = self.spec.grown_to(total) if total > max(self.grown_to, self.spec.most_workers) else None
-        for warning in stop_at_failure(open_files(grown)) if grown else ():
+        grown = self._grown_spec(self.fleet.expected() - self.fleet.size() + request.workers)
+        actions = self.fleet.scale(request.workers, exactly=True, nodes_per_job=request.nodes_per_job)
+        for job in self.fleet.jobs if request.drops_data else ():
+            job.is_abandoned = job.leaving
+        await self._act(actions)
+        self._adopt(grown)
+
+    def _begin_adapting(self, wish: AdaptRequest) -> None:
+        spec = replace(self.spec, adapt=(wish.minimum, wish.maximum), adapt_wait=wish.wait)
+        self.adapt = AdaptPolicy(spec, self.run.record.groups[0].workers_per_node, wish.target_duration)
+        self.fleet.adapts = True
+        with suppress(ValueError):
+            self.fleet.notes.remove(_ADAPT_IS_OFF)
+
+    def _grown_spec(self, total: int) -> Spec | None:
+        """None if the run has been that large. Raises if the scheduler could not hold that many."""
+        if total <= max(self.grown_to, self.spec.most_workers):
+            return None
+        for warning in stop_at_failure(open_files(grown := self.spec.grown_to(total))):
             self.fleet.note(warning)
-        await self._act(self.fleet.scale(request.workers, exactly=True, nodes_per_job=request.nodes_per_job))
+        return grown
+
+    def _adopt(self, grown: Spec | None) -> None:
         if grown:  # Beside this loop, since a busy worker may be slow to answer.
-            self.grown_to = total
+            self.grown_to = grown.most_workers
             self._resizing.add(task := asyncio.create_task(adopt_size(self.run, self.scheduler, grown)))
             task.add_done_callback(self._resizing.discard)
 
     async def _adapt(self) -> None:
         if self.adapt and self.adapt.is_due(time.monotonic()):
+            demand = self.scheduler.adaptive_target(self.adapt.target_duration)
             try:
-                await self._act(self.adapt.decide(self.fleet, self.scheduler.adaptive_target(), time.monotonic()))
+                actions = self.adapt.decide(self.fleet, demand, time.monotonic())
+                more = sum(action.workers for action in actions if isinstance(action, Submit))
+                grown = self._grown_spec(self.fleet.expected() + more)
+                await self._act(actions)
+                self._adopt(grown)
             except IbstackError as error:
                 self.fleet.note(f"Could not adapt: {error.message}")
                 self.adapt.pause(time.monotonic())

@@ -66,7 +66,9 @@ class Retirements:
 
     async def _hand_over(self, job: WorkerJob, leavers: Callable[[], list[WorkerState]], is_expiring: bool) -> None:
         drain = Drain(self._scheduler)
-        while (workers := leavers()) and (left := job.deadline - LAST_SECONDS - time.time()) > 0:
+        while (
+            (workers := leavers()) and not job.is_abandoned and (left := job.deadline - LAST_SECONDS - time.time()) > 0
+        ):
             has_taker, holds_data = bool(self._scheduler.running.difference(workers)), any(w.has_what for w in workers)
             if must_stay(is_expiring=is_expiring, holds_data=holds_data, has_taker=has_taker):
                 drain.call_off(workers)

@@ -12,6 +12,7 @@ from distributed.scheduler import WorkerState
 from ibstack.runtime.dask_internals.scheduler import ScalableScheduler
 from ibstack.runtime.messages import node_of
 from ibstack.runtime.scheduler.agents import AgentConnections
+from ibstack.runtime.scheduler.dashboard_guard import DashboardGuard
 from ibstack.runtime.scheduler.restarting import (
     RESTART_STIMULUS,
     NamesByNode,
@@ -38,9 +39,11 @@ def calm_garbage_collector() -> None:
 
 
 class RunScheduler(ScalableScheduler):
-    def __init__(self, **options: Any):
-        self.agents = AgentConnections()
+    def __init__(self, dashboard_secret: str = "", **options: Any):
+        self.agents, self.dashboard_secret = AgentConnections(), dashboard_secret
         super().__init__(plugins=[self.agents], **options)
+        if dashboard_secret:  # The loop has not run since the port was opened, so no request has come in.
+            self.http_server.request_callback = DashboardGuard(self.http_application, dashboard_secret)
         if not dask.config.get("distributed.worker.profile.enabled"):
             for name in ("profile", "performance_report"):
                 self.handlers[name] = self._warning_of_no_profiler(self.handlers[name])

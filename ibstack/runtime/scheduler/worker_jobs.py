@@ -36,6 +36,8 @@ class WorkerJob:
         """Slurm answered, and no longer lists it."""
         self.running_since = self.deadline = self.silent_since = 0.0
         self.was_complete = self.leaving = False
+        self.is_abandoned = False
+        """It is to leave with no hand-over."""
         self.successors: list[WorkerJob] = []
         self.see({}, 0)
 

@@ -26,7 +26,10 @@ def run_config(run: RunDirectory, spec: Spec | None = None) -> DaskConfig:
         "distributed.worker.use-file-locking": False,
         "distributed.diagnostics.nvml": bool(spec.gpus_per_node),
         "ibstack.require-rdma": needs_rdma(spec),
+        "ibstack.in-line": False,
     }
+    if spec.dashboard_secret or spec.dashboard == "off":  # GPU workers have an HTTP server, with no secret.
+        config["distributed.worker.http.routes"] = ["distributed.http.health"]
     if spec.ucx.threshold:
         config["ibstack.threshold"] = spec.ucx.threshold
     if spec.protocol in ("tls", "tls-ucx"):

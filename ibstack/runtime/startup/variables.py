@@ -34,10 +34,9 @@ def enter_environment(run: RunDirectory, role: str, scratch: Path | None) -> str
     if role == "agent":
         wanted = _WORKER_DEFAULTS | nanny_variables(spec.dask)
         os.environ.update({name: value for name, value in wanted.items() if value is not None})
-    os.environ.update(stored.passed)
-    if role == "exec":
-        shell = stored.shell if scratch else _callers_variables()
-        os.environ.update({k: v for k, v in shell.items() if not _NAMING_FILES.fullmatch(k) or os.path.exists(v)})
+    shell = {} if role != "exec" else stored.shell if scratch else _callers_variables()
+    from_host = stored.passed | shell
+    os.environ.update({k: v for k, v in from_host.items() if not _NAMING_FILES.fullmatch(k) or os.path.exists(v)})
     if scratch:
         os.environ.update(_of_the_job(scratch))
     activate(prefix)

@@ -2,42 +2,53 @@
 
 from __future__ import annotations
 
+import asyncio
 import html
+import math
 import os
+import sys
 import warnings
+from collections.abc import Awaitable, Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ibstack
+from ibstack.core.run.dashboard_link import plain_link
 from ibstack.core.run.directory import RunDirectory, find_run
 from ibstack.core.run.versions import check_versions
 from ibstack.core.units import format_duration, parse_duration
+from ibstack.deploy.by_address import let_clients_join_by_address
 from ibstack.host.runs import lifecycle
-from ibstack.host.runs.launch import launch
-from ibstack.host.runs.preparation import prepare
-from ibstack.host.runs.readiness import wait_until_ready
-from ibstack.host.runs.scaling import request_size
+from ibstack.host.runs.dashboard import configured_link
+from ibstack.host.runs.orders import Order, place
+from ibstack.host.runs.readiness import wait_for_scheduler, wait_until_ready
+from ibstack.host.runs.scaling import adapt_request, request_adapt, request_size
 from ibstack.host.runs.status import Status, current_status, status_of
-from ibstack.host.settings import layers
 
 if TYPE_CHECKING:
-    from distributed import Client
+    from distributed import Client, Security
+
+
+class _Done:
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()
+
+    def _ipython_display_(self) -> None:
+        """A notebook's cell has a running loop too, and is to show nothing."""
 
 
 class Cluster:
     """Submits a run. Keywords are settings, laid over the settings files: `Cluster(workers=2000, time="2h")`.
 
-    A section is a dict, `slurm={"partition": "gpu"}`. A bare number is seconds or bytes. Leaving a `with`
-    block stops a run that this object submitted.
+    A section is a dict, `slurm={"partition": "gpu"}`. A bare number is seconds or bytes. With `workers=0`
+    it starts empty. `Client(cluster)` connects. Leaving a `with` block stops a run that this object submitted.
     """
 
     def __init__(self, *, config: str | os.PathLike[str] | None = None, profile: str | None = None, **settings: Any):
-        spec = layers.load(settings, Path(config) if config else None, profile).spec
-        submission = prepare(spec)
-        for note in submission.notes:
+        receipt = place(Order(settings, os.fspath(config) if config else None, profile))
+        for note in receipt.notes:
             warnings.warn(note, stacklevel=2)
-        lifecycle.sweep()
-        self._run: RunDirectory = launch(submission)
+        self._run = RunDirectory(Path(receipt.path))
         self._owned = True
 
     @classmethod
@@ -57,6 +68,30 @@ class Cluster:
         """The run's directory, which holds its logs."""
         return self._run.path
 
+    @property
+    def scheduler_address(self) -> str:
+        """It waits for the scheduler. `Client(address)` then works in this process and its children."""
+        let_clients_join_by_address()
+        return wait_for_scheduler(self._run).address
+
+    @property
+    def security(self) -> Security:
+        """The run's certificate, as `Client(cluster)` asks for it."""
+        check_versions(self._run.record)
+        from ibstack.runtime.client.admission import admit
+
+        return admit(self._run, wait_for_scheduler(self._run))
+
+    @property
+    def dashboard_link(self) -> str:
+        """With the run's secret, and as distributed.dashboard.link says. Empty if the dashboard is off."""
+        state = wait_for_scheduler(self._run)
+        if "distributed" in sys.modules:
+            from ibstack.runtime.dask_internals.dashboard_links import dashboard_link
+
+            return dashboard_link(state)
+        return configured_link(self._run.record.spec, state) or plain_link(state)
+
     def wait(self, workers: int | None = None, *, timeout: float | str | None = None) -> Status:
         """Until that many workers are connected; by default all, or min_workers.
 
@@ -68,6 +103,10 @@ class Cluster:
         """Grow by new jobs, or shrink by retiring nodes with their data moved first. It does not wait for the workers."""
         request_size(self._run, workers)
 
+    def adapt(self, minimum: int = 0, maximum: float = math.inf) -> None:
+        """Follow the load between these numbers of workers, as the adapt setting does, until the next `scale`."""
+        request_adapt(self._run, adapt_request(minimum, maximum, self._run.record.spec.adapt_wait))
+
     def status(self) -> Status:
         """The run as it is now."""
         return current_status(self._run)
@@ -76,11 +115,25 @@ class Cluster:
         """End the run, and give its nodes back."""
         lifecycle.stop(self._run)
 
+    def close(self) -> Awaitable[None] | None:
+        """As `stop`, by Dask's name for it."""
+        self.stop()
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            return None
+        return _Done()  # Client.shutdown() awaits it.
+
     def connect(self, *, timeout: float | str | None = None, **client_options: Any) -> Client:
         """Wait for the workers, and return a Client. This Python needs the image's versions of Python and Dask."""
         check_versions(self._run.record)
         self.wait(timeout=timeout)
         return ibstack.connect(self.directory, **client_options)
+
+    def __await__(self) -> Generator[None, None, Cluster]:
+        """A Client awaits its cluster."""
+        yield from ()
+        return self
 
     def __enter__(self) -> Cluster:
         return self
@@ -100,6 +153,7 @@ class Cluster:
             "Workers": f"{status.workers:,} of {status.expected_workers:,}",
             "Transport": "; ".join(sorted({node.transport for node in status.nodes})),
             "Scheduler": status.address,
+            "Dashboard": status.address and self.dashboard_link,
             "Time left": status.time_left and format_duration(status.time_left),
             "Directory": status.directory,
         }

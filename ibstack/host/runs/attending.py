@@ -1,5 +1,6 @@
-"""`exec --no-run`: a command in the image, as a client would have it, with no scheduler."""
+"""Commands in the image that can reach the host's Slurm: a Jupyter kernel, and any under `exec --no-run`."""
 
+import os
 import signal
 import subprocess
 import tempfile
@@ -10,23 +11,52 @@ from pathlib import Path
 from ibstack.core.errors import InputError
 from ibstack.core.planning.image_fit import check_image
 from ibstack.core.records import write_record
-from ibstack.core.run.directory import RunDirectory
+from ibstack.core.run.directory import RunDirectory, all_runs, find_run, runs_index
 from ibstack.core.run.files import NO_RUN, RunRecord
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm.site import Site
+from ibstack.host import relay
 from ibstack.host.container.apptainer import Apptainer
 from ibstack.host.container.clients import client_command, client_environment, side_channels
 from ibstack.host.container.mounts import check_sources
 from ibstack.host.images.signing import trusted_image
+from ibstack.host.runs import lifecycle
 from ibstack.host.runs.preparation import gather_origin
 
 
+def is_kernel(command: Sequence[str]) -> bool:
+    return list(command[:3]) == ["python", "-m", "ipykernel_launcher"]
+
+
+def run_for_kernel(name: str | None) -> RunDirectory | None:
+    """The named run, or else the only live one. One that ends with another program is not taken unasked."""
+    lifecycle.sweep()
+    try:
+        asked = name or os.environ.get("IBSTACK_RUN")
+        live = [run for run in ([find_run(asked)] if asked else all_runs()) if not run.ending()]
+    except InputError:
+        return None
+    live = [run for run in live if asked or not (run.owned_file.exists() or run.is_stale(run.state()))]
+    return live[0] if len(live) == 1 else None
+
+
 def run_alone(spec: Spec, command: Sequence[str]) -> int:
-    """Returns its exit status, in a shell's terms."""
-    with _stand_in(spec) as run, side_channels() as (told, descriptors):
-        words = client_command(run, command, NO_RUN, told=told)
+    with _stand_in(spec) as run:
+        return attend(run, command, NO_RUN)
+
+
+def attend(run: RunDirectory, command: Sequence[str], place: str = "", binds: Sequence[str] = ()) -> int:
+    """Returns the command's exit status, in a shell's terms."""
+    # The runs that it will submit have to be seen from inside.
+    folders = [runs_index(), *(Path(name).expanduser().absolute() for name in [run.record.spec.runs_dir] if name)]
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+    with relay.serving() as door, side_channels() as (told, descriptors):
+        binds = (*binds, *map(str, (*folders, door.parent)))
+        words = client_command(run, command, place, binds, [*told, f"{relay.RELAY_VARIABLE}={door}"])
         process = subprocess.Popen(words, env=client_environment(), pass_fds=descriptors)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The terminal sends it to the command too.
+        # The terminal sends it to the command too. Were it ignored, the relay's children would ignore it as well.
+        signal.signal(signal.SIGINT, lambda *_: None)
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda caught, _: process.send_signal(caught))
         status = process.wait()

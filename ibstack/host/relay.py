@@ -1,0 +1,113 @@
+"""Lets a kernel run commands on its host, as ssh would: the image has neither Slurm nor Apptainer.
+
+The way is a Unix socket in a folder that only the account can enter. It gives nothing that the account lacks.
+"""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ibstack.core.records import decode, encode
+from ibstack.core.variables import of_shell
+
+RELAY_VARIABLE = "IBSTACK_RELAY"
+_NOT_FOUND = 127
+
+
+@dataclass(frozen=True)
+class Call:
+    """It comes with the caller's three streams, and the answer is the exit status. Both ends may be of any version."""
+
+    words: tuple[str, ...]
+    """`python -m MODULE` means the host's ibstack."""
+    folder: str
+    variables: dict[str, str]
+
+
+def own_module(name: str) -> list[str]:
+    """As `python -m`, for this very ibstack, and safe from a stray random.py in the working folder."""
+    root = str(Path(__file__).parents[2])
+    code = f"import sys; del sys.path[0]; sys.path.append({root!r}); import runpy; runpy.run_module({name!r}, run_name='__main__')"
+    return [sys.executable, "-c", code]
+
+
+def is_there() -> bool:
+    return os.path.exists(os.environ.get(RELAY_VARIABLE, ""))
+
+
+def on_host(words: Sequence[str]) -> list[str]:
+    """The command that runs these words on the host, wherever this process is."""
+    return [*own_module(__name__), *words] if is_there() else list(words)
+
+
+@contextmanager
+def serving() -> Iterator[Path]:
+    """Gives the socket's path. It is under /tmp, since a long TMPDIR would not fit a socket's name."""
+    with tempfile.TemporaryDirectory(prefix="ibstack-", dir="/tmp") as folder, socket.socket(socket.AF_UNIX) as door:
+        door.bind(path := f"{folder}/host")
+        door.listen()
+        threading.Thread(target=_accept_all, args=(door,), daemon=True).start()
+        yield Path(path)
+
+
+def _accept_all(door: socket.socket) -> None:
+    with suppress(OSError):
+        while True:
+            threading.Thread(target=_answer, args=(door.accept()[0],), daemon=True).start()
+
+
+def _answer(line: socket.socket) -> None:
+    with line, suppress(OSError, ValueError):
+        _, streams, _, _ = socket.recv_fds(line, 1, 3)
+        try:
+            with line.makefile() as reader:
+                process = _start(decode(Call, json.loads(reader.readline())), streams)
+        finally:
+            for stream in streams:
+                os.close(stream)
+        if process:
+            threading.Thread(target=_interrupt_on_hang_up, args=(line, process), daemon=True).start()
+        status = process.wait() if process else _NOT_FOUND
+        line.sendall(b"%d\n" % (status if status >= 0 else 128 - status))
+
+
+def _start(call: Call, streams: Sequence[int]) -> subprocess.Popen[bytes] | None:
+    words = [*own_module(call.words[2]), *call.words[3:]] if call.words[:2] == ("python", "-m") else call.words
+    # The host's own PATH and the like, and the rest as the caller has it now.
+    shared = of_shell(os.environ)
+    variables = {name: value for name, value in os.environ.items() if name not in shared} | of_shell(call.variables)
+    variables.pop(RELAY_VARIABLE, None)
+    stdin, stdout, stderr = streams
+    try:
+        return subprocess.Popen(words, stdin=stdin, stdout=stdout, stderr=stderr, cwd=call.folder, env=variables)
+    except OSError as error:
+        os.write(stderr, f"cannot run {words[0]} on the host: {error}\n".encode())
+        return None
+
+
+def _interrupt_on_hang_up(line: socket.socket, process: subprocess.Popen[bytes]) -> None:
+    with suppress(OSError):
+        line.recv(1)
+    process.send_signal(signal.SIGINT)
+
+
+def call_host(words: Sequence[str]) -> int:
+    """With this process's streams. Returns the exit status."""
+    with socket.socket(socket.AF_UNIX) as line:
+        line.connect(os.environ[RELAY_VARIABLE])
+        socket.send_fds(line, [b"."], [0, 1, 2])
+        line.sendall(json.dumps(encode(Call(tuple(words), os.getcwd(), dict(os.environ)))).encode() + b"\n")
+        return int(line.recv(16) or 1)
+
+
+if __name__ == "__main__":
+    sys.exit(call_host(sys.argv[1:]))

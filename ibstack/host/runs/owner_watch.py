@@ -1,0 +1,47 @@
+"""Ends a run with the process that owns it. It is a process of its own, so that it outlives a `kill -9`."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from ibstack.core.errors import IbstackError
+from ibstack.core.files import read_line
+from ibstack.core.run.directory import RunDirectory
+from ibstack.core.run.files import Ending
+from ibstack.host.relay import own_module
+from ibstack.host.runs import lifecycle
+
+_LOOK_SECONDS = 2
+
+
+def _birth_of(pid: int) -> str:
+    """Tells a process from a later one with its number. Empty once it has ended, though nobody has waited for it."""
+    fields = read_line(Path(f"/proc/{pid}/stat")).rpartition(")")[2].split()
+    return fields[19] if fields and fields[0] != "Z" else ""
+
+
+def watch_owner(run: RunDirectory, pid: int) -> None:
+    run.owned_file.touch()
+    # Neither in the owner's process group nor its child: Jupyter kills both with a kernel.
+    words = ["setsid", "--fork", *own_module(__name__), str(run.path), str(pid), _birth_of(pid) or "gone"]
+    nothing = subprocess.DEVNULL
+    subprocess.run(words, stdin=nothing, stdout=nothing, stderr=nothing, cwd="/", check=True)
+
+
+def _watch(run: RunDirectory, pid: int, birth: str) -> None:
+    while _birth_of(pid) == birth:
+        if run.end_file.exists() or not run.path.exists():
+            return
+        run.mark_awaited()  # So only the loss of this whole host lets the run reach its idle_timeout.
+        time.sleep(_LOOK_SECONDS)
+    for pause in (0, 10, 60, 300):  # Slurm may be down.
+        time.sleep(pause)
+        try:
+            return lifecycle.stop(run, Ending.because("owner-gone", "the program that made it has ended"))
+        except IbstackError:
+            continue
+
+
+if __name__ == "__main__":
+    _watch(RunDirectory(Path(sys.argv[1])), int(sys.argv[2]), sys.argv[3])
