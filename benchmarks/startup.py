@@ -2,6 +2,9 @@
 
 Ready means that every worker has run a task that imports numpy, pandas and dask.array. CPU and memory are those of
 all processes of the workers' job, the container's included.
+
+Then one script runs under both imports of SLURMCluster, on one environment. There CPU is that of the whole lab, with the
+script's, the scheduler's and Slurm's.
 """
 
 import argparse
@@ -11,10 +14,14 @@ import sys
 import time
 from dataclasses import dataclass
 
+import psutil
+
 from benchmarks.places import cpu_seconds, in_lab, memory_guard, node_processes, proportional_memory, show, show_targets
 from ibstack.core.units import MIB
+from tests.lab import environments
 
 PEERS = ("defaults", "fork", "forkserver")
+DROP_IN_WORKERS = 64
 SETTLING_SECONDS, IDLE_SECONDS = 5, 15
 
 
@@ -56,6 +63,35 @@ def measure(session, kind, workers, per_node):
             lab.clear()
 
 
+def measure_drop_in(session, python, package, workers):
+    """Wall and CPU seconds."""
+    lab = session.lab
+    init = psutil.Process(
+        int((lab.folder / "init.pid").read_text())
+    )  # It is credited with the orphans that have ended.
+    before = cpu_seconds([init, *lab.processes()])
+    script = session.start(python, "benchmarks/drop_in.py", package, workers, stdin=subprocess.PIPE, stderr=None)
+    try:
+        times = json.loads(script.stdout.readline())
+        assert times["workers"] == workers
+        return times["ready"], cpu_seconds([init, *lab.processes()]) - before
+    finally:
+        script.communicate(timeout=300)
+        lab.clear()
+
+
+def compare_imports(workers):
+    python = environments.with_ibstack() / "bin/python"
+    with in_lab() as session:
+        costs = {name: measure_drop_in(session, python, name, workers) for name in ("ibstack", "dask_jobqueue")}
+    rows = [
+        (f"from {name} import SLURMCluster", f"{wall:.1f} s", f"{cpu:.1f} s") for name, (wall, cpu) in costs.items()
+    ]
+    show(f"One script, {workers} workers", [("", "WALL", "CPU"), *rows])
+    ratio = costs["dask_jobqueue"][1] / costs["ibstack"][1]
+    show_targets([("CPU to ready, 10x less", f"{ratio:.1f}x", ratio >= 10)])
+
+
 def targets(own, peers):
     def less(name, field, peer, wanted):
         ratio = getattr(peer, field) / getattr(own, field)
@@ -72,7 +108,10 @@ def main(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=128)
     parser.add_argument("--alone", action="store_true", help="leave out dask-jobqueue")
+    parser.add_argument("--imports", action="store_true", help="only the script under both imports")
     options = parser.parse_args(arguments)
+    if options.imports:
+        return compare_imports(min(options.workers, DROP_IN_WORKERS))
     with in_lab() as session:
         kinds = ["ibstack", *(() if options.alone else PEERS)]
         costs = {}
@@ -93,6 +132,8 @@ def main(arguments):
     show(f"{options.workers} workers on one node", [("", "WALL", "CPU", "PSS A WORKER", "IDLE CPU A WORKER"), *rows])
     if all(costs.values()) and not options.alone:
         show_targets(targets(costs.pop("ibstack"), costs))
+    if not options.alone:
+        compare_imports(min(options.workers, DROP_IN_WORKERS))
     return not all(costs.values())
 
 
