@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -64,7 +65,10 @@ def workers(session):
 
 
 def job_script(process):
-    return [parent for parent in process.parents() if "slurm_script" in " ".join(parent.cmdline())][-1]
+    """In a job of several nodes, srun starts it by its own name."""
+    return [up for up in process.parents() if re.search(r"slurm_script|\.sbatch .* on-node", " ".join(up.cmdline()))][
+        -1
+    ]
 
 
 def signal_job(process, number):
