@@ -27,7 +27,13 @@ def execute(
         bool, typer.Option("--install-kernel", help="Offer this to Jupyter as a kernel.")
     ] = False,
     bind: Annotated[list[str] | None, typer.Option(metavar="SOURCE[:TARGET[:ro]]", help="One more folder.")] = None,
-    no_run: Annotated[bool, typer.Option("--no-run", help="Use the image of the settings, and join no run.")] = False,
+    no_run: Annotated[
+        bool,
+        typer.Option(
+            "--no-run",
+            help="Join no run: not with --run, --print or --install-kernel.",
+        ),
+    ] = False,
     image: Annotated[str | None, typer.Option(metavar="NAME", help="With --no-run: this image.")] = None,
     python_env: Annotated[str | None, typer.Option(metavar="PATH", help="With --no-run: this environment.")] = None,
 ) -> None:

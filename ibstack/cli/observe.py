@@ -18,7 +18,7 @@ from ibstack.cli.gpu_table import gpu_table
 from ibstack.cli.options import JsonFlag, RunArgument
 from ibstack.cli.output import print_json, print_remark, table
 from ibstack.core.errors import IbstackError, InputError
-from ibstack.core.units import format_duration, parse_duration, plural
+from ibstack.core.units import parse_duration, plural
 
 if TYPE_CHECKING:
     from ibstack.host.runs.status import Status
@@ -92,13 +92,15 @@ def _listing(statuses: list[Status]) -> str:
 
 
 def _description(status: Status) -> str:
+    from ibstack.host.runs.status import time_left_in_words
+
     facts = {
         "Run": status.name,
         "State": ": ".join(filter(None, [status.state, status.reason])),
         "Workers": status.address and f"{status.workers:,} of {status.expected_workers:,}",
         "Clients": status.address and str(status.clients),
         "Scheduler": status.address,
-        "Time left": status.time_left and format_duration(status.time_left),
+        "Time left": time_left_in_words(status),
         "Image": status.image,
         "Logs": f"{status.directory}/logs",
     }
@@ -159,7 +161,7 @@ def dashboard(
         print(f"By distributed.dashboard.link: {route.link}")
     if route.tunnel:
         print(f"Tunnel from this machine:  {shlex.join(route.tunnel)}")
-    print(f"Tunnel from your own:      {shlex.join(route.tunnel_from_outside)}")
+    print(f"Tunnel from your computer: {shlex.join(route.tunnel_from_outside)}")
     print(f"Through that tunnel:       {route.url_from_outside}", flush=True)
     if route.tunnel and not print_only and sys.stdout.isatty():
         print_remark("Opening the tunnel from this machine. Ctrl-C closes it.")

@@ -1,6 +1,7 @@
 """Shared libraries: the image's, else those of this Python's own environment, before the system's."""
 
 import ctypes
+import os
 import sys
 from functools import cache
 from pathlib import Path
@@ -12,3 +13,12 @@ IMAGE_PREFIX = Path("/opt/ibstack")
 def load_library(soname: str) -> ctypes.CDLL:
     files = (Path(prefix, "lib", soname) for prefix in (IMAGE_PREFIX, sys.base_prefix))
     return ctypes.CDLL(str(next(filter(Path.exists, files), soname)), use_errno=True)
+
+
+def memory_file(name: str) -> int:
+    """A descriptor that children do not inherit. Conda's Pythons have no os.memfd_create."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), 0)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.set_inheritable(descriptor, False)
+    return descriptor

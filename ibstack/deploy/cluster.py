@@ -16,14 +16,14 @@ import ibstack
 from ibstack.core.run.dashboard_link import plain_link
 from ibstack.core.run.directory import RunDirectory, find_run
 from ibstack.core.run.versions import check_versions
-from ibstack.core.units import format_duration, parse_duration
+from ibstack.core.units import parse_duration
 from ibstack.deploy.by_address import let_clients_join_by_address
 from ibstack.host.runs import lifecycle
 from ibstack.host.runs.dashboard import configured_link
 from ibstack.host.runs.orders import Order, place
 from ibstack.host.runs.readiness import wait_for_scheduler, wait_until_ready
 from ibstack.host.runs.scaling import adapt_request, request_adapt, request_size
-from ibstack.host.runs.status import Status, current_status, status_of
+from ibstack.host.runs.status import Status, current_status, status_of, time_left_in_words
 
 if TYPE_CHECKING:
     from distributed import Client, Security
@@ -42,6 +42,7 @@ class Cluster:
 
     A section is a dict, `slurm={"partition": "gpu"}`. A bare number is seconds or bytes. With `workers=0`
     it starts empty. `Client(cluster)` connects. Leaving a `with` block stops a run that this object submitted.
+    It is not a subclass of Dask's cluster: use `wait` for `wait_for_workers`, and `connect` for `get_client`.
     """
 
     def __init__(self, *, config: str | os.PathLike[str] | None = None, profile: str | None = None, **settings: Any):
@@ -154,7 +155,7 @@ class Cluster:
             "Transport": "; ".join(sorted({node.transport for node in status.nodes})),
             "Scheduler": status.address,
             "Dashboard": status.address and self.dashboard_link,
-            "Time left": status.time_left and format_duration(status.time_left),
+            "Time left": time_left_in_words(status),
             "Directory": status.directory,
         }
         rows = "".join(f"<tr><th>{k}</th><td>{html.escape(str(v))}</td></tr>" for k, v in facts.items() if v)

@@ -10,6 +10,7 @@ from typing import Any
 
 from ibstack.core.errors import InputError, suggest
 from ibstack.core.settings import kinds
+from ibstack.core.settings.spec import KEYS
 from ibstack.core.slurm.jobs import granted_cpus, has_memory_option
 from ibstack.core.units import GIB, MIB
 from ibstack.host.settings.jobqueue import HOST_SOFTWARE, OLD_NAMES, Conversion, dask_bytes, dask_seconds
@@ -33,6 +34,15 @@ ARGUMENT_NAMES = {
     "slurm.options": "job_extra_directives, job_cpu and job_mem",
     "--partition": "queue",
 }
+_MEANT = {
+    "mem": "memory",
+    "partition": "queue",
+    "time": "walltime",
+    "workers": "n_workers",
+    "workers_per_node": "processes",
+    "threads": "cores",
+    "nodes": "n_workers, or cluster.scale(jobs=...)",
+}
 
 
 @dataclass(frozen=True)
@@ -54,11 +64,7 @@ def read_arguments(arguments: Mapping[str, Any], section: Mapping[str, Any], con
     """An argument beats the section unless it is None, as in dask-jobqueue."""
     known = [*_OF_A_JOB.split(), *_OF_THE_CLUSTER.split(), *OLD_NAMES]
     for name in (name for name in arguments if name not in known):
-        hint = suggest(name, known, "")
-        raise InputError(
-            f"SLURMCluster got an unexpected keyword argument {name!r}.",
-            hint if hint.startswith("did") else f"ibstack's own settings go in settings={{{name!r}: ...}}.",
-        )
+        raise InputError(f"SLURMCluster got an unexpected keyword argument {name!r}.", _hint_for(name, known))
     given = {name: value for name, value in arguments.items() if value is not None}
     values = {normal(key): value for key, value in section.items() if normal(key) in known} | given
     if not values.get("cores") or not values.get("memory"):
@@ -66,6 +72,14 @@ def read_arguments(arguments: Mapping[str, Any], section: Mapping[str, Any], con
         raise InputError("a job needs its cores and its memory.", f"write {example}, or set them in jobqueue.yaml.")
     own = {name: values.pop(name) for name in _OF_THE_CLUSTER.split() if name in values}
     return _Reader(values, own, config_name).read(own.get("job_name") or section.get("name") or "dask-worker")
+
+
+def _hint_for(name: str, known: list[str]) -> str:
+    if name in _MEANT:
+        return f"did you mean {_MEANT[name]}?"
+    if any(key.partition(".")[0] == name for key in KEYS):
+        return f"ibstack's own settings go in settings={{{name!r}: ...}}."
+    return suggest(name, [*known, "n_workers"], "arguments")
 
 
 class _Reader:

@@ -23,7 +23,7 @@ from distributed import Security
 from distributed.core import Status
 from tornado.ioloop import PeriodicCallback
 
-from ibstack.core.errors import InputError
+from ibstack.core.errors import IbstackError, InputError, suggest
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import RunState
 from ibstack.deploy import job_script
@@ -42,6 +42,10 @@ logger = logging.getLogger("ibstack")
 _NOTES_SECONDS = 2
 # The program sizes and names this run, whatever a settings file says for `ibstack submit`.
 _NOT_FROM_FILES = ("adapt", "cpu_workers", "gpus_per_node", "here", "name")
+_ADAPT_OPTIONS = (
+    *(end + unit for end in ("minimum", "maximum") for unit in ("", "_jobs", "_cores", "_memory")),
+    *("interval", "wait_count", "target_duration", "worker_key", "Adaptive"),
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,9 @@ class SLURMCluster(RemoteCluster):
 
     It starts with no workers, and its scheduler is on this host. Workers run on this Python's environment, with its
     variables. The run ends with this process. `settings` are ibstack's own, as for `Cluster`, and beat the rest.
+
+    `wait_for_workers`, `get_client`, `get_logs`, `scheduler_address`, `scheduler_info`, `close` and `with` are those
+    of any Dask cluster.
     """
 
     def __init__(
@@ -176,7 +183,7 @@ class SLURMCluster(RemoteCluster):
     def _request_jobs(self, jobs: int) -> None:
         try:
             scaling.request_size(self._directory(), jobs * self._job.processes, drops_data=not jobs)
-        except InputError as error:
+        except IbstackError as error:
             raise _in_jobqueues_words(error) from None
 
     def scale(  # type: ignore[override]
@@ -195,6 +202,8 @@ class SLURMCluster(RemoteCluster):
 
         `interval`, `wait_count` and `target_duration` are as in Dask.
         """
+        for name in options.keys() - _ADAPT_OPTIONS:  # A misspelt maximum must not mean that there is none.
+            raise InputError(f"adapt has no option {name}.", suggest(name, _ADAPT_OPTIONS, "options"))
         options = {name: value for name, value in (self._adapt_options | options).items() if value is not None}
         unread = dict(options)
         minimum, maximum = self._bound(unread, "minimum"), self._bound(unread, "maximum")
@@ -292,10 +301,12 @@ def _order(converted: dict[str, Any], own: Mapping[str, Any], name: str) -> Orde
     return Order(settings, defaults=defaults, unset=_NOT_FROM_FILES, owner=os.getpid(), may_run_frozen=True)
 
 
-def _in_jobqueues_words(error: InputError) -> InputError:
+def _in_jobqueues_words(error: IbstackError) -> IbstackError:
     said = f"{error.message} {error.hint}"
     names = [
         f"{key} is {argument}" for key, argument in ARGUMENT_NAMES.items() if re.search(rf"(?<![\w.]){key}\b", said)
     ]
     hint = error.hint + f" For SLURMCluster, {'; '.join(names)}." * bool(names)
-    return InputError(error.message, hint, error.log, error.excerpt)
+    return (InputError if isinstance(error, InputError) else IbstackError)(
+        error.message, hint, error.log, error.excerpt
+    )

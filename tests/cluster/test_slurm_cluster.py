@@ -187,3 +187,9 @@ def test_ibstacks_own_cluster_serves_a_client_and_adapts(alice, lab, python):
         print(json.dumps([*facts, cluster.status().state, cluster.close(), queue("%j")]))
     """
     assert alice.program(python, PRELUDE + code) == [0, 4, True, 6, True, "stopped", None, []]
+
+
+def test_the_commands_work_on_a_python_of_condas(alice, python):
+    """It lacks calls that the system's has."""
+    words = ["exec", "--no-run", "--", "python", "-c", "import os; print(os.environ['YEAR'])"]
+    assert alice.run(python.with_name("ibstack"), *words, env={"YEAR": "2025"}).stdout == "2025\n"

@@ -107,6 +107,11 @@ def test_what_cannot_be_honoured_is_named(name, value):
         ({"cores": 2}, "cores=2, memory='24GB'"),
         (SMALL | {"wall_time": "1:00:00"}, "did you mean walltime"),
         (SMALL | {"renew": True}, "settings={'renew'"),
+        (SMALL | {"partition": "short"}, "did you mean queue"),
+        (SMALL | {"mem": "4GB"}, "did you mean memory"),
+        (SMALL | {"colour": "red"}, "the arguments are: account"),
+        ({"cores": 2, "memory": "4MB"}, "memory: for each of 2 processes: 2MB"),
+        ({"cores": 2, "memory": "4 gigs"}, "'4gigs'"),
         (SMALL | {"walltime": "soon"}, "walltime"),
         (SMALL | {"scheduler_cls": dict}, "scheduler_cls"),
         ({"cores": 2, "memory": "plenty"}, "memory"),
@@ -116,6 +121,16 @@ def test_bad_arguments_are_value_errors(arguments, words):
     with pytest.raises(ValueError) as caught:
         read(**arguments)
     assert words in str(caught.value)
+
+
+def test_a_misspelt_scheduler_option_is_recognised():
+    (warning,) = read(**SMALL, scheduler_options={"dashboard_adress": ":8790"}).warnings
+    assert "dashboard_adress: it may be a slip for dashboard_address" in warning
+
+
+def test_a_misspelt_limit_of_adapt_is_an_error():
+    with pytest.raises(InputError, match="did you mean maximum_jobs"):
+        ibstack.SLURMCluster.adapt(None, maximum_job=2)
 
 
 def test_usual_arguments_pass_with_no_warning():

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ibstack.core.errors import InputError
+from ibstack.core.libraries import memory_file
 from ibstack.core.manifest import IMAGE_PYTHON
 from ibstack.core.run.dashboard_link import LINK_VARIABLE
 from ibstack.core.run.directory import RunDirectory
@@ -59,8 +60,9 @@ def side_channels(errors: int = 2) -> Iterator[tuple[list[str], tuple[int, int]]
 
     The variables may be tokens, so they touch neither a disk nor a command line.
     """
-    variables, (hints_out, hints_in) = os.memfd_create("variables", 0), os.pipe()
+    variables, (hints_out, hints_in) = memory_file("variables"), os.pipe()
     os.write(variables, json.dumps(of_shell(os.environ)).encode())
+    os.set_inheritable(variables, True)
     os.set_inheritable(hints_in, True)
     subprocess.Popen(script_call("hints.sh"), stdin=hints_out, stdout=subprocess.DEVNULL, stderr=errors)
     try:

@@ -149,3 +149,8 @@ def all_statuses() -> list[Status]:
         with suppress(IbstackError):  # one damaged run must not hide the others
             statuses.append(status_of(run, answers.get(run.path, [])))
     return statuses
+
+
+def time_left_in_words(status: Status) -> str:
+    """Nothing for a scheduler that is no job, and is given a year."""
+    return format_duration(status.time_left) if status.time_left and status.time_left < 300 * 86400 else ""

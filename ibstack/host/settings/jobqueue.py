@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,7 @@ _NO_COUNTERPART = {
 }
 # job-directives-skip drops each of these lines that holds one of its words.
 _HEADER_LINES = {"-n 1": "--ntasks", "--cpus-per-task=": "--cpus-per-task", "--mem=": "--mem", "-t ": "--time"}
+_SCHEDULER_OPTIONS = ("dashboard_address", "idle_timeout", "interface")
 HOST_SOFTWARE = re.compile(r"\bmodule +(load|add)\b|\bexport +\w*PATH=")
 
 
@@ -89,7 +91,7 @@ def _choose_section(path: Path, sections: dict[str, Any], wanted: str | None) ->
 def dask_bytes(text: str) -> int:
     """As dask.utils.parse_bytes: a bare G is decimal, and a bare number is bytes."""
     tidy = text.replace(" ", "")
-    return parse_size(tidy if tidy[-1:].lower() in "bi" else f"{tidy}B")
+    return parse_size(f"{tidy}B" if re.fullmatch(r"(?i).*[\d.][kmgtp]?", tidy) else tidy)
 
 
 def dask_seconds(text: str) -> int:
@@ -194,7 +196,9 @@ class Conversion:
             )
 
         def share(raw: Any) -> None:
-            self._set("memory_per_worker", exact_size(dask_bytes(kinds.WORD.read(raw)) // processes))
+            each = exact_size(dask_bytes(kinds.WORD.read(raw)) // processes)
+            with self._reading(f"for each of {processes} processes") if processes > 1 else nullcontext():
+                self._set("memory_per_worker", each)
             self.notes.append(
                 f"each job asks for {format_size(NODE_OVERHEAD)} beside its workers' memory. "
                 "If memory was a whole node's, leave memory_per_worker out."
@@ -318,4 +322,6 @@ class Conversion:
                 self._set("dashboard", f"{host}:{kinds.count(0, 65535).read(port)}")
                 self._set("dashboard_secret", True)
             else:
-                self.drop(f"the scheduler option {written}", "the scheduler runs in a job, and picks its own address")
+                meant = get_close_matches(name, _SCHEDULER_OPTIONS, n=1, cutoff=0.8)
+                reason = f"it may be a slip for {meant[0]}" if meant else "ibstack starts the scheduler itself"
+                self.drop(f"the scheduler option {written}", reason)

@@ -54,6 +54,8 @@ class SlurmCalls:
                 if answer.status == _TIMED_OUT or is_outage(answer.errors):
                     raise SlurmDown(message, "try again when `sinfo` works.")
                 hint = "if your site forbids submitting from compute nodes, set slurm.submit_command: ssh LOGIN sbatch."
+                if self._run.record.spec.scheduler.where == "here":
+                    hint = "check slurm.options, and what else the message names."
                 raise IbstackError(message, hint)
             queued.append(replace(array, job_id=job_id))
         return queued
