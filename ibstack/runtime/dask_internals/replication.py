@@ -1,4 +1,5 @@
-"""Scheduler.replicate for workers that come and go. Dask's own goes on for ever to fill one that has died."""
+"""Scheduler.replicate for workers that come and go. Dask's own goes on for ever to fill one that has died,
+or if the copying takes longer than Dask's memory manager does to drop the copies."""
 
 import asyncio
 import random
@@ -31,9 +32,13 @@ async def replicate(
     if delete and n:
         await _delete_beyond(n, scheduler, tasks, chosen & scheduler.running, stimulus_id or f"replicate-{time.time()}")
     failed_rounds = 0
-    while copies := _next_copies(tasks, chosen & scheduler.running, n, branching_factor):
+    served: dict[Key, set[str]] = {task.key: set() for task in tasks}
+    while copies := _next_copies(tasks, chosen & scheduler.running, served, n, branching_factor):
         running = set(scheduler.running)
         missed = await asyncio.gather(*(scheduler.gather_on_worker(*pair) for pair in copies.items()))
+        for (address, wanted), lacking in zip(copies.items(), missed, strict=True):
+            for key in wanted.keys() - lacking:
+                served[key].add(address)
         if list(map(len, missed)) != list(map(len, copies.values())) or running != scheduler.running:
             failed_rounds = 0
         elif (failed_rounds := failed_rounds + 1) < _ROUNDS_WITHOUT_PROGRESS:
@@ -47,15 +52,16 @@ async def replicate(
 
 
 def _next_copies(
-    tasks: list[TaskState], takers: set[WorkerState], n: int | None, branching: int
+    tasks: list[TaskState], takers: set[WorkerState], served: dict[Key, set[str]], n: int | None, branching: int
 ) -> dict[str, dict[Key, list[str]]]:
     """By taker: the keys to fetch, with their holders."""
     copies: defaultdict[str, dict[Key, list[str]]] = defaultdict(dict)
     for task in tasks:
         holders = task.who_has or set()
-        lacking = min(n or len(takers), len(takers)) - len(holders & takers)
+        waiting = [taker for taker in takers - holders if taker.address not in served[task.key]]
+        lacking = min(n or len(takers), len(takers)) - (len(takers) - len(waiting))
         addresses = [holder.address for holder in holders]
-        for taker in random.sample(list(takers - holders), max(min(lacking, branching * len(holders)), 0)):
+        for taker in random.sample(waiting, max(min(lacking, branching * len(holders)), 0)):
             copies[taker.address][task.key] = addresses
     return copies
 
