@@ -52,14 +52,6 @@ def _options(
 
 
 def main() -> None:
-    if "IBSTACK_RELAY" in os.environ:  # As in a notebook's `!ibstack submit`.
-        from ibstack.host import relay
-
-        if relay.is_there():
-            try:
-                sys.exit(relay.call_host(["python", "-m", "ibstack", *sys.argv[1:]]))
-            except KeyboardInterrupt:
-                sys.exit(130)
     try:
         app(prog_name="ibstack")
     except (IbstackError, OSError) as error:

@@ -106,7 +106,10 @@ def call_host(words: Sequence[str]) -> int:
         line.connect(os.environ[RELAY_VARIABLE])
         socket.send_fds(line, [b"."], [0, 1, 2])
         line.sendall(json.dumps(encode(Call(tuple(words), os.getcwd(), dict(os.environ)))).encode() + b"\n")
-        return int(line.recv(16) or 1)
+        try:
+            return int(line.recv(16) or 1)
+        except KeyboardInterrupt:  # Hanging up passes it on.
+            return 128 + signal.SIGINT
 
 
 if __name__ == "__main__":

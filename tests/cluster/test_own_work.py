@@ -161,7 +161,10 @@ def test_a_script_that_misses_its_run_is_told_so_and_network_file_systems_are_th
         compute = "import dask; dask.delayed(abs)(-1).compute()"
         read = f"f = lambda: open('{point}/x.txt').read()"
         for code, words in (
-            ("import distributed; distributed.LocalCluster(0, protocol='tls').close()", "asks for a local cluster"),
+            (
+                "import distributed; distributed.LocalCluster(n_workers=1, protocol='tls').close()",
+                "asks for a local cluster",
+            ),
             (compute, "ibstack: Dask is computing on login, not on run"),
             (
                 "import distributed; distributed.Client(n_workers=1, processes=False).close()",

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ibstack.core.errors import InputError
+from ibstack.core.manifest import IMAGE_PYTHON
 from ibstack.core.planning.image_fit import check_image
 from ibstack.core.records import write_record
 from ibstack.core.run.directory import RunDirectory, all_runs, find_run, runs_index
@@ -22,6 +23,8 @@ from ibstack.host.container.mounts import check_sources
 from ibstack.host.images.signing import trusted_image
 from ibstack.host.runs import lifecycle
 from ibstack.host.runs.preparation import gather_origin
+
+_ON_THE_HOST = f'#!/bin/sh\nexec {IMAGE_PYTHON} -I -m {relay.__name__} python -m ibstack "$@"\n'
 
 
 def is_kernel(command: Sequence[str]) -> bool:
@@ -52,6 +55,8 @@ def attend(run: RunDirectory, command: Sequence[str], place: str = "", binds: Se
     for folder in folders:
         folder.mkdir(parents=True, exist_ok=True)
     with relay.serving() as door, side_channels() as (told, descriptors):
+        (door.parent / "ibstack").write_text(_ON_THE_HOST)  # The runtime puts its folder on PATH.
+        (door.parent / "ibstack").chmod(0o700)
         binds = (*binds, *map(str, (*folders, door.parent)))
         words = client_command(run, command, place, binds, [*told, f"{relay.RELAY_VARIABLE}={door}"])
         process = subprocess.Popen(words, env=client_environment(), pass_fds=descriptors)

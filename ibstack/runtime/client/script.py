@@ -87,7 +87,13 @@ def _before_init(cls: Any, act: Callable[[Collection[str]], None]) -> None:
 
 
 def _watch_local_clusters(local: Any) -> None:
-    _before_init(local.LocalCluster, lambda _: _say_once(_LOCAL_CLUSTER))
+    def prepare(_: object) -> None:
+        from ibstack.comm.tls_streams import clear_errors_on_close
+
+        _say_once(_LOCAL_CLUSTER)
+        clear_errors_on_close()  # The run's configuration gives it TLS, on which it could hang as it closes.
+
+    _before_init(local.LocalCluster, prepare)
 
 
 def _watch_clients(client: Any) -> None:
