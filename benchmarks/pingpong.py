@@ -74,7 +74,7 @@ async def idle_share(comm):
 
 
 def kernel_copy_rate():
-    """Bytes a second of the call that UCX's cma makes, with nothing around it."""
+    """Bytes a second of the call that tls-ucx makes within a node, with nothing around it."""
     source, target = np.ones(SIZES[-1], np.uint8), np.ones(SIZES[-1], np.uint8)
     local, remote = ((ctypes.c_size_t * 2)(array.ctypes.data, array.nbytes) for array in (target, source))
     copy, one, flags = ctypes.CDLL(None).process_vm_readv, ctypes.c_ulong(1), ctypes.c_ulong(0)

@@ -1,22 +1,134 @@
-"""Registers tls-ucx:// with Dask. Connecting and listening are exactly those of tls://."""
+"""Registers tls-ucx:// with Dask. A listener has a TLS port, as on tls://, and a door for its own account and node.
 
+A door is named for the listener's certificate. A client knocks only once a TLS listener with that certificate has let
+it in, so a process with another key stays out, though it is of the same account.
+"""
+
+import asyncio
+import socket
+import ssl
+from contextlib import suppress
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from distributed.comm.addressing import parse_host_port, unparse_host_port
+from distributed.comm.core import CommClosedError
 from distributed.comm.tcp import BaseTCPBackend, TLSConnector, TLSListener
 
+from ibstack.comm import doors, media, peer_memory
 from ibstack.comm.connection import TlsUcx
+from ibstack.comm.local import LocalComm, allows_fetching
+from ibstack.comm.sockets import hang_up
 from ibstack.comm.tls_streams import clear_errors_on_close
 
 PREFIX = "tls-ucx://"
+_LOCAL_FORMAT = 1
 clear_errors_on_close()
+
+_shown_by: WeakKeyDictionary[ssl.SSLContext, bytes | None] = WeakKeyDictionary()
+_admitted_by: WeakKeyDictionary[ssl.SSLContext, bytes] = WeakKeyDictionary()
+_handlers: set[asyncio.Task[None]] = set()
+
+
+def _uses_doors() -> bool:
+    return bool(media.shared_memory_transports(media.wanted()))
+
+
+def _door_name(certificate: bytes, host: str, port: int) -> str:
+    return doors.name_for(_LOCAL_FORMAT, certificate, host, port)
+
+
+def _certificate_of(context: ssl.SSLContext) -> bytes | None:
+    """A context tells it only in a handshake, so this has half of one in memory."""
+    if context not in _shown_by:
+        asking = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        asking.check_hostname, asking.verify_mode = False, ssl.CERT_NONE
+        there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+        client, server = asking.wrap_bio(back, there), context.wrap_bio(there, back, server_side=True)
+        _shown_by[context] = None
+        with suppress(ssl.SSLError, ValueError):  # Before TLS 1.3 it fails, and there is no door.
+            for end in (client, server, client):
+                with suppress(ssl.SSLWantReadError):
+                    end.do_handshake()
+            _shown_by[context] = client.getpeercert(binary_form=True)
+    return _shown_by[context]
 
 
 class TlsUcxConnector(TLSConnector):
     prefix = PREFIX
     comm_class = TlsUcx
 
+    async def connect(self, address: str, deserialize: bool = True, **options: Any) -> Any:
+        context, (host, port) = options.get("ssl_context"), parse_host_port(address)
+        if not (_uses_doors() and isinstance(context, ssl.SSLContext)):
+            return await super().connect(address, deserialize, **options)
+        if allows_fetching():
+            peer_memory.let_own_account_read()
+        known = _admitted_by.get(context)
+        if not (line := known and doors.knock(_door_name(known, host, port))):
+            comm = await super().connect(address, deserialize, **options)
+            if not (line := await self._change_to_door(comm, context, port)):
+                return comm
+        return LocalComm(line, PREFIX + unparse_host_port(host, 0), PREFIX + address, deserialize)
+
+    @staticmethod
+    async def _change_to_door(comm: TlsUcx, context: ssl.SSLContext, port: int) -> socket.socket | None:
+        try:
+            certificate, host = comm.stream.socket.getpeercert(binary_form=True), comm.stream.socket.getpeername()[0]
+        except (OSError, AttributeError):  # It has closed already, which Dask's handshake will find.
+            return None
+        if not (line := doors.knock(_door_name(certificate, host, port))):
+            return None
+        try:
+            await comm.read()  # Only its first message shows that the listener has taken this end's certificate.
+        except BaseException:
+            line.close()
+            raise
+        finally:
+            comm.abort()
+        _admitted_by[context] = certificate
+        return line
+
 
 class TlsUcxListener(TLSListener):
     prefix = PREFIX
     comm_class = TlsUcx
+    _door: doors.Door | None = None
+
+    async def start(self) -> None:
+        await super().start()
+        if not (_uses_doors() and (certificate := _certificate_of(self.server_args["ssl_options"]))):
+            return
+        if allows_fetching():
+            peer_memory.let_own_account_read()
+        self._address = self.contact_address
+        host, port = parse_host_port(self._address.removeprefix(PREFIX))
+        self._peers_address = PREFIX + unparse_host_port(host, 0)
+        if listening := doors.claim(_door_name(certificate, host, port)):
+            self._door = doors.Door(listening, self._admit)
+
+    def _admit(self, line: socket.socket) -> None:
+        comm = LocalComm(line, self._address, self._peers_address, self.deserialize)
+        comm.allow_offload = self.allow_offload
+        _handlers.add(task := asyncio.create_task(self._serve(comm)))
+        task.add_done_callback(_handlers.discard)
+
+    async def _serve(self, comm: LocalComm) -> None:
+        if not self._door:  # stopped since
+            comm.abort()
+            return
+        try:
+            await self.on_connection(comm)
+        except CommClosedError:
+            return
+        await self.comm_handler(comm)
+
+    def stop(self) -> None:
+        door, self._door = self._door, None
+        if door:
+            hang_up(door.socket)
+            door.close()
+        super().stop()
 
 
 class TlsUcxBackend(BaseTCPBackend):

@@ -16,6 +16,7 @@ from ibstack.comm.libucp import address_of
 _MOST_BYTES = 128 * 2**20
 _MOST_BUFFERS = 8
 _KEPT_SECONDS = 0.5
+_LEAST_KEPT = 2**18
 _HUGE_PAGE = 2 * 2**20
 _LEAST_FOR_HUGE_PAGES = 2 * _HUGE_PAGE
 
@@ -60,6 +61,8 @@ class BufferPool:
         self._expiry: asyncio.TimerHandle | None = None
 
     def take(self, size: int) -> memoryview:
+        if size < _LEAST_KEPT:
+            return host_array(size)
         if size > _MOST_BYTES:
             return _allocate(size).view()
         if self._expiry:

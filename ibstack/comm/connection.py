@@ -1,4 +1,4 @@
-"""A tls-ucx connection: a Dask TLS connection whose large frames go over UCX.
+"""A tls-ucx connection between nodes: a Dask TLS connection whose large frames go over UCX.
 
 Each end greets the other with its UCX address when one of them first has a large frame. write() never waits for the
 peer, as on tcp://: messages that have to wait for a greeting or for UCX are queued, and keep their order.
@@ -8,50 +8,43 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import math
 import weakref
 from collections import deque
-from collections.abc import Coroutine, Generator, Iterable
+from collections.abc import Collection, Coroutine, Generator, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from ssl import SSLError
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import dask.config
-from dask.utils import parse_bytes
 from distributed.comm.core import CommClosedError, FatalCommClosedError
 from distributed.comm.tcp import C_INT_MAX, TLS, convert_stream_closed_error
-from distributed.comm.utils import from_frames, to_frames
 from distributed.protocol.utils import host_array
-from distributed.utils import ensure_memoryview, nbytes
+from distributed.utils import ensure_memoryview
 from tornado import gen
 from tornado.iostream import StreamClosedError
 
 from ibstack.comm import media, records
 from ibstack.comm.libucp import UcxError
 from ibstack.comm.links import Channel, current_ucx
-from ibstack.comm.tls_streams import has_hung_up, keep_from_children, unread, write_pieces
+from ibstack.comm.messages import (
+    HANDSHAKE_KEY,
+    Frames,
+    Route,
+    configured_threshold,
+    frames_of,
+    message_of,
+    size_on_the_wire,
+)
+from ibstack.comm.sockets import has_hung_up, keep_from_children
+from ibstack.comm.tls_streams import unread, write_pieces
 from ibstack.comm.ucx_worker import Transfer
 
 logger = logging.getLogger(__name__)
-DEFAULT_THRESHOLD = 256 * 1024
-_HANDSHAKE_KEY = "tls-ucx"
 _FAREWELL = records.control_record(records.FAREWELL, b"")
-_UNSPLIT = 2**62
 _JOINED_BYTES = 2**17
 # Frames that the sender has seen through are at most in this end's own queue.
 _QUEUED_SECONDS = 30
-
-Frames = list[Any]
-
-
-class Route(NamedTuple):
-    """How one end's large frames travel."""
-
-    medium: str
-    lanes: list[tuple[str, str]]
-    """UCX's own answer, once a frame has been sent."""
-    obstacle: str
 
 
 @cache
@@ -75,9 +68,9 @@ class TlsUcx(TLS):
         keep_from_children(self.stream)
         self._speaks_records = False
         self._is_required = False
-        self._medium: media.Medium | None = None
+        self._shares_network = False
         self._obstacle = "the peer speaks only TLS"
-        self._threshold: float = math.inf
+        self._threshold: int | None = None
         self._has_greeted = False
         self._greeting_heard = asyncio.Event()
         self._turn_to_read = asyncio.Lock()
@@ -90,24 +83,22 @@ class TlsUcx(TLS):
         self._sender: asyncio.Task[None] | None = None
 
     def handshake_info(self) -> dict[str, Any]:
-        ours = {"format": records.FORMAT, "station": current_ucx().name, **media.capabilities()}
-        if dask.config.get("ibstack.in-line", False):
-            ours |= media.NO_CAPABILITIES
-        return super().handshake_info() | {_HANDSHAKE_KEY: ours}
+        has_network = media.has_network(media.wanted()) and not dask.config.get("ibstack.in-line", False)
+        ours = {"format": records.FORMAT, "station": current_ucx().name, "NETWORK": has_network}
+        return super().handshake_info() | {HANDSHAKE_KEY: ours}
 
     def handshake_configuration(self, local: dict[str, Any], remote: dict[str, Any]) -> dict[str, Any]:  # type: ignore[override]
-        ours, theirs = local[_HANDSHAKE_KEY], remote.get(_HANDSHAKE_KEY, {})
+        ours, theirs = local[HANDSHAKE_KEY], remote.get(HANDSHAKE_KEY, {})
         if theirs.get("format") == records.FORMAT:
             self._speaks_records = True
-            self._medium = media.choose_medium(ours, theirs)
-            self._obstacle = "" if self._medium else "the two ends share neither memory nor RDMA"
-            settings = dask.config.get("ibstack", {})
-            self._is_required = bool(dask.config.get("require-rdma", False, settings))
-            self._threshold = max(parse_bytes(settings.get("threshold") or DEFAULT_THRESHOLD), 1)
+            self._shares_network = bool(ours["NETWORK"] and theirs.get("NETWORK"))
+            self._obstacle = "" if self._shares_network else "the two ends share neither memory nor RDMA"
+            self._is_required = bool(dask.config.get("ibstack.require-rdma", False))
+            self._threshold = configured_threshold()
         return dict(super().handshake_configuration(local, remote))
 
     def route(self) -> Route:
-        medium = self._medium.value if self._medium and not self._obstacle else "in line"
+        medium = "in line" if self._obstacle else "network"
         return Route(medium, self._channel.lanes() if self._channel else [], self._obstacle)
 
     async def write(self, msg: Any, serializers: Any = None, on_error: Any = "message") -> Any:
@@ -115,39 +106,30 @@ class TlsUcx(TLS):
             return await super().write(msg, serializers, on_error)
         if self.stream is None or self._is_closing:
             raise CommClosedError()
-        options = self.handshake_options
-        frames = await to_frames(
-            msg,
-            allow_offload=self.allow_offload,
-            serializers=serializers,
-            on_error=on_error,
-            context={"sender": self.local_info, "recipient": self.remote_info, **options},
-            # Only compressors need small pieces. A whole frame lands in its final buffer.
-            frame_split_size=self.max_shard_size if options.get("compression") else _UNSPLIT,
-        )
-        sizes = [len(frame) if type(frame) is bytes else nbytes(frame) for frame in frames]
+        frames, sizes = await frames_of(self, msg, serializers, on_error)
         try:
-            if self._outbox or self._wants_ucx(sizes):
+            if self._outbox or self._for_ucx(frames, sizes):
                 self._open_stream()
                 self._outbox.append((frames, sizes))
                 if len(self._outbox) == 1:
                     begun = self._begin_first() if self._channel and self._greeting_heard.is_set() else None
                     self._sender = self._in_background(self._send_queued(begun))
             else:
-                record, apart, _ = records.encode(frames, sizes, math.inf)
+                record, apart, _ = records.encode(frames, sizes, ())
                 self._put(record, apart)
         except BaseException as error:
             self._fail(error)
-        return sum(sizes) + 8 * len(sizes) + records.PREFIX.size
+        return size_on_the_wire(sizes)
 
-    def _wants_ucx(self, sizes: list[int]) -> bool:
-        if max(sizes) < self._threshold:
-            return False
-        if self._obstacle and self._is_required:
-            raise FatalCommClosedError(f"RDMA is required for {self.peer_address}, but {self._obstacle}")
-        if self._obstacle and self._medium:
-            _warn_once(self._obstacle)
-        return not self._obstacle
+    def _for_ucx(self, frames: Frames, sizes: list[int]) -> Collection[int]:
+        if not self._obstacle:
+            return records.bulk_of(frames, sizes, self._threshold)
+        if max(sizes) >= (self._threshold or records.DEFAULT_THRESHOLD):
+            if self._is_required:
+                raise FatalCommClosedError(f"RDMA is required for {self.peer_address}, but {self._obstacle}")
+            if self._shares_network:
+                _warn_once(self._obstacle)
+        return ()
 
     def _open_stream(self) -> Any:
         if self.stream is None or self.stream.closed():
@@ -171,6 +153,7 @@ class TlsUcx(TLS):
         if not task.cancelled() and (error := task.exception()):
             if not self._closed and not isinstance(error, StreamClosedError):
                 logger.warning("Closing the connection to %s: %s", self.peer_address, error)
+            self._note_failed_path(error)
             super().abort()
             self.lose_peer()
 
@@ -179,7 +162,8 @@ class TlsUcx(TLS):
             await begun.wait()
             self._outbox.popleft()
         while self._outbox:
-            if self._wants_ucx(self._outbox[0][1]) and not self._greeting_heard.is_set():
+            if not self._greeting_heard.is_set() and self._for_ucx(*self._outbox[0]):
+                await current_ucx().start()
                 self._greet()
                 self._in_background(self._read_ahead(until=self._greeting_heard))
                 await self._greeting_heard.wait()
@@ -190,16 +174,16 @@ class TlsUcx(TLS):
     def _begin_first(self) -> Transfer | None:
         """Sends the first queued message. Returns the transfer of its large frames, if UCX carries any."""
         frames, sizes = self._outbox[0]
-        record, apart, large = records.encode(frames, sizes, self._threshold if self._wants_ucx(sizes) else math.inf)
+        record, apart, large = records.encode(frames, sizes, self._for_ucx(frames, sizes))
         self._put(record, apart)  # first, so that the peer reads it while UCX sets out
         return self._channel.send([ensure_memoryview(f) for f in large]) if large and self._channel else None
 
     def _greet(self) -> None:
-        if self._has_greeted or self._closed or not self._medium:
+        if self._has_greeted or self._closed or not self._shares_network:
             return
         self._has_greeted = True
         try:
-            self._channel = Channel(current_ucx(), self.remote_info[_HANDSHAKE_KEY]["station"], self._medium)
+            self._channel = Channel(current_ucx(), self.remote_info[HANDSHAKE_KEY]["station"])
         except UcxError as error:
             self._give_up_ucx(str(error))
             self._put(records.control_record(records.REFUSAL, str(error).encode()))
@@ -234,16 +218,7 @@ class TlsUcx(TLS):
         except BaseException as error:
             # A cancelled read leaves the stream in the middle of a record.
             self._fail(error)
-        try:
-            return await from_frames(
-                self._inbox.popleft(),
-                deserialize=self.deserialize,
-                deserializers=deserializers,
-                allow_offload=self.allow_offload,
-            )
-        except EOFError:
-            self.abort()
-            raise CommClosedError("aborted stream on truncated data") from None
+        return await message_of(self, self._inbox.popleft(), deserializers)
 
     async def _read_ahead(self, until: asyncio.Event) -> None:
         """For when the owner may not be reading, and this end has to hear from the peer."""
@@ -262,6 +237,8 @@ class TlsUcx(TLS):
             raise StreamClosedError()
         body = await self._read_buffer(stream, size)
         if kind != records.MESSAGE:
+            if self._shares_network:
+                await current_ucx().start()
             self._hear_greeting(kind, body)
             return
         frames, awaited = records.parse_body(count, body)
@@ -301,7 +278,7 @@ class TlsUcx(TLS):
         if not transfer.done.done():
             await asyncio.wait([transfer.done, self._peer_lost], return_when=asyncio.FIRST_COMPLETED)
         # A peer that gives up closes its socket before it frees the frames. One that saw them through writes on.
-        if has_hung_up(stream):
+        if stream.closed() or has_hung_up(stream.socket):
             self._next_prefix = await stream.read_bytes(records.PREFIX.size)
             await asyncio.wait([transfer.done], timeout=_QUEUED_SECONDS)
         if not transfer.done.done() or transfer.failed:
@@ -318,7 +295,14 @@ class TlsUcx(TLS):
         if self._channel and not self._is_receiving:
             self._channel.release_soon()
 
+    def _note_failed_path(self, error: BaseException) -> None:
+        """A peer that dies or gives up closes its socket first. Otherwise it is the fabric, and Dask's retry goes in line."""
+        is_alive = self.stream and not self.stream.closed() and not has_hung_up(self.stream.socket)
+        if isinstance(error, UcxError) and is_alive and not self._is_required:
+            current_ucx().failed_paths[self.remote_info[HANDSHAKE_KEY]["station"]] = str(error)
+
     def _fail(self, error: BaseException) -> NoReturn:
+        self._note_failed_path(error)
         self.abort()
         if isinstance(error, StreamClosedError | SSLError):
             convert_stream_closed_error(self, error)

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 
 from ibstack.comm import libucp, media
 from ibstack.comm.buffers import BufferPool
-from ibstack.comm.media import Medium
 from ibstack.comm.records import Hello
-from ibstack.comm.ucx_worker import Transfer, UcxWorker
+from ibstack.comm.ucx_worker import Transfer, UcxWorker, open_worker
 
 _DRAINED_TAGS = 16
 
@@ -27,21 +26,30 @@ class LoopUcx:
         self.loop = loop
         self.name = _random_number()
         self.buffers = BufferPool(loop)
-        self.links: dict[tuple[int, Medium], Link] = {}
+        self.links: dict[int, Link] = {}
+        """By peer, as is `endpoints_made`."""
         self.endpoints_made: Counter[int] = Counter()
-        """Over the network, by peer."""
-        self.workers: set[UcxWorker] = set()
-        self._network: UcxWorker | None = None
+        self.failed_paths: dict[int, str] = {}
+        """Why a transfer failed, by the peers that were alive when it did."""
+        self._opening: asyncio.Task[UcxWorker] | None = None
 
-    def worker_for(self, medium: Medium) -> UcxWorker:
-        """A peer that is killed can wedge a shared memory queue for good, so each peer gets its own."""
-        if medium is Medium.NETWORK and self._network:
-            return self._network
-        worker = UcxWorker(media.context(medium), self.loop)
-        self.workers.add(worker)
-        if medium is Medium.NETWORK:
-            self._network = worker
-        return worker
+    async def start(self) -> None:
+        """Loading UCX and opening the devices would stall the loop. If it fails, worker() says why."""
+        self._opening = self._opening or self.loop.create_task(self._open())
+        if not self._opening.done():
+            await asyncio.wait([self._opening])
+
+    async def _open(self) -> UcxWorker:
+        return UcxWorker(await asyncio.to_thread(lambda: open_worker(media.context())), self.loop)
+
+    def worker(self) -> UcxWorker:
+        if not self._opening:
+            raise libucp.UcxError("UCX has not been started")
+        return self._opening.result()
+
+    def close(self) -> None:
+        if (opening := self._opening) and opening.done() and not opening.cancelled() and not opening.exception():
+            opening.result().close()
 
 
 _by_loop: dict[asyncio.AbstractEventLoop, LoopUcx] = {}
@@ -65,8 +73,7 @@ def current_ucx() -> LoopUcx:
         return ucx
     with _lock:
         for ended in [other for other in _by_loop if other.is_closed()]:
-            for worker in _by_loop.pop(ended).workers:
-                worker.close()
+            _by_loop.pop(ended).close()
         return _by_loop.setdefault(loop, LoopUcx(loop))
 
 
@@ -80,7 +87,6 @@ class _Endpoint:
 class Link:
     ucx: LoopUcx
     peer: int
-    medium: Medium
     worker: UcxWorker
     ordinal: int
     token: int = field(default_factory=_random_number)
@@ -91,19 +97,18 @@ class Link:
 
     def retire(self) -> None:
         """Later connections get a fresh link."""
-        if self.ucx.links.get((self.peer, self.medium)) is self:
-            del self.ucx.links[self.peer, self.medium]
+        if self.ucx.links.get(self.peer) is self:
+            del self.ucx.links[self.peer]
 
     def endpoint_to(self, hello: Hello) -> _Endpoint:
         if hello.token not in self.endpoints:
-            if self.medium is Medium.NETWORK:
-                # UCX pairs the nth endpoint of one side with the nth of the other. A broken greeting puts them
-                # out of step, and every later endpoint would be paired with a closed one.
-                made = self.ucx.endpoints_made
-                while made[self.peer] < hello.ordinal:
-                    made[self.peer] += 1
-                    self.worker.disconnect(self.worker.connect(hello.address, self.retire))
+            # UCX pairs the nth endpoint of one side with the nth of the other. A broken greeting puts them out of
+            # step, and every later endpoint would be paired with a closed one.
+            made = self.ucx.endpoints_made
+            while made[self.peer] < hello.ordinal:
                 made[self.peer] += 1
+                self.worker.disconnect(self.worker.connect(hello.address, self.retire))
+            made[self.peer] += 1
             self.endpoints[hello.token] = _Endpoint(self.worker.connect(hello.address, self.retire))
         return self.endpoints[hello.token]
 
@@ -131,18 +136,17 @@ class Link:
         self.retire()
         while self.drains:
             self.worker.cancel(self.drains.pop())
-        if self.medium is not Medium.NETWORK:
-            self.ucx.workers.discard(self.worker)
-            self.worker.close()
 
 
 class Channel:
     """One connection's share of a link. Its frames all bear one random tag, and UCX keeps their order."""
 
-    def __init__(self, ucx: LoopUcx, peer: int, medium: Medium):
-        if (peer, medium) not in ucx.links:
-            ucx.links[peer, medium] = Link(ucx, peer, medium, ucx.worker_for(medium), ucx.endpoints_made[peer])
-        link = self._link = ucx.links[peer, medium]
+    def __init__(self, ucx: LoopUcx, peer: int):
+        if peer in ucx.failed_paths:
+            raise libucp.UcxError(f"an earlier transfer with this peer failed: {ucx.failed_paths[peer]}")
+        if peer not in ucx.links:
+            ucx.links[peer] = Link(ucx, peer, ucx.worker(), ucx.endpoints_made[peer])
+        link = self._link = ucx.links[peer]
         link.users += 1
         self.hello = Hello(link.token, _random_number(), link.ordinal, link.worker.address)
         self._theirs: Hello | None = None

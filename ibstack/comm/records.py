@@ -1,19 +1,23 @@
-"""What tls-ucx writes to its TLS socket after Dask's handshake. Pure.
+"""What tls-ucx writes to its sockets. Pure.
 
 A record is a prefix (kind, frame count, body size) and a body. A message's body is a table with the place and size of
 each frame, and then its packed frames. Frames with a buffer of their own follow in line. If any go over UCX, the
 sender writes nothing more until the receiver has them. So the next record, if only a farewell, vouches for them.
+
+On a local socket the addresses of such frames follow the body, and the receiver answers with FETCHED once it has them.
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 FORMAT = 1
 PREFIX = struct.Struct("<4sIQ")
 MESSAGE, HELLO, REFUSAL, FAREWELL = b"ibsM", b"ibsH", b"ibsR", b"ibsF"
+FETCHED = b"ibsT"
+DEFAULT_THRESHOLD = 256 * 1024
 PACKED, APART, BY_UCX = range(3)
 
 _PLACE_SHIFT = 62
@@ -23,6 +27,7 @@ _LARGEST_PACKED = 2**16
 _LARGEST_GREETING = 2**20
 # What is packed lives as long as an array that is packed with it.
 _PACKED_BEFORE_AN_ARRAY = 2048
+_LEAST_SHARD, _LEAST_OF_SHARDS = 2**14, 2**16
 _HELLO = struct.Struct("<QQQ")
 
 
@@ -52,13 +57,31 @@ def control_record(kind: bytes, body: bytes) -> bytes:
     return PREFIX.pack(kind, 0, len(body)) + body
 
 
-def encode(frames: Sequence[Any], sizes: Sequence[int], threshold: float) -> tuple[bytes, list[Any], list[Any]]:
-    """The record, the frames that follow it in line, and those for UCX."""
+def bulk_of(frames: Sequence[Any], sizes: Sequence[int], threshold: int | None) -> Collection[int]:
+    """The indexes of the frames that the receiver should fetch.
+
+    With no threshold the message decides: arrays count together, since a shuffle's shards are each small. Pickles and
+    headers are bytes, and stay in line unless they are large.
+    """
+    if threshold:
+        return {index for index, size in enumerate(sizes) if size >= threshold}
+    if sum(sizes) < _LEAST_OF_SHARDS:
+        return ()
+    bulk = {
+        index
+        for index, size in enumerate(sizes)
+        if size >= (DEFAULT_THRESHOLD if type(frames[index]) is bytes else _LEAST_SHARD)
+    }
+    return bulk if sum(sizes[index] for index in bulk) >= _LEAST_OF_SHARDS else ()
+
+
+def encode(frames: Sequence[Any], sizes: Sequence[int], bulk: Collection[int]) -> tuple[bytes, list[Any], list[Any]]:
+    """The record, the frames that follow it in line, and those to be fetched."""
     table, packed, apart, by_ucx = [], [], [], []
     packed_size, has_array = 0, False
-    for frame, size in zip(frames, sizes, strict=True):
+    for index, (frame, size) in enumerate(zip(frames, sizes, strict=True)):
         is_array = size and type(frame) is not bytes
-        if size >= threshold:
+        if index in bulk:
             table.append(BY_UCX << _PLACE_SHIFT | size)
             by_ucx.append(frame)
         elif size > _LARGEST_PACKED or (is_array and (has_array or packed_size > _PACKED_BEFORE_AN_ARRAY)):
@@ -79,7 +102,7 @@ def parse_prefix(data: bytes) -> tuple[bytes, int, int]:
     kind, count, size = PREFIX.unpack(data)
     if kind == MESSAGE:
         fits = count and 8 * count <= size <= (8 + _LARGEST_PACKED) * count
-    elif kind == FAREWELL:
+    elif kind in (FAREWELL, FETCHED):
         fits = not count and not size
     else:
         fits = kind in (HELLO, REFUSAL) and not count and 0 < size <= _LARGEST_GREETING

@@ -50,8 +50,19 @@ class _Operation:
     is_send: bool
 
 
+def open_worker(context: int) -> int:
+    """The slow part, which may be done in any thread."""
+    handle = ctypes.c_void_p()
+    parameters = libucp.ucp_worker_params_t(
+        libucp.UCP_WORKER_PARAM_FIELD_THREAD_MODE, libucp.UCS_THREAD_MODE_SERIALIZED
+    )
+    status = libucp.functions().ucp_worker_create(context, ctypes.byref(parameters), ctypes.byref(handle))
+    libucp.check(status, "open its transports")
+    return handle.value or 0
+
+
 class UcxWorker:
-    def __init__(self, context: int, loop: asyncio.AbstractEventLoop):
+    def __init__(self, handle: int, loop: asyncio.AbstractEventLoop):
         self._ucp, self._loop = libucp.functions(), loop
         self._operations: dict[int, _Operation] = {}
         self._finished: list[tuple[int, int, int | None]] = []
@@ -60,14 +71,8 @@ class UcxWorker:
         self._last_progress = 0.0
         self._make_callbacks()
 
-        handle, descriptor = ctypes.c_void_p(), ctypes.c_int()
-        parameters = libucp.ucp_worker_params_t(
-            libucp.UCP_WORKER_PARAM_FIELD_THREAD_MODE, libucp.UCS_THREAD_MODE_SERIALIZED
-        )
-        libucp.check(
-            self._ucp.ucp_worker_create(context, ctypes.byref(parameters), ctypes.byref(handle)), "open its transports"
-        )
-        self._handle = handle.value
+        self._handle: int | None = handle
+        descriptor = ctypes.c_int()
         try:
             libucp.check(self._ucp.ucp_worker_get_efd(handle, ctypes.byref(descriptor)), "signal events")
             self.address = self._read_address()

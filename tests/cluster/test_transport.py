@@ -91,7 +91,7 @@ def test_containers_on_one_node_share_memory(alice):
     alice.submit("--workers", "2")
     result = alice.run("srun", "--nodelist", alice.status()["nodes"][0]["host"], "ibstack", "verify", "--json")
     transports = [[lane["transport"] for lane in path["transports"]] for path in json.loads(result.stdout)["paths"]]
-    assert (transports[0], transports[2]) == (["sysv"], ["posix", "cma"])
+    assert (transports[0], transports[2]) == (["unix"], ["cma"])
 
 
 def test_required_rdma_fails_on_nodes_without_it(alice):
@@ -103,6 +103,16 @@ def test_required_rdma_fails_on_nodes_without_it(alice):
 def test_too_few_open_files_for_the_size_is_an_error(alice):
     result = alice.ibstack("submit", "--workers", "100", "--prologue", "ulimit -n 200", "--wait", check=False)
     assert "may open 200 files, and a scheduler with 100 workers needs about 556" in result.stderr
+
+
+def test_a_low_limit_on_locked_memory_in_the_shell_is_raised_in_the_jobs(alice):
+    alice.run("bash", "-c", "ulimit -Sl 64; ibstack submit --wait --prologue 'ulimit -Sl 64'")
+    limits = alice.client("""
+        import resource
+        limit = lambda: resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        answer([client.run_on_scheduler(limit), client.submit(limit).result()])
+    """)
+    assert [soft == hard != 2**16 for soft, hard in limits] == [True, True]
 
 
 def test_the_scheduler_outlives_more_clients_than_it_may_open_files(alice):

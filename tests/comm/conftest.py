@@ -7,7 +7,7 @@ import pytest
 from ibstack.comm import links
 
 # UCX's TCP transport, on loopback, stands for RDMA here. tests/verbs has the real thing.
-_TRANSPORTS = {"shared memory": "sm", "shared memory, copied twice": "sysv", "network": "tcp", "in line": "self"}
+_TRANSPORTS = {"shared memory": "sm", "local socket": "sysv", "network": "tcp", "in line": "self"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -37,4 +37,10 @@ def way(request, monkeypatch):
     """The way that large frames take in this test, chosen as a user would."""
     monkeypatch.setenv("UCX_TLS", _TRANSPORTS[request.param])
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
-    return request.param.partition(",")[0]
+    return request.param
+
+
+@pytest.fixture
+def network(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")

@@ -29,7 +29,8 @@ def forked_child(fork):
 
 
 @pytest.mark.parametrize("fork", [os.fork, ctypes.PyDLL(None).fork], ids=["by Python", "by a C library"])
-async def test_an_abort_is_seen_though_a_child_holds_the_socket(fork):
+@pytest.mark.parametrize("way", ["shared memory", "network"], indirect=True)
+async def test_an_abort_is_seen_though_a_child_holds_the_socket(fork, way):
     async with pair() as (near, far):
         await near.write(carrying(block(MIB)))
         await far.read()
@@ -43,13 +44,13 @@ async def test_an_abort_is_seen_though_a_child_holds_the_socket(fork):
                 await asyncio.wait_for(far.read(), 20)
 
 
-async def test_a_child_keeps_no_socket_and_cannot_close_its_parents():
+async def test_a_child_keeps_no_socket_and_cannot_close_its_parents(way):
     async with pair() as (near, far):
-        descriptor = near.stream.socket.fileno()
+        descriptor = (near._wire if near.route().lanes else near.stream).socket.fileno()
         if not (pid := os.fork()):
             kept = os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:")
             with suppress(BaseException):
-                near.stream.close_fd()
+                near.abort() if near.route().lanes else near.stream.close_fd()
             os._exit(kept)
         assert os.waitpid(pid, 0)[1] == 0
         await near.write(carrying(block(MIB)))

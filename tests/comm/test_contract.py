@@ -15,8 +15,11 @@ from distributed.comm import CommClosedError, connect, get_address_host, get_loc
 from distributed.comm.core import FatalCommClosedError
 from distributed.protocol import Serialized, deserialize, to_serialize
 
-from ibstack.comm.connection import DEFAULT_THRESHOLD
-from tests.comm.peers import MIB, block, carrying, dial, echo, listener, pair, security
+from ibstack.comm.libucp import UcxError
+from ibstack.comm.links import Channel
+from ibstack.comm.records import DEFAULT_THRESHOLD
+from ibstack.comm.ucx_worker import Transfer
+from tests.comm.peers import MIB, block, carrying, dial, echo, exchange, listener, pair, security
 
 
 def test_addresses():
@@ -25,19 +28,30 @@ def test_addresses():
     assert get_local_address_for("tls-ucx://127.0.0.1:80") == "tls-ucx://127.0.0.1"
 
 
-async def test_the_two_ends_agree_on_their_addresses_and_show_the_certificate():
+async def test_the_two_ends_agree_on_their_addresses(way):
     async with pair() as (near, far):
         assert (near.local_address, near.peer_address) == (far.peer_address, far.local_address)
         assert near.peer_address.startswith("tls-ucx://127.0.0.1:")
         assert near.peer_address in repr(near)
-        assert near.extra_info["peercert"]
+        assert bool(near.extra_info.get("peercert")) == (way in ("network", "in line"))
         assert near.handshake_options["pickle-protocol"] == 5
 
 
 @pytest.mark.parametrize("seed", range(4))
 async def test_any_frames_arrive_whole_and_in_order_both_ways(way, seed):
     dice = random.Random(seed)
-    edges = [0, 1, 2**16, 2**16 + 1, DEFAULT_THRESHOLD - 1, DEFAULT_THRESHOLD, DEFAULT_THRESHOLD + 1]
+    edges = [
+        0,
+        1,
+        2**14,
+        2**15,
+        2**15 + 1,
+        2**16,
+        2**16 + 1,
+        DEFAULT_THRESHOLD - 1,
+        DEFAULT_THRESHOLD,
+        DEFAULT_THRESHOLD + 1,
+    ]
 
     def frame():
         array = block(dice.choice([dice.choice(edges), int(2 ** dice.uniform(0, 21))]), dice.randrange(99))
@@ -122,7 +136,9 @@ async def test_what_was_written_before_a_close_arrives(way):
             await far.read()
 
 
-async def test_both_ends_close_with_unread_messages():
+# In line it is Dask's own close, which waits for a reader.
+@pytest.mark.parametrize("way", ["shared memory", "local socket", "network"], indirect=True)
+async def test_both_ends_close_with_unread_messages(way):
     async with pair() as ends:
         for end in ends:
             await end.write(carrying(block(8 * MIB)))
@@ -156,7 +172,7 @@ async def test_an_idle_connection_knows_that_its_peer_has_closed(way):
         assert far.closed()
 
 
-async def test_a_forgotten_connection_is_closed():
+async def test_a_forgotten_connection_is_closed(way):
     accepted = asyncio.Queue()
     async with listener(accepted.put) as server:
         near, far = await dial(server.contact_address), await accepted.get()
@@ -235,3 +251,22 @@ async def test_a_ucx_that_cannot_start_is_reported_and_frames_go_in_line(monkeyp
         assert ((await far.read())[0] == block(MIB)).all()
         assert near.route().medium == "in line"
     assert "Large frames go in line over TLS, because UCX could not start with tcp" in caplog.text
+
+
+async def test_after_a_path_has_failed_the_next_connection_goes_in_line(network, monkeypatch, caplog):
+    def time_out(channel, buffers):
+        transfer = Transfer(asyncio.get_running_loop())
+        transfer.settle(UcxError("Endpoint timeout"))
+        return transfer
+
+    async with listener(echo, deserialize=False) as server:
+        comm = await dial(server.contact_address)
+        await exchange(comm, block(MIB))
+        monkeypatch.setattr(Channel, "send", time_out)  # No cable can be pulled here.
+        with pytest.raises(CommClosedError):
+            await exchange(comm, block(MIB))
+        comm = await dial(server.contact_address)
+        assert (await exchange(comm, block(MIB)) == block(MIB)).all()
+        assert comm.route().medium == "in line"
+        await comm.close()
+    assert "in line over TLS, because an earlier transfer with this peer failed: Endpoint timeout" in caplog.text

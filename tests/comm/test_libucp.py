@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ibstack.comm import libucp
-from ibstack.comm.media import Medium, choose_medium, transports
+from ibstack.comm.media import network_transports, shared_memory_transports
 from tests.lab.accounts import unavailable
 
 
@@ -34,25 +34,17 @@ def test_structs_and_constants_match_the_headers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("variable", "near", "far", "network"),
+    ("variable", "within_a_node", "network"),
     [
-        ("all", "posix,cma", "sysv", "ib"),
-        ("ib,sm,self", "posix,cma", "sysv", "ib"),
-        ("rc_x,dc,cuda", "", "", "rc_x,dc"),
-        ("sysv,tcp", "sysv", "sysv", "tcp"),
-        ("cma,ud", "", "", "ud"),
-        ("^posix,dc", "sysv,cma", "sysv", "^tcp,sm,self,posix,dc"),
-        ("^ib,sm", "", "", ""),
+        ("all", "posix,sysv,cma,knem,xpmem", "ib"),
+        ("ib,sm,self", "posix,sysv,cma,knem,xpmem", "ib"),
+        ("rc_x,dc,cuda", "", "rc_x,dc"),
+        ("sysv,tcp", "sysv", "tcp"),
+        ("cma,ud", "cma", "ud"),
+        ("^mm,dc", "cma,knem", "^tcp,sm,self,mm,dc"),
+        ("^ib,sm", "", ""),
     ],
 )
-def test_ucx_tls_is_obeyed_and_tcp_is_used_only_where_named(variable, near, far, network):
-    assert [",".join(transports(way, variable)) for way in Medium] == [near, far, network]
-
-
-def test_the_nearest_way_that_both_ends_have_is_taken():
-    ours = {"NEAR": "container 1", "FAR": "node 1", "NETWORK": True}
-    assert choose_medium(ours, ours) is Medium.SAME_CONTAINER
-    assert choose_medium(ours, ours | {"NEAR": "container 2"}) is Medium.SAME_NODE
-    assert choose_medium(ours, {"NEAR": "container 3", "FAR": "node 2", "NETWORK": True}) is Medium.NETWORK
-    bare = {"NEAR": [], "FAR": [], "NETWORK": False}
-    assert choose_medium(ours, bare) is choose_medium(bare, ours) is choose_medium(bare, bare) is None
+def test_ucx_tls_is_obeyed_and_tcp_is_used_only_where_named(variable, within_a_node, network):
+    assert ",".join(shared_memory_transports(variable)) == within_a_node
+    assert ",".join(network_transports(variable)) == network

@@ -20,19 +20,17 @@ def has_ucx(process):
     return any("libucp" in mapping.path for mapping in psutil.Process(process.pid).memory_maps())
 
 
-async def test_ucx_starts_with_the_first_large_frame_and_opens_no_port():
+async def test_ucx_starts_with_the_first_large_frame_for_another_node(way):
     async with echo_process() as (process, address):
         comm = await dial(address)
         await exchange(comm, block(1000))
         assert not has_ucx(process)
         await exchange(comm, block(MIB))
-        assert has_ucx(process)
-        assert {lane for lane, _ in comm.route().lanes} == {"posix", "cma"}
-        assert [c.status for c in psutil.Process(process.pid).net_connections()].count("LISTEN") == 1
+        assert has_ucx(process) == (way == "network")
         await comm.close()
 
 
-async def test_an_idle_process_is_never_woken():
+async def test_an_idle_process_is_never_woken(way):
     async with echo_process() as (process, address):
         comm = await dial(address)
         await exchange(comm, block(MIB))
@@ -49,7 +47,7 @@ async def test_an_idle_process_is_never_woken():
         await comm.close()
 
 
-async def test_connections_to_a_peer_share_one_endpoint_which_closes_with_the_last():
+async def test_connections_to_a_peer_share_one_endpoint_which_closes_with_the_last(network):
     async with echo_process() as (process, address):
 
         async def descriptors_after_a_visit():
@@ -61,7 +59,7 @@ async def test_connections_to_a_peer_share_one_endpoint_which_closes_with_the_la
                 await exchange(comm, block(MIB))
                 await comm.close()
             await asyncio.sleep(0.3)
-            assert not current_ucx().workers
+            assert not current_ucx().links
             return psutil.Process(process.pid).num_fds()
 
         assert await descriptors_after_a_visit() == await descriptors_after_a_visit()
@@ -80,7 +78,7 @@ async def test_a_peer_killed_in_mid_transfer_closes_the_connection(way, stopped_
                 await asyncio.wait_for(exchange(comm, np.zeros(64 * MIB, np.uint8)), 20)
 
 
-async def test_a_peer_killed_while_the_same_array_is_on_its_way_to_another(capfd):
+async def test_a_peer_killed_while_the_same_array_is_on_its_way_to_another():
     array = block(8 * MIB)
     async with echo_process() as (doomed, first), echo_process() as (slow, second):
         lost, kept = await dial(first), await dial(second)
@@ -88,17 +86,13 @@ async def test_a_peer_killed_while_the_same_array_is_on_its_way_to_another(capfd
             await exchange(comm, block(MIB))
             process.send_signal(signal.SIGSTOP)
             await comm.write(carrying(array))
-        workers = set(current_ucx().workers)
         doomed.kill()
         with pytest.raises(CommClosedError):
             await lost.read()
         await asyncio.sleep(0.1)
         slow.send_signal(signal.SIGCONT)
-        assert "not returned" not in "".join(capfd.readouterr())  # UCX's words for a worker destroyed too soon
         assert ((await kept.read())[0] == array).all()
         await kept.close()
-        await asyncio.sleep(1)
-        assert [worker.is_closed for worker in workers] == [True, True]
 
 
 async def test_cancelling_at_any_point_spares_other_connections_and_frees_the_buffers(way):
@@ -120,6 +114,7 @@ async def test_cancelling_at_any_point_spares_other_connections_and_frees_the_bu
             canary = np.zeros(16 * MIB, np.uint8)
             assert (await exchange(bystander, data) == data).all()
             assert not canary.any()
+        assert not current_ucx().failed_paths
         del task, comm
         await asyncio.sleep(0.2)
         gc.collect()

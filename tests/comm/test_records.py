@@ -21,7 +21,8 @@ def parse(data):
 @given(FRAMES, st.sampled_from([1, 1024, 2**16, math.inf]))
 def test_a_record_gives_back_its_frames(shapes, threshold):
     sent = [kind([index]) * size for index, (size, kind) in enumerate(shapes)]
-    record, apart, large = records.encode(sent, [len(frame) for frame in sent], threshold)
+    sizes = [len(frame) for frame in sent]
+    record, apart, large = records.encode(sent, sizes, records.bulk_of(sent, sizes, threshold))
     assert large == [frame for frame in sent if len(frame) >= threshold]
     frames, awaited = parse(record)
     for index, place, size in awaited:
@@ -30,10 +31,26 @@ def test_a_record_gives_back_its_frames(shapes, threshold):
     assert (frames, apart, large) == (sent, [], [])
 
 
+@pytest.mark.parametrize(
+    ("frames", "threshold", "bulk"),
+    [
+        ([bytes(200), *[bytearray(2**16)] * 3], None, {1, 2, 3}),
+        ([bytes(200), *[bytearray(2**16)] * 3], 2**18, set()),
+        ([bytes(200), *[bytearray(2**14)] * 4, bytearray(100)], None, {1, 2, 3, 4}),
+        ([bytes(2**17), bytearray(2**15)], None, set()),
+        ([bytes(200), bytes(2**18)], None, {1}),
+        ([bytes(200), *[bytearray(1000)] * 500], None, set()),
+    ],
+)
+def test_the_message_decides_what_is_bulk_unless_a_threshold_is_set(frames, threshold, bulk):
+    assert set(records.bulk_of(frames, list(map(len, frames)), threshold)) == bulk
+
+
 @given(FRAMES, st.lists(st.tuples(st.integers(0, 120), st.integers(0, 255)), min_size=1, max_size=4))
 def test_a_damaged_record_is_refused_or_is_consistent(shapes, damage):
     sent = [kind(size % 300) for size, kind in shapes]
-    data = bytearray(records.encode(sent, [len(frame) for frame in sent], 200)[0])
+    sizes = [len(frame) for frame in sent]
+    data = bytearray(records.encode(sent, sizes, records.bulk_of(sent, sizes, 200))[0])
     for position, value in damage:
         data[position % len(data)] = value
     try:

@@ -14,8 +14,11 @@ from ibstack.core.fabric import checks
 from ibstack.core.fabric.ports import best_ports, discover_ports
 from ibstack.core.fabric.transfers import Lane
 from ibstack.core.fabric.ucx_policy import UcxPolicy
+from ibstack.core.manifest import Manifest
+from ibstack.core.planning.submission import Origin, plan_submission
 from ibstack.core.settings.sections import UcxSettings
 from ibstack.core.settings.spec import Spec
+from ibstack.core.slurm.site import Site
 from ibstack.runtime.diagnostics.transfers import End, Trips, judge
 from tests.lab.accounts import REPOSITORY
 
@@ -46,11 +49,14 @@ def variables(sysfs, cpus=(), ucx=None, **settings):
 
 
 def test_the_fastest_active_infiniband_ports_become_rails(two_sockets):
-    assert variables(two_sockets, workers=2560) == {
+    assert variables(two_sockets, workers=2560, memory_per_worker=2**32) == {
         "UCX_TLS": "ib,sm,self",
         "UCX_NET_DEVICES": "ibp0s12f4:1,mlx5_2:1,mlx5_10:1",
         "UCX_MAX_RNDV_RAILS": "3",
         "UCX_NUM_EPS": "2561",
+        "UCX_RCACHE_MAX_SIZE": str(2**31),
+        "UCX_RCACHE_MAX_REGIONS": "8192",
+        "IBSTACK_MOST_RC_PEERS": "512",
     }
 
 
@@ -75,6 +81,34 @@ def test_a_worker_gets_the_ports_near_its_cores(two_sockets, cpus, ports):
 def test_settings_override_discovery(two_sockets, settings, transports, devices):
     chosen = variables(two_sockets, **settings)
     assert (chosen.get("UCX_TLS"), chosen.get("UCX_NET_DEVICES")) == (transports, devices)
+
+
+@pytest.mark.parametrize(("file", "other"), [("sm_lid", "0x7"), ("gids/0", "fec0:0000:0000:0002:0000:0000:0000:0001")])
+def test_ports_on_separate_fabrics_are_not_rails_of_one(tmp_path, file, other):
+    for number in range(3):
+        add_port(tmp_path, f"mlx5_{number}")
+        folder = tmp_path / f"class/infiniband/mlx5_{number}/ports/1"
+        (folder / "gids").mkdir()
+        (folder / "gids/0").write_text(f"fe80:0000:0000:0000:0002:c903:0001:000{number}\n")
+        (folder / "sm_lid").write_text("0x1\n")
+    (tmp_path / "class/infiniband/mlx5_0/ports/1" / file).write_text(other)
+    assert variables(tmp_path)["UCX_NET_DEVICES"] == "mlx5_1:1,mlx5_2:1"
+
+
+@pytest.mark.parametrize(
+    ("ucx", "memory", "words"),
+    [
+        ({}, 2 * 2**30, ""),
+        ({}, 2**29, "may pin 87 MiB of each worker's 512 MiB"),
+        ({"devices": ("a", "b", "c", "d")}, 2 * 2**30, "may pin 348 MiB"),
+        ({"env": {"UCX_TLS": "rc,sm"}}, 2 * 2**30, "over 65,536 queue pairs"),
+        ({"infiniband": False}, 2**29, ""),
+    ],
+)
+def test_a_plan_that_would_fill_a_node_gets_a_warning(ucx, memory, words):
+    spec = Spec(workers=2048, workers_per_node=128, memory_per_worker=memory, ucx=UcxSettings(**ucx))
+    notes = plan_submission(spec, Site(), Manifest(), Origin(REPOSITORY, "t", "u", 0, "/", "i", ())).notes
+    assert [words in note for note in notes] == [True] * bool(words)
 
 
 def test_soft_roce_gets_what_an_older_ucx_needs_to_connect(tmp_path):
@@ -151,7 +185,7 @@ def test_locked_memory(two_sockets, monkeypatch, limit, status):
         ("n2", [], 5000, False),
         ("n2", ["tcp"], 5000, False),
         ("n2", ["rc_verbs", "tcp"], 12, False),
-        ("n1", ["posix", "cma"], 0, True),
+        ("n1", ["cma"], 0, True),
     ],
 )
 def test_verify_fails_when_rdma_was_expected_and_not_used(target, transports, packets, ok):

@@ -39,6 +39,7 @@ async def main():
                 await intact(comm)
         except CommClosedError:
             await intact(bystander)
+        assert not current_ucx().failed_paths, current_ucx().failed_paths
         await bystander.close()
         await asyncio.sleep(0.5)
         assert current_ucx().links == {}

@@ -1,6 +1,7 @@
 """A node's RDMA ports, read from sysfs."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,8 @@ class Port:
     cpus: frozenset[int]
     """The cores near it; empty if the kernel does not say."""
     path: Path
+    subnet: str = ""
+    """An InfiniBand port's prefix and subnet manager. Ports that differ in it are on separate fabrics."""
 
     @property
     def name(self) -> str:
@@ -62,7 +65,7 @@ def discover_ports(sysfs: Path = SYSFS) -> list[Port]:
 
 
 def _read_port(path: Path) -> Port:
-    device = path.parent.parent
+    device, layer = path.parent.parent, read_line(path / "link_layer")
     rate = re.match(r"\d+(\.\d+)?", read_line(path / "rate"))
     # RoCE names its interface with the first address; an IPoIB interface hangs on the PCI device.
     interfaces = [read_line(path / "gid_attrs/ndevs/0"), read_line(device / "parent")]
@@ -74,12 +77,13 @@ def _read_port(path: Path) -> Port:
     return Port(
         device=device.name,
         number=int(path.name),
-        kind=_kind(device, read_line(path / "link_layer")),
+        kind=_kind(device, layer),
         state=read_line(path / "state").rpartition(" ")[2] or "UNKNOWN",
         rate=float(rate[0]) if rate else 0,
         interfaces=tuple(dict.fromkeys(filter(None, interfaces))),
         cpus=parse_cpu_list(read_line(device / "device/local_cpulist")),
         path=path,
+        subnet=f"{read_line(path / 'gids/0')[:19]} {read_line(path / 'sm_lid')}" if layer == "InfiniBand" else "",
     )
 
 
@@ -95,10 +99,15 @@ def _kind(device: Path, link_layer: str) -> str:
 
 
 def best_ports(ports: Iterable[Port]) -> list[Port]:
-    """Active ports of the best kind and, among those, the highest rate: a slow rail would hold up the rest."""
+    """Active ports of the best kind and, among those, the highest rate: a slow rail would hold up the rest.
+
+    Of separate fabrics, the one with most of those ports, else the first.
+    """
     usable = [port for port in ports if not port.obstacle]
     rank = {port.name: (-_USABLE.index(port.kind), port.rate) for port in usable}
-    return [port for port in usable if rank[port.name] == max(rank.values())]
+    best = [port for port in usable if rank[port.name] == max(rank.values())]
+    subnets = Counter(port.subnet for port in best)
+    return [port for port in best if port.subnet == subnets.most_common(1)[0][0]]
 
 
 def nearest_ports(ports: Iterable[Port], cpus: Collection[int]) -> list[Port]:

@@ -6,11 +6,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ibstack.core.errors import IbstackError
+from ibstack.core.fabric.footprint import most_rc_peers
 from ibstack.core.fabric.ports import Port, best_ports, nearest_ports
 from ibstack.core.settings.gpu_options import without_cuda
 from ibstack.core.settings.spec import Spec
 
 _MOST_RAILS = 4
+_MOST_REGIONS = 8192
+_USUAL_MEMORY = 2 * 2**30
 
 
 def needs_rdma(spec: Spec) -> bool:
@@ -70,6 +73,11 @@ class UcxPolicy:
         if ports:
             variables["UCX_MAX_RNDV_RAILS"] = str(min(len(ports), _MOST_RAILS))
             variables |= size_variables(spec)
+        if ports and spec.protocol == "tls-ucx":
+            # Or UCX keeps pinned whatever it has sent or received. Each region can split a mapping in three.
+            variables["UCX_RCACHE_MAX_SIZE"] = str((spec.memory_per_worker or _USUAL_MEMORY) // 2)
+            variables["UCX_RCACHE_MAX_REGIONS"] = str(_MOST_REGIONS)
+            variables["IBSTACK_MOST_RC_PEERS"] = str(most_rc_peers(spec.workers_per_node))
         if ports and all(port.device.startswith("rxe") for port in ports):
             # Older UCX, 1.18 included, takes Soft-RoCE's datagrams for another address's, and never connects.
             variables["UCX_UD_VERBS_ETH_DGID_CHECK"] = "n"

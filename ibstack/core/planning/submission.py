@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ibstack.core.fabric.footprint import footprint_warnings
 from ibstack.core.manifest import Manifest
 from ibstack.core.planning.allocation import plan_in_allocation
 from ibstack.core.planning.resources import Resources, plan_resources
@@ -86,7 +87,7 @@ def plan_submission(spec: Spec, site: Site, manifest: Manifest, origin: Origin) 
         can_adapt_later=bool(manifest.setting_keys),
         passed_names=tuple(sorted(origin.variables.passed)),
     )
-    notes = resources.notes
+    notes = (*resources.notes, *footprint_warnings(spec, resources.groups[0].memory_per_worker))
     if spec.protocol in UNAUTHENTICATED:
         notes += (f"{spec.protocol}:// has no authentication: any user of the cluster could run code as you.",)
     if spec.dashboard_secret is False and spec.dashboard != "off":

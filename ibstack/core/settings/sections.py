@@ -63,14 +63,14 @@ class ClientSettings:
 @dataclass(frozen=True)
 class UcxSettings:
     infiniband: bool | None = setting(k.FLAG, None, "Use RDMA transports.", unset="as rdma says")
-    shared_memory: bool = setting(k.FLAG, True, "Use shared memory inside a node.")
+    shared_memory: bool = setting(k.FLAG, True, "Use shared memory and Unix sockets inside a node.")
     tcp: bool | None = setting(k.FLAG, None, "Let data fall back to TCP between nodes.", unset="automatic")
     rdmacm: bool | None = setting(k.FLAG, None, "Connect ucx:// through rdmacm.", unset="false")
     nvlink: bool | None = setting(k.FLAG, None, "Use CUDA IPC between GPUs.", unset="automatic")
     cuda_copy: bool | None = setting(k.FLAG, None, "Let UCX move GPU memory.", unset="automatic")
     devices: tuple[str, ...] = setting(k.NAMES, (), "RDMA ports to use, such as mlx5_0:1, in place of discovery.")
     threshold: int | None = setting(
-        k.size(1024), None, "tls-ucx sends frames of this size and up over UCX.", unset="256KiB"
+        k.size(1024), None, "tls-ucx sends frames of this size and up as bulk data.", unset="by the message"
     )
     env: dict[str, str] = setting(k.ENVIRONMENT, {}, "UCX variables, which beat ibstack's own choices.")
 

@@ -12,6 +12,7 @@ from distributed.protocol import to_serialize
 
 from ibstack.comm import libucp
 from ibstack.comm.connection import TlsUcx
+from ibstack.comm.local import LocalComm
 from ibstack.comm.media import is_rdma
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.ports import discover_ports
@@ -48,7 +49,7 @@ def _packets(port_names: list[str]) -> int | None:
 
 
 def _lanes(comm: Any) -> list[tuple[str, str]]:
-    if isinstance(comm, TlsUcx):
+    if isinstance(comm, TlsUcx | LocalComm):
         return list(comm.route().lanes)
     if comm.peer_address.startswith("ucx"):
         return libucp.lanes(int(comm.ep.ucp_endpoint))[1:]  # the first only made the connection

@@ -1,0 +1,60 @@
+"""What both kinds of tls-ucx connection share: Dask's messages as frames, and how a route is described."""
+
+from typing import Any, NamedTuple
+
+import dask.config
+from dask.utils import parse_bytes
+from distributed.comm.core import Comm, CommClosedError
+from distributed.comm.tcp import TCP
+from distributed.comm.utils import from_frames, to_frames
+from distributed.utils import nbytes
+
+from ibstack.comm import records
+
+HANDSHAKE_KEY = "tls-ucx"
+_UNSPLIT = 2**62
+
+Frames = list[Any]
+
+
+class Route(NamedTuple):
+    """How one end's large frames travel."""
+
+    medium: str
+    lanes: list[tuple[str, str]]
+    """Transports and their devices. Over the network it is UCX's own answer, once a frame has been sent."""
+    obstacle: str
+
+
+def configured_threshold() -> int | None:
+    threshold = dask.config.get("ibstack", {}).get("threshold")
+    return max(parse_bytes(threshold), 1) if threshold else None
+
+
+async def frames_of(comm: Comm, message: Any, serializers: Any, on_error: Any) -> tuple[Frames, list[int]]:
+    """And their sizes."""
+    options = comm.handshake_options
+    frames = await to_frames(
+        message,
+        allow_offload=comm.allow_offload,
+        serializers=serializers,
+        on_error=on_error,
+        context={"sender": comm.local_info, "recipient": comm.remote_info, **options},
+        # Only compressors need small pieces. A whole frame lands in its final buffer.
+        frame_split_size=TCP.max_shard_size if options.get("compression") else _UNSPLIT,
+    )
+    return frames, [len(frame) if type(frame) is bytes else nbytes(frame) for frame in frames]
+
+
+def size_on_the_wire(sizes: list[int]) -> int:
+    return sum(sizes) + 8 * len(sizes) + records.PREFIX.size
+
+
+async def message_of(comm: Comm, frames: Frames, deserializers: Any) -> Any:
+    try:
+        return await from_frames(
+            frames, deserialize=comm.deserialize, deserializers=deserializers, allow_offload=comm.allow_offload
+        )
+    except EOFError:
+        comm.abort()
+        raise CommClosedError("aborted stream on truncated data") from None
