@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ibstack.deploy.slurm_cluster import SLURMCluster
     from ibstack.host.runs.status import Status
     from ibstack.local_cuda import local_cuda_cluster
+    from ibstack.runtime.client.broadcast import broadcast
     from ibstack.runtime.client.connection import connect
 
 _EXPORTS = {
@@ -20,12 +21,13 @@ _EXPORTS = {
     "InputError": "ibstack.core.errors",
     "SLURMCluster": "ibstack.deploy.slurm_cluster",
     "Status": "ibstack.host.runs.status",
+    "broadcast": "ibstack.runtime.client.broadcast",
     "connect": "ibstack.runtime.client.connection",
     "local_cuda_cluster": "ibstack.local_cuda",
 }
 __all__ = ["Cluster", "IbstackError", "InputError", "Status", "__version__", "connect", "local_cuda_cluster"]
 if find_spec("distributed"):  # `import *` has to work with no Dask too.
-    __all__ += ["SLURMCluster"]
+    __all__ += ["SLURMCluster", "broadcast"]
 
 
 def __getattr__(name: str) -> Any:

@@ -24,7 +24,6 @@ class Slot:
     cpus: Collection[int]
     pid: int = 0
     started: float = 0
-    statm: int = -1
     blameless: bool = False
     """It has had a task, or was killed on request, so its death says nothing about the node."""
     cause: str = ""

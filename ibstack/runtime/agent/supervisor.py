@@ -16,13 +16,13 @@ from ibstack.core.errors import IbstackError
 from ibstack.core.units import format_size
 from ibstack.runtime.agent import forkserver
 from ibstack.runtime.agent.forkserver import ForkRequest, WorkerEvent
+from ibstack.runtime.agent.memory import MemoryGauge
 from ibstack.runtime.agent.restarts import CLOSE_SIGNAL, LIFETIME_OVER, RETIRED, Slot, after_death
 from ibstack.runtime.messages import News
 
 logger = logging.getLogger("ibstack.agent")
 _MEMORY_CHECK_SECONDS = 0.2
 _TEARDOWN_SECONDS = 5
-_PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
 class Supervisor:
@@ -34,6 +34,7 @@ class Supervisor:
         self._channel, self._scratch, self._memory, self._pace = channel, scratch, memory, pace
         self._waiting = deque(slots)
         self._joining: set[Slot] = set()
+        self._gauges: dict[Slot, MemoryGauge] = {}
         self._winding_down = False
         self._servers: dict[Slot, socket.socket] = {}
         """Of the workers that have a process, or are getting one."""
@@ -109,7 +110,7 @@ class Supervisor:
         if event.kind == "forked":
             slot.pid = event.pid
             with suppress(OSError):
-                slot.statm = os.open(f"/proc/{slot.pid}/statm", os.O_RDONLY)
+                self._gauges[slot] = MemoryGauge(slot.pid, len(self.slots))
         elif event.kind == "worked":
             slot.blameless = True
         else:
@@ -119,9 +120,9 @@ class Supervisor:
             self._fork_more()
 
     def _on_exit(self, slot: Slot, status: int) -> None:
-        if slot.statm >= 0:
-            os.close(slot.statm)
-        slot.pid, slot.statm = 0, -1
+        if gauge := self._gauges.pop(slot, None):
+            gauge.close()
+        slot.pid = 0
         self._release(self._servers.pop(slot))
         if self._winding_down or (status == RETIRED and not slot.is_asked_to_restart):
             slot.retired = True
@@ -154,10 +155,9 @@ class Supervisor:
             self.finished.set_exception(error)
 
     def _check_memory(self) -> None:
-        for slot in self.slots:
-            if slot.statm >= 0 and not slot.cause:
+        for slot, gauge in self._gauges.items():
+            if not slot.cause:
                 with suppress(OSError):
-                    resident = int(os.pread(slot.statm, 128, 0).split()[1]) * _PAGE
-                    if resident > self._memory:
+                    if (resident := gauge.read()) > self._memory:
                         self._kill(slot, f"it used {format_size(resident)}, too near its memory limit")
         asyncio.get_running_loop().call_later(_MEMORY_CHECK_SECONDS, self._check_memory)

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import resource
 import socket
 import sys
 from dataclasses import dataclass
@@ -12,12 +13,17 @@ from distributed.security import Security
 
 from ibstack.runtime.agent import forkserver
 from ibstack.runtime.agent.forkserver import ForkRequest, WorkerEvent
+from ibstack.runtime.agent.immortal import immortalise_imports
+from ibstack.runtime.agent.memory import MemoryGauge
 from ibstack.runtime.agent.node import Node
 from ibstack.runtime.agent.restarts import CLOSE_SIGNAL, LIFETIME_OVER, RETIRED, UNPLANNED_END
 from ibstack.runtime.agent.warm_up import warm_up
 from ibstack.runtime.dask_internals.security import RunSecurity
 from ibstack.runtime.dask_internals.worker import QuietWorker, reseed
 from ibstack.runtime.startup.preload import Preloaded, SetupPlugin
+
+# For fewer, a few MiB each are not worth the time.
+_MANY_WORKERS = 8
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,8 @@ class WorkerTemplate:
     def prepare(node: Node, preloaded: Preloaded) -> "WorkerTemplate":
         security = RunSecurity(node.run.key_file, require_encryption=node.spec.protocol.startswith("tls"))
         warm_up(node.spec.protocol, security)
+        if node.group.workers_per_node >= _MANY_WORKERS:
+            immortalise_imports()
         # Frozen objects are never visited by the collector, so their pages stay shared.
         gc.freeze()
         return WorkerTemplate(node, security, preloaded.setups)
@@ -56,10 +64,13 @@ class WorkerTemplate:
             local_directory=request.directory,
             security=self.security,
             death_timeout=spec.startup_timeout,
+            # Beyond Dask's 512, an all-to-all would close connections and open them again, each with a handshake.
+            connection_limit=max(512, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3),
             # Until the scheduler sets the pace, a heartbeat must not compete with the workers still joining.
             heartbeat_interval=min(1 + spec.most_workers / 50, 60) * 1000,
             plugins=(SetupPlugin(self.setups),) if self.setups else (),
         )
+        worker.monitor.get_process_memory = MemoryGauge(os.getpid(), group.workers_per_node).read  # type: ignore[method-assign]
         worker.on_first_task = lambda: forkserver.send(channel, WorkerEvent(slot, "worked"))
         await worker
         asyncio.get_running_loop().add_signal_handler(CLOSE_SIGNAL, worker.loop.add_callback, worker.close_to_restart)

@@ -22,6 +22,7 @@ _LAZY = (
     "distributed.protocol.numpy",
     "distributed.shuffle",
     "encodings.idna",
+    "ibstack.runtime.broadcast.holder",
     "tornado.platform.asyncio",
 )
 

@@ -1,0 +1,30 @@
+"""The memory that counts against a worker's limit."""
+
+import mmap
+import os
+import re
+from pathlib import Path
+
+# Up to here it is the libraries' code, and not worth a slower look.
+_LITTLE_SHARED = 128 * 2**20
+
+
+class MemoryGauge:
+    """It is read ten times a second, so it keeps its file open."""
+
+    def __init__(self, pid: int, workers_on_node: int):
+        self._pid, self._workers_on_node = pid, workers_on_node
+        self._statm = os.open(f"/proc/{pid}/statm", os.O_RDONLY)
+
+    def read(self) -> int:
+        """What is resident, but of shared memory, such as a broadcast, one worker's part. So the node counts it once."""
+        _, resident, files_and_shared, _ = os.pread(self._statm, 128, 0).split(maxsplit=3)
+        charged = int(resident) * mmap.PAGESIZE
+        if int(files_and_shared) * mmap.PAGESIZE > _LITTLE_SHARED:
+            found = re.search(rb"RssShmem:\s*(\d+)", Path(f"/proc/{self._pid}/status").read_bytes())
+            shared = 1024 * int(found[1]) if found else 0
+            charged -= shared - shared // self._workers_on_node
+        return charged
+
+    def close(self) -> None:
+        os.close(self._statm)

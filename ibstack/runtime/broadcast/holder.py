@@ -1,0 +1,91 @@
+"""A worker's part: maps its node's copy of a broadcast where Dask would fetch a copy for this worker alone."""
+
+import asyncio
+import os
+from functools import partial
+from pickle import PickleBuffer
+from typing import Any
+
+from distributed import WorkerPlugin, get_worker
+from distributed.protocol.serialize import ToPickle
+
+from ibstack.runtime.broadcast.node_copy import NodeCopy, obtain
+from ibstack.runtime.broadcast.origin import SCHEDULER
+from ibstack.runtime.broadcast.packing import PIECE_BYTES, move_all, starts_of, unpack
+from ibstack.runtime.dask_internals.shared_values import SharedValue, share_values
+
+KEY_PREFIX = "broadcast-ibstack-"
+
+
+class Holder(WorkerPlugin):
+    """It keeps a copy until the scheduler frees it, though Dask drops a replica that no task waits for."""
+
+    name = "ibstack-broadcast"
+    idempotent = True
+
+    def setup(self, worker: Any) -> None:
+        self._worker = worker
+        self._copies: dict[str, asyncio.Task[tuple[NodeCopy, SharedValue]]] = {}
+        worker.handlers["ibstack_broadcast_read"] = self._read
+        worker.stream_handlers["ibstack-broadcast-free"] = self._free
+        share_values(worker, KEY_PREFIX, self.open)
+
+    def teardown(self, worker: Any) -> None:
+        for key in list(self._copies):
+            self._free(key)
+
+    async def open(self, key: str) -> SharedValue:
+        opening = self._copies.get(key)
+        if not opening or (opening.done() and opening.exception()):
+            opening = self._copies[key] = asyncio.create_task(self._map(key))
+        return (await asyncio.shield(opening))[1]
+
+    async def _map(self, key: str) -> tuple[NodeCopy, SharedValue]:
+        sizes = await self._worker.scheduler.ibstack_broadcast_hold(key=key, worker=self._worker.address)
+        copy = await obtain(key, partial(self._fetch, key, starts_of(sizes)[-1]))
+        try:
+            return copy, SharedValue(key, await asyncio.to_thread(unpack, copy.memory, sizes))
+        except BaseException:
+            copy.close()
+            raise
+
+    async def _fetch(self, key: str, total: int, descriptor: int) -> None:
+        scheduler, who = self._worker.scheduler, {"key": key, "worker": self._worker.address}
+
+        async def fetch_piece(peer: Any, start: int) -> None:
+            data = await peer.ibstack_broadcast_read(key=key, start=start, size=min(PIECE_BYTES, total - start))
+            if os.pwrite(descriptor, data, start) != min(PIECE_BYTES, total - start):
+                raise MemoryError(f"no room for {key}")
+
+        succeeded = False
+        while not succeeded:
+            source = await scheduler.ibstack_broadcast_take_turn(**who)
+            peer = scheduler if source == SCHEDULER else self._worker.rpc(source)
+            try:
+                await move_all(range(0, total, PIECE_BYTES), partial(fetch_piece, peer))
+                succeeded = True
+            except (OSError, LookupError):
+                if source == SCHEDULER:
+                    raise
+            finally:
+                await scheduler.ibstack_broadcast_end_turn(**who, succeeded=succeeded)
+
+    async def _read(self, key: str, start: int, size: int) -> ToPickle[PickleBuffer]:
+        copy, _ = await asyncio.shield(self._copies[key])
+        return ToPickle(PickleBuffer(copy.memory[start : start + size]))
+
+    def _free(self, key: str) -> None:
+        if opening := self._copies.pop(key, None):
+            opening.add_done_callback(_close)
+
+
+def _close(opening: asyncio.Task[tuple[NodeCopy, SharedValue]]) -> None:
+    if not opening.cancelled() and not opening.exception():
+        opening.result()[0].close()
+
+
+async def open_here(token: str) -> SharedValue:
+    """The task behind a broadcast's Future. Any worker can run it again."""
+    holder: Any = get_worker().plugins[Holder.name]
+    value: SharedValue = await holder.open(KEY_PREFIX + token)
+    return value

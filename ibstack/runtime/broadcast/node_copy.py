@@ -1,0 +1,77 @@
+"""A node's one copy of a broadcast: memory with no name, which ends with the last process that holds it.
+
+The first worker to claim the broadcast's door fetches it. It gives whoever knocks the memory and the door too, so the
+door stays open while any of them lives.
+"""
+
+import asyncio
+import mmap
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from ibstack.comm import doors
+from ibstack.core.libraries import memory_file
+
+_ATTEMPTS, _PAUSE_SECONDS = 20, 0.05
+
+
+class NodeCopy:
+    def __init__(self, descriptor: int, listening: socket.socket | None):
+        self.memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+        self._descriptor = descriptor
+        self._door = listening and doors.Door(listening, self._share)
+
+    def _share(self, line: socket.socket) -> None:
+        with line, suppress(OSError):
+            if self._door:
+                socket.send_fds(line, [b"."], [self._descriptor, self._door.socket.fileno()])
+
+    def close(self) -> None:
+        """The memory stays mapped while anything points into it."""
+        os.close(self._descriptor)
+        if self._door:
+            self._door.close()
+
+
+async def obtain(key: str, fill: Callable[[int], Awaitable[None]]) -> NodeCopy:
+    """`fill` writes the broadcast to a descriptor. It is called only if no other worker of this node has it."""
+    name, listening = doors.name_for("broadcast", key), None
+    for _ in range(_ATTEMPTS):  # After them another account has the name, and this copy is a private one.
+        if line := doors.knock(name):
+            with line:
+                if descriptors := await _receive(line):
+                    listening = socket.socket(fileno=descriptors[1])
+                    listening.setblocking(False)
+                    return NodeCopy(descriptors[0], listening)
+        if listening := doors.claim(name):
+            break
+        await asyncio.sleep(_PAUSE_SECONDS)
+    descriptor = -1
+    try:
+        descriptor = memory_file("ibstack-broadcast")
+        await fill(descriptor)
+        return NodeCopy(descriptor, listening)
+    except BaseException:
+        if descriptor >= 0:
+            os.close(descriptor)
+        if listening:
+            listening.close()
+        raise
+
+
+async def _receive(line: socket.socket) -> list[int]:
+    """Nothing if the worker that was fetching has died."""
+    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(line, is_readable.set)
+    try:
+        await is_readable.wait()
+        descriptors = socket.recv_fds(line, 1, 2)[1]
+    except ConnectionError:
+        return []
+    finally:
+        loop.remove_reader(line)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    return descriptors

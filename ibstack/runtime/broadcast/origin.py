@@ -1,0 +1,130 @@
+"""The scheduler's part: keeps each broadcast in a file with no name, and tells each node from whom to fetch it."""
+
+import asyncio
+import os
+import tempfile
+from dataclasses import dataclass, field
+from pickle import PickleBuffer
+from typing import IO, Any
+
+import dask.config
+from distributed import Scheduler, SchedulerPlugin
+from distributed.protocol.serialize import ToPickle
+
+from ibstack.runtime.broadcast.packing import starts_of
+
+SCHEDULER = ""
+"""Among the sources, whose other members are workers' addresses."""
+
+
+@dataclass
+class _Broadcast:
+    file: IO[bytes]
+    sizes: list[int]
+    client: str
+    sources: list[str] = field(default_factory=lambda: [SCHEDULER])
+    turns: dict[str, str] = field(default_factory=dict)
+    """Their sources, by the workers that are fetching. A source serves one at a time, so the copies double each round."""
+    holders: set[str] = field(default_factory=set)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def tell_of_change(self) -> None:
+        self.changed.set()
+        self.changed.clear()
+
+
+class Origin(SchedulerPlugin):
+    name = "ibstack-broadcast"
+    idempotent = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._broadcasts: dict[Any, _Broadcast] = {}
+        for handler in (self.begin, self.write, self.hold, self.take_turn, self.end_turn, self.read):
+            scheduler.handlers[f"ibstack_broadcast_{handler.__name__}"] = handler
+
+    def begin(self, key: str, sizes: list[int], client: str) -> None:
+        file = tempfile.TemporaryFile(dir=dask.config.get("temporary-directory", None), buffering=0)  # noqa: SIM115
+        try:
+            os.posix_fallocate(file.fileno(), 0, starts_of(sizes)[-1])
+        except OSError:
+            file.close()
+            raise
+        self._broadcasts[key] = _Broadcast(file, list(sizes), client)
+
+    def write(self, key: str, piece: list[tuple[int, memoryview]]) -> None:
+        for start, data in piece:
+            if os.pwrite(self._broadcasts[key].file.fileno(), data, start) != len(data):
+                raise OSError("the scheduler's scratch space is full")
+
+    def hold(self, key: str, worker: str) -> list[int]:
+        self._broadcasts[key].holders.add(worker)
+        return self._broadcasts[key].sizes
+
+    async def take_turn(self, key: str, worker: str) -> str:
+        while worker in self._scheduler.workers:
+            broadcast = self._broadcasts[key]
+            busy = set(broadcast.turns.values())
+            for source in reversed(broadcast.sources):  # the scheduler last: it has other work
+                if source not in busy:
+                    broadcast.turns[worker] = source
+                    return source
+            await broadcast.changed.wait()
+        raise LookupError(f"{worker} has left")
+
+    def end_turn(self, key: str, worker: str, succeeded: bool) -> None:
+        if (broadcast := self._broadcasts.get(key)) and worker in broadcast.turns:
+            source = broadcast.turns.pop(worker)
+            if succeeded:
+                broadcast.sources.append(worker)
+            elif source != SCHEDULER and source in broadcast.sources:
+                broadcast.sources.remove(source)
+            broadcast.tell_of_change()
+
+    def read(self, key: str, start: int, size: int) -> ToPickle[PickleBuffer]:
+        return ToPickle(PickleBuffer(os.pread(self._broadcasts[key].file.fileno(), size, start)))
+
+    def transition(self, key: Any, start: str, finish: str, *args: Any, **options: Any) -> None:
+        if key not in self._broadcasts:
+            return
+        if finish == "memory":
+            asyncio.get_running_loop().call_soon(self._spread, key)
+        elif finish == "forgotten":
+            self._forget(key)
+        elif finish == "released" and not self._scheduler.tasks[key].who_wants:
+            self._free_nodes(key)  # The file stays while a result that may have to be made again depends on it.
+
+    def _spread(self, key: str) -> None:
+        """Or tasks would crowd on the one worker that has it."""
+        if (task := self._scheduler.tasks.get(key)) and task.who_has:
+            for worker in self._scheduler.running - task.who_has:
+                self._scheduler.request_acquire_replicas(worker.address, [key], stimulus_id=f"spread-{key}")
+
+    def _free_nodes(self, key: str) -> None:
+        broadcast = self._broadcasts[key]
+        for worker in broadcast.holders & self._scheduler.workers.keys():
+            self._scheduler.worker_send(worker, {"op": "ibstack-broadcast-free", "key": key})
+        broadcast.holders, broadcast.sources = set(), [SCHEDULER]
+
+    def _forget(self, key: str) -> None:
+        self._free_nodes(key)
+        broadcast = self._broadcasts.pop(key)
+        broadcast.file.close()
+        broadcast.tell_of_change()
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **options: Any) -> None:
+        for broadcast in self._broadcasts.values():
+            broadcast.turns.pop(worker, None)
+            broadcast.holders.discard(worker)
+            broadcast.sources = [source for source in broadcast.sources if source != worker]
+            broadcast.tell_of_change()
+
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        """It may have ended before it had sent everything."""
+        for key, broadcast in list(self._broadcasts.items()):
+            if broadcast.client == client and key not in scheduler.tasks:
+                self._forget(key)
+
+    def restart(self, scheduler: Scheduler) -> None:
+        for key in list(self._broadcasts):
+            self._forget(key)

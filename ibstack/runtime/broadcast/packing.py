@@ -1,0 +1,80 @@
+"""An object as one run of bytes: its pickle, and then its buffers, which are used where they lie."""
+
+import asyncio
+import io
+import pickle
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import cloudpickle
+
+PIECE_BYTES = 8 * 2**20
+_PIECES_AT_ONCE = 3
+_ALIGNMENT = 64
+Piece = TypeVar("Piece")
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        """NumPy would put times, and arrays with gaps, into the pickle, of which each worker makes a copy."""
+        numpy = sys.modules.get("numpy")
+        if numpy and type(obj) is numpy.ndarray and not obj.dtype.hasobject:
+            if obj.dtype.kind in "mM":
+                return numpy.ndarray.view, (obj.view("i8"), obj.dtype)
+            if not obj.flags.forc:
+                return numpy.ascontiguousarray(obj).__reduce_ex__(5)
+        return super().reducer_override(obj)
+
+
+def pack(obj: object) -> list[memoryview]:
+    buffers: list[pickle.PickleBuffer] = []
+    stream = io.BytesIO()
+    # Python cannot make bytes that lie in shared memory, so they come back as a view.
+    shareable = pickle.PickleBuffer(obj) if isinstance(obj, bytes | bytearray) else obj
+    _Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(shareable)
+    return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
+
+
+def starts_of(sizes: Sequence[int]) -> list[int]:
+    """Where each part starts, and lastly the size of the whole."""
+    starts = [0]
+    for size in sizes:
+        starts.append(starts[-1] + size + -size % _ALIGNMENT)
+    return starts
+
+
+def pieces_of(parts: Sequence[memoryview]) -> Iterator[list[tuple[int, memoryview]]]:
+    """Each is a message's worth of slices, with their places in the whole."""
+    piece, size = [], 0
+    for part, start in zip(parts, starts_of([len(part) for part in parts]), strict=False):
+        for offset in range(0, len(part), PIECE_BYTES):
+            piece.append((start + offset, part[offset : offset + PIECE_BYTES]))
+            size += len(piece[-1][1])
+            if size >= PIECE_BYTES:
+                yield piece
+                piece, size = [], 0
+    if piece:
+        yield piece
+
+
+def unpack(whole: memoryview, sizes: Sequence[int]) -> Any:
+    pickled, *buffers = (whole[start : start + size] for start, size in zip(starts_of(sizes), sizes, strict=False))
+    return pickle.loads(pickled, buffers=buffers)
+
+
+async def move_all(pieces: Iterable[Piece], move: Callable[[Piece], Awaitable[object]]) -> None:
+    """A few at a time, so that both ends stay busy. If one fails, none is still under way afterwards."""
+    remaining = iter(pieces)
+
+    async def take_turns() -> None:
+        for piece in remaining:
+            await move(piece)
+
+    lanes = [asyncio.ensure_future(take_turns()) for _ in range(_PIECES_AT_ONCE)]
+    try:
+        await asyncio.gather(*lanes)
+    finally:
+        for lane in lanes:
+            lane.cancel()
+        await asyncio.wait(lanes)

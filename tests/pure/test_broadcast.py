@@ -1,0 +1,67 @@
+"""A broadcast's bytes, and the order in which nodes fetch them."""
+
+import asyncio
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from ibstack.runtime.broadcast.origin import SCHEDULER, Origin
+from ibstack.runtime.broadcast.packing import pack, pieces_of, starts_of, unpack
+
+ROWS = 2**21
+NUMBERS = np.arange(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("value", "equal"),
+    [
+        (NUMBERS, np.array_equal),
+        (NUMBERS[::3], np.array_equal),
+        (NUMBERS.reshape(2**10, -1).T, np.array_equal),
+        (NUMBERS.astype("M8[s]")[::2], np.array_equal),
+        (pd.DataFrame({"n": NUMBERS, "when": pd.to_datetime(NUMBERS, unit="s")}), pd.DataFrame.equals),
+        (pa.table({"n": NUMBERS}), pa.Table.equals),
+        (b"tide" * ROWS, bytes.__eq__),
+        (b"", bytes.__eq__),
+    ],
+    ids=range(8),
+)
+def test_the_bulk_of_an_object_stays_out_of_its_pickle(value, equal):
+    parts = pack(value)
+    sizes = [len(part) for part in parts]
+    whole = bytearray(starts_of(sizes)[-1])
+    for piece in pieces_of(parts):
+        for start, data in piece:
+            whole[start : start + len(data)] = data
+    back = unpack(memoryview(whole).toreadonly(), sizes)
+    assert sizes[0] < 4096
+    assert equal(value, bytes(back) if isinstance(value, bytes) else back) is True
+
+
+def test_copies_double_each_round_and_a_dead_fetcher_frees_its_source():
+    async def rounds():
+        origin, nodes = Origin(), [f"node-{number}" for number in range(16)]
+        scheduler = SimpleNamespace(handlers={}, workers=dict.fromkeys(nodes))
+        await origin.start(scheduler)
+        origin.begin("key", [10], "client")
+        turns = {node: asyncio.ensure_future(origin.take_turn("key", node)) for node in nodes}
+        await asyncio.sleep(0.01)
+        del scheduler.workers[nodes[0]], turns[nodes[0]]
+        origin.remove_worker(scheduler, nodes[0])
+        sources = []
+        while turns:
+            await asyncio.sleep(0.01)
+            begun = {node: turns.pop(node).result() for node in list(turns) if turns[node].done()}
+            sources.append(Counter(begun.values()))
+            for node in begun:
+                origin.end_turn("key", node, succeeded=True)
+        origin.restart(scheduler)
+        return sources
+
+    sources = asyncio.run(rounds())
+    assert [len(busy) for busy in sources] == [busy.total() for busy in sources] == [1, 2, 4, 8]
+    assert sources[0] == {SCHEDULER: 1}
