@@ -40,6 +40,7 @@ def test_plain_scancel(alice, roles, reason):
     assert_clean_end(alice, reason)
 
 
+@pytest.mark.slow
 def test_neighbours_share_a_node_and_stop_alone(alice, bob, lab):
     """Two runs of one name and user, and another user's, all wanting the same ports and scratch folder."""
     twin, scratch = lab.session(), lab.folder / f"scratch-{alice.folder.name}"

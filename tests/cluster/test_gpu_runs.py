@@ -119,6 +119,7 @@ def test_gpu_and_cpu_workers_under_a_scheduler_with_no_gpu(user, lab):
     assert [line for line in errors if "transport 'cuda' is not available" not in line] == []
 
 
+@pytest.mark.slow
 def test_gpu_workers_restart_and_retire_on_tls_ucx(user, lab):
     user.submit("--gpus-per-node", 2, "--protocol", "tls-ucx", "--exclusive")
     before = gpu_workers(user, 2)

@@ -29,6 +29,7 @@ def test_workers_start_without_slurms_next_pass_in_arrays_of_the_sites_size(alic
     assert len(faults.wait_for_workers(alice, 3)["nodes"]) == 3
 
 
+@pytest.mark.slow
 def test_controller_outage(alice, lab):
     alice.submit(*nodes(2))
     computation = Computation(alice)

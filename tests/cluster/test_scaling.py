@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.lab import faults
 from tests.lab.cluster import eventually
 from tests.lab.faults import assert_nothing_is_left, nodes
@@ -111,6 +113,7 @@ def test_job_of_several_nodes(alice):
     assert alice.status()["reason"] == "its worker jobs were cancelled"
 
 
+@pytest.mark.slow
 def test_min_workers_begins_early_and_polls_are_single_calls_that_back_off(alice):
     polls = faults.recorder(alice, "squeue")
     other = faults.occupy(alice, 2)

@@ -156,6 +156,7 @@ def test_the_run_ends_when_its_owner_is_killed(alice, lab, python):
     eventually(lambda: not lab.processes(str(alice.folder / ".home")))
 
 
+@pytest.mark.slow
 def test_nodes_that_cannot_reach_this_host_are_told_of_scheduler_where(alice, lab, python):
     code = """
         import ibstack

@@ -62,6 +62,7 @@ def test_a_waiting_client_hears_why_its_run_has_failed(alice, joining):
     assert "Failed to reconnect" not in errors
 
 
+@pytest.mark.slow
 def test_a_frozen_node_is_replaced(alice):
     alice.submit(*nodes(2), "--dask", "distributed.comm.timeouts.tcp=15s")
     computation = Computation(alice)

@@ -3,6 +3,7 @@
 import re
 
 import psutil
+import pytest
 
 from tests.lab import faults
 from tests.lab.cluster import eventually
@@ -72,6 +73,7 @@ def test_lost_nodes_are_replaced_up_to_the_limit(alice, lab):
     assert "its agent died of signal 9" in status["reason"]
 
 
+@pytest.mark.slow
 def test_renew_carries_data_and_work_past_the_time_limit(alice):
     alice.submit(*nodes(1, 2), "--time", "1m", "--renew")
     (first,) = faults.jobs(alice, "workers")

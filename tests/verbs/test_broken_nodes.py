@@ -35,6 +35,7 @@ def test_each_fault_has_its_cause_and_its_fix(booted_guest, fault):
     assert (cause in error, fix in hint) == (True, True), result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_a_run_fails_when_a_worker_node_may_lock_too_little_memory(guest):
     on_workers = 'if [ -n "$SLURM_ARRAY_TASK_ID" ]; then ulimit -l 8192; fi'
     result = guest.run("ibstack", "submit", "--wait", "--dashboard", "off", "--prologue", on_workers, check=False)

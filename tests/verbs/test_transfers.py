@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.lab.accounts import REPOSITORY
 
 TWO_NODES = ("--workers", "2", "--workers-per-node", "1", "--exclusive", "--dashboard", "off")
@@ -21,8 +23,22 @@ AND_THEIR_LANES = """
     print(client.submit(numpy.array_equal, *copies, workers=[second]).result())
     print(client.run(lambda dask_worker: lanes(dask_worker.rpc))[second])
 """
+# Each shard is below the default threshold. Half of them change nodes, and the nodes' TCP goes over loopback.
+AND_A_SHUFFLE = """
+    import dask.array, distributed, pathlib
+    count = lambda name: int(pathlib.Path("/sys/class", name).read_text())
+    counts = lambda: (count("infiniband/rxe0/ports/1/hw_counters/sent_pkts"), count("net/lo/statistics/tx_bytes"))
+    rows = dask.array.ones((8, 16 * 2**14), chunks=(1, -1)).persist()
+    distributed.wait(rows)
+    before = counts()
+    total = rows.rechunk((8, 2**14), method="p2p").sum().compute()
+    packets, over_tcp = (after - earlier for after, earlier in zip(counts(), before))
+    print(total == rows.size, packets * 4096 / (rows.nbytes / 2), over_tcp / (rows.nbytes / 2))
+"""
 # On ucx:// the scheduler and both workers spin, and would leave a client little of the guest's two CPUs.
 GIVING_WAY = ("--prologue", "renice 19 $$; until echo 19 >/proc/self/autogroup; do sleep 0.2; done")
+# Soft-RoCE has no DC, so UCX alone would take UD for a run of this size.
+AS_IF_LARGE = ("--set", "ucx.env=UCX_NUM_EPS=2001")
 PACKETS_OF_SCATTER_AND_GATHER = 4 * 4 * 2**20 // 4096
 
 
@@ -42,10 +58,15 @@ def run_and_verify(guest, script, *options):
 
 def test_tls_ucx_moves_data_over_rc_verbs(guest):
     lanes = "[('rc_verbs', 'rxe0:1')]"
-    output = run_and_verify(guest, SCATTER_AND_GATHER + AND_THEIR_LANES, "--rdma", "require", "--no-contain")
+    script = SCATTER_AND_GATHER + AND_THEIR_LANES + AND_A_SHUFFLE
+    *output, shuffle = run_and_verify(guest, script, "--rdma", "require", "--no-contain", *AS_IF_LARGE)
     assert output == ["[True, True]", lanes, "True", lanes]
+    is_right, over_verbs, over_tcp = shuffle.split()
+    print("Of a shuffle's bytes between nodes, over verbs and over TCP:", over_verbs, over_tcp)
+    assert (is_right, float(over_verbs) >= 0.9, float(over_tcp) <= 0.1) == ("True", True, True)
 
 
+@pytest.mark.slow
 def test_ucx_moves_data_over_rc_verbs(guest):
     assert run_and_verify(guest, SCATTER_AND_GATHER, "--protocol", "ucx", "--contain", *GIVING_WAY) == ["[True, True]"]
 
