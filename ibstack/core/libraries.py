@@ -12,7 +12,10 @@ IMAGE_PREFIX = Path("/opt/ibstack")
 @cache
 def load_library(soname: str) -> ctypes.CDLL:
     files = (Path(prefix, "lib", soname) for prefix in (IMAGE_PREFIX, sys.base_prefix))
-    return ctypes.CDLL(str(next(filter(Path.exists, files), soname)), use_errno=True)
+    name = str(next(filter(Path.exists, files), soname))
+    # CDLL would hold the GIL while the library starts, which takes UCX 0.4 s.
+    ctypes.CDLL(None).dlopen(os.fsencode(name), os.RTLD_NOW)
+    return ctypes.CDLL(name, use_errno=True)
 
 
 def memory_file(name: str) -> int:
