@@ -4,11 +4,13 @@ import asyncio
 from collections import Counter
 from types import SimpleNamespace
 
+import dask.array
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 
+from ibstack.core.errors import InputError
 from ibstack.runtime.broadcast.origin import SCHEDULER, Origin
 from ibstack.runtime.broadcast.packing import pack, pieces_of, starts_of, unpack
 
@@ -65,3 +67,18 @@ def test_copies_double_each_round_and_a_dead_fetcher_frees_its_source():
     sources = asyncio.run(rounds())
     assert [len(busy) for busy in sources] == [busy.total() for busy in sources] == [1, 2, 4, 8]
     assert sources[0] == {SCHEDULER: 1}
+
+
+def test_a_masked_array_is_shared_and_read_only():
+    parts = pack(np.ma.masked_less(NUMBERS, 4))
+    whole = b"".join(bytes(part).ljust(len(part) + -len(part) % 64) for part in parts)
+    back = unpack(memoryview(whole), [len(part) for part in parts])
+    assert (len(parts[0]) < 4096, back.count(), back.sum()) == (True, ROWS - 4, NUMBERS[4:].sum())
+    with pytest.raises(ValueError, match="read-only"):
+        back[0] = 5
+
+
+@pytest.mark.parametrize("value", [dask.array.ones(4), {"inside": [dask.delayed(1)]}], ids=["bare", "nested"])
+def test_what_dask_has_yet_to_compute_is_refused(value):
+    with pytest.raises(InputError, match="takes data"):
+        pack(value)

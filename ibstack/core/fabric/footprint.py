@@ -21,8 +21,8 @@ def footprint_warnings(spec: Spec, memory_per_worker: int) -> list[str]:
     warnings, pinned = [], PINNED_A_PORT * max(len(spec.ucx.devices), 1)
     if 0 < memory_per_worker < 10 * pinned:
         warnings.append(
-            f"RDMA may pin {format_size(pinned)} of each worker's {format_size(memory_per_worker)}. "
-            "Use fewer workers with more threads, or fewer ucx.devices."
+            f"Where there is RDMA, it may pin {format_size(pinned)} of each worker's {format_size(memory_per_worker)}, "
+            "which tasks then lack. Raise memory_per_worker, or use fewer workers with more threads."
         )
     transports = spec.ucx.env.get("UCX_TLS", "ib")
     is_held_to_rc = transports.startswith("rc") and "dc" not in transports

@@ -116,9 +116,7 @@ class NodeFit:
             f"a node with {plural(workers, 'worker')} needs {plural(workers * spec.threads, 'CPU')} and "
             f"{format_size(workers * self.memory_per_worker + NODE_OVERHEAD)}, but those of {self._where} offer "
             f"{plural(shape.cpus, 'CPU')}" + (f" and {format_size(shape.memory)}." if _has_memory(shape) else "."),
-            f"at most {fit} fit: lower workers_per_node, threads or memory_per_worker."
-            if fit
-            else "lower threads or memory_per_worker.",
+            f"at most {fit} fit: lower workers_per_node." if fit else "lower threads or memory_per_worker.",
         )
 
     def _keep_within_extra_options(self) -> None:
@@ -176,8 +174,10 @@ class NodeFit:
         if room * fullest < needed:
             raise InputError(
                 f"{plural(workers, 'worker')} need {plural(nodes, 'node')} with {fullest} on each, but "
-                f"{'beside the scheduler ' if scheduler else ''}{self._where} has room for {plural(room, 'such node')}.",
-                "ask for fewer workers, or set workers_per_node, min_workers or scheduler.partition.",
+                f"{self._where} has room for {plural(room, 'such node')}{' beside the scheduler' if scheduler else ''}.",
+                f"ask for at most {room * fullest:,}, or set min_workers to begin with those that fit."
+                if room
+                else "lower workers_per_node, or set scheduler.partition.",
             )
         if nodes > nodes_per_job and max(jobs_on(shape, empty) for shape in self._shapes) > 1:
             self.notes.append(

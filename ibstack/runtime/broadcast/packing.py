@@ -5,9 +5,13 @@ import io
 import pickle
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import cloudpickle
+from distributed import Future
+
+from ibstack.core.errors import InputError
 
 PIECE_BYTES = 8 * 2**20
 _PIECES_AT_ONCE = 3
@@ -17,8 +21,13 @@ Piece = TypeVar("Piece")
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        """NumPy would put times, and arrays with gaps, into the pickle, of which each worker makes a copy."""
-        numpy = sys.modules.get("numpy")
+        """NumPy would put times, masks and arrays with gaps into the pickle, of which each worker makes a copy."""
+        if isinstance(obj, Future) or hasattr(type(obj), "__dask_graph__"):
+            raise InputError(f"broadcast takes data, and this holds Dask's {type(obj).__name__}.", "compute it first.")
+        numpy, masked = sys.modules.get("numpy"), sys.modules.get("numpy.ma")
+        if masked and type(obj) is masked.MaskedArray:
+            options = {"mask": obj.mask, "fill_value": obj.fill_value, "hard_mask": obj.hardmask}
+            return partial(masked.MaskedArray, **options), (obj.data,)
         if numpy and type(obj) is numpy.ndarray and not obj.dtype.hasobject:
             if obj.dtype.kind in "mM":
                 return numpy.ndarray.view, (obj.view("i8"), obj.dtype)

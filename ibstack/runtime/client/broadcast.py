@@ -19,15 +19,16 @@ from ibstack.runtime.broadcast.packing import move_all, pack, pieces_of
 def broadcast(obj: object, client: Client | None = None) -> Future[Any]:
     """A Future of `obj` for tasks to take, of which each node holds one read-only copy. Await it on an asynchronous client.
 
-    The buffers of NumPy, pandas and Arrow objects are shared; each worker unpickles the rest. Bytes arrive as a
-    memoryview. It returns once the scheduler has the data, and the copies are freed with the Future.
+    The buffers of NumPy, pandas and Arrow objects are shared; each worker unpickles the rest, so a task must copy
+    the value before it changes it. A bare bytes or bytearray arrives as a memoryview. It returns once the scheduler has
+    the data, and the copies are freed with the Future.
     """
+    if isinstance(obj, Client) or not isinstance(client, Client | None):
+        raise InputError("broadcast takes the data first, and then a Client.", "call broadcast(data, client).")
     try:
         client = client or get_client()
     except ValueError:
         raise InputError("broadcast needs a client.", "connect first, or pass one as `client`.") from None
-    if isinstance(obj, Future) or hasattr(obj, "__dask_graph__"):
-        raise InputError(f"broadcast takes data, not a {type(obj).__name__}.", "pass its computed value.")
     future: Future[Any] = client.sync(_send, client, pack(obj))
     return future
 
