@@ -55,16 +55,17 @@ conda_program() {
 install_dev() {
     local wanted
     if ! command -v shellcheck >/dev/null; then debian_packages shellcheck; fi
-    wanted=$(cat "$repository"/{containers/cpu/*.lock,containers/cuda12/pip.lock,containers/steps/packages.sh,requirements-dev.txt,pyproject.toml} | sha256sum)
+    wanted=$(cat "$repository"/{containers/cpu/*.lock,containers/cuda13/pip.lock,containers/steps/packages.sh,requirements-dev.txt,pyproject.toml} | sha256sum)
     if [ "$(cat "$tools/dev/installed" 2>/dev/null)" = "$wanted" ]; then return; fi
     say "Installing the development environment"
     rm -rf "${tools:?}/dev"
     bash "$repository/containers/steps/packages.sh" "$(micromamba_path)" "$repository/containers/cpu" "$tools/dev" >/dev/null
     # A plain install, for the entry point. Tests import the checkout's code.
     "$tools/dev/bin/pip" install --quiet --root-user-action ignore --requirement "$repository/requirements-dev.txt" "$repository" 2> >(grep -v WARNING >&2)
-    # dask-cuda's real parser, without CUDA and its pin of distributed.
-    grep -oE '^(dask-cuda|nvidia-ml-py)==[^ ]+' "$repository/containers/cuda12/pip.lock" |
-        xargs "$tools/dev/bin/pip" install --quiet --root-user-action ignore --no-deps --upgrade --target "$tools/dask-cuda"
+    # The real packages that run above the stand-ins for a GPU, without dask-cuda's pin of distributed.
+    rm -rf "${tools:?}/gpu"
+    grep -oE '^(cuda-(bindings|core|pathfinder)|cupy-cuda13x|dask-cuda|nvidia-ml-py|(lib)?rmm-cu13|rapids-logger)==[^ ]+' "$repository/containers/cuda13/pip.lock" |
+        xargs "$tools/dev/bin/pip" install --quiet --root-user-action ignore --no-deps --target "$tools/gpu" 2> >(grep -v WARNING >&2)
     rm -rf "$tools"/dev/lib/python3.*/site-packages/ibstack
     echo "$wanted" >"$tools/dev/installed"
 }
@@ -78,4 +79,17 @@ install_lab() {
 install_image_tools() {
     debian_packages docker-registry lmod openssl skopeo
     conda_program singularityce singularity singularityce
+}
+
+# install_slurm SUITE: that Debian's Slurm and MariaDB, unpacked in $tools/debian-SUITE, whose /usr the lab lays over its own.
+install_slurm() {
+    local root=$tools/debian-$1 mirror package
+    if [ -e "$root/unpacked" ]; then return; fi
+    say "Fetching the Slurm of Debian $1"
+    mirror=$("$tools/host/bin/python" -I -c 'from ibstack.host.images.site_access import debian_mirror; print(debian_mirror())')
+    rm -rf "$root"
+    debootstrap --include=slurmctld,slurmd,slurm-client,slurmdbd,munge,mariadb-server-core,mariadb-client-core,liblua5.1-0 \
+        --download-only --variant=minbase "$1" "$root" "$mirror" >/dev/null
+    for package in "$root"/var/cache/apt/archives/*.deb; do dpkg-deb --extract "$package" "$root" && rm "$package"; done
+    touch "$root/unpacked"
 }

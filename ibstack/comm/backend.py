@@ -15,7 +15,7 @@ from distributed.comm.addressing import parse_host_port, unparse_host_port
 from distributed.comm.core import CommClosedError
 from distributed.comm.tcp import BaseTCPBackend, TLSConnector, TLSListener
 
-from ibstack.comm import doors, media, peer_memory
+from ibstack.comm import doors, gpu_memory, media, peer_memory
 from ibstack.comm.connection import TlsUcx
 from ibstack.comm.local import LocalComm, allows_fetching
 from ibstack.comm.sockets import hang_up
@@ -60,7 +60,8 @@ class TlsUcxConnector(TLSConnector):
 
     async def connect(self, address: str, deserialize: bool = True, **options: Any) -> Any:
         context, (host, port) = options.get("ssl_context"), parse_host_port(address)
-        if not (_uses_doors() and isinstance(context, ssl.SSLContext)):
+        # GPU memory needs UCX, within a node too.
+        if not (_uses_doors() and isinstance(context, ssl.SSLContext)) or (gpu_memory.is_enabled and deserialize):
             return await super().connect(address, deserialize, **options)
         if allows_fetching():
             peer_memory.let_own_account_read()

@@ -1,4 +1,4 @@
-"""A tls-ucx connection between nodes: a Dask TLS connection whose large frames go over UCX.
+"""A tls-ucx connection between nodes or GPUs: a Dask TLS connection whose large frames go over UCX.
 
 Each end greets the other with its UCX address when one of them first has a large frame. write() never waits for the
 peer, as on tcp://: messages that have to wait for a greeting or for UCX are queued, and keep their order.
@@ -24,7 +24,7 @@ from distributed.utils import ensure_memoryview
 from tornado import gen
 from tornado.iostream import StreamClosedError
 
-from ibstack.comm import media, records
+from ibstack.comm import gpu_memory, media, records
 from ibstack.comm.libucp import UcxError
 from ibstack.comm.links import Channel, current_ucx
 from ibstack.comm.messages import (
@@ -68,8 +68,8 @@ class TlsUcx(TLS):
         keep_from_children(self.stream)
         self._speaks_records = False
         self._is_required = False
-        self._shares_network = False
-        self._obstacle = "the peer speaks only TLS"
+        self._shares_network = self._shares_gpu = False
+        self._obstacle, self._refusal = "the peer speaks only TLS", ""
         self._threshold: int | None = None
         self._has_greeted = False
         self._greeting_heard = asyncio.Event()
@@ -85,6 +85,9 @@ class TlsUcx(TLS):
     def handshake_info(self) -> dict[str, Any]:
         has_network = media.has_network(media.wanted()) and not dask.config.get("ibstack.in-line", False)
         ours = {"format": records.FORMAT, "station": current_ucx().name, "NETWORK": has_network}
+        # A scheduler passes frames on as they are, perhaps to a process with no GPU.
+        if self.deserialize and current_ucx().takes_gpu_memory and not dask.config.get("ibstack.in-line", False):
+            ours["GPU"] = media.reach_of_gpu_memory(media.wanted())
         return super().handshake_info() | {HANDSHAKE_KEY: ours}
 
     def handshake_configuration(self, local: dict[str, Any], remote: dict[str, Any]) -> dict[str, Any]:  # type: ignore[override]
@@ -92,6 +95,7 @@ class TlsUcx(TLS):
         if theirs.get("format") == records.FORMAT:
             self._speaks_records = True
             self._shares_network = bool(ours["NETWORK"] and theirs.get("NETWORK"))
+            self._shares_gpu = not set(ours.get("GPU", ())).isdisjoint(theirs.get("GPU", ()))
             self._obstacle = "" if self._shares_network else "the two ends share neither memory nor RDMA"
             self._is_required = bool(dask.config.get("ibstack.require-rdma", False))
             self._threshold = configured_threshold()
@@ -106,13 +110,16 @@ class TlsUcx(TLS):
             return await super().write(msg, serializers, on_error)
         if self.stream is None or self._is_closing:
             raise CommClosedError()
+        if self._shares_gpu and serializers is None and self._station not in current_ucx().failed_paths:
+            serializers = gpu_memory.SERIALIZERS
         frames, sizes = await frames_of(self, msg, serializers, on_error)
         try:
-            if self._outbox or self._for_ucx(frames, sizes):
+            if self._outbox or self._on_gpu(frames) or self._for_ucx(frames, sizes):
                 self._open_stream()
                 self._outbox.append((frames, sizes))
                 if len(self._outbox) == 1:
-                    begun = self._begin_first() if self._channel and self._greeting_heard.is_set() else None
+                    is_ready = self._channel and self._greeting_heard.is_set() and not self._on_gpu(frames)
+                    begun = self._begin_first() if is_ready else None
                     self._sender = self._in_background(self._send_queued(begun))
             else:
                 record, apart, _ = records.encode(frames, sizes, ())
@@ -120,6 +127,13 @@ class TlsUcx(TLS):
         except BaseException as error:
             self._fail(error)
         return size_on_the_wire(sizes)
+
+    @property
+    def _station(self) -> int:
+        return int(self.remote_info[HANDSHAKE_KEY]["station"])
+
+    def _on_gpu(self, frames: Frames) -> Collection[int]:
+        return {index for index, frame in enumerate(frames) if gpu_memory.is_on_gpu(frame)} if self._shares_gpu else ()
 
     def _for_ucx(self, frames: Frames, sizes: list[int]) -> Collection[int]:
         if not self._obstacle:
@@ -162,11 +176,15 @@ class TlsUcx(TLS):
             await begun.wait()
             self._outbox.popleft()
         while self._outbox:
-            if not self._greeting_heard.is_set() and self._for_ucx(*self._outbox[0]):
+            if on_gpu := self._on_gpu(self._outbox[0][0]):
+                await asyncio.to_thread(gpu_memory.wait_for_gpu)
+            if not self._greeting_heard.is_set() and (on_gpu or self._for_ucx(*self._outbox[0])):
                 await current_ucx().start()
                 self._greet()
                 self._in_background(self._read_ahead(until=self._greeting_heard))
                 await self._greeting_heard.wait()
+            if on_gpu and self._refusal:  # Dask tries again, and its data then goes through host memory.
+                raise UcxError(self._refusal)
             if transfer := self._begin_first():
                 await transfer.wait()
             self._outbox.popleft()
@@ -174,16 +192,17 @@ class TlsUcx(TLS):
     def _begin_first(self) -> Transfer | None:
         """Sends the first queued message. Returns the transfer of its large frames, if UCX carries any."""
         frames, sizes = self._outbox[0]
-        record, apart, large = records.encode(frames, sizes, self._for_ucx(frames, sizes))
+        record, apart, large = records.encode(frames, sizes, self._for_ucx(frames, sizes), self._on_gpu(frames))
         self._put(record, apart)  # first, so that the peer reads it while UCX sets out
-        return self._channel.send([ensure_memoryview(f) for f in large]) if large and self._channel else None
+        buffers = [frame if gpu_memory.is_on_gpu(frame) else ensure_memoryview(frame) for frame in large]
+        return self._channel.send(buffers) if buffers and self._channel else None
 
     def _greet(self) -> None:
-        if self._has_greeted or self._closed or not self._shares_network:
+        if self._has_greeted or self._closed or not (self._shares_network or self._shares_gpu):
             return
         self._has_greeted = True
         try:
-            self._channel = Channel(current_ucx(), self.remote_info[HANDSHAKE_KEY]["station"])
+            self._channel = Channel(current_ucx(), self._station)
         except UcxError as error:
             self._give_up_ucx(str(error))
             self._put(records.control_record(records.REFUSAL, str(error).encode()))
@@ -192,6 +211,7 @@ class TlsUcx(TLS):
             self._put(self._channel.hello.encode())
 
     def _give_up_ucx(self, reason: str) -> None:
+        self._refusal = self._refusal or reason
         self._obstacle = self._obstacle or reason
 
     def _hear_greeting(self, kind: bytes, body: memoryview) -> None:
@@ -237,7 +257,7 @@ class TlsUcx(TLS):
             raise StreamClosedError()
         body = await self._read_buffer(stream, size)
         if kind != records.MESSAGE:
-            if self._shares_network:
+            if self._shares_network or self._shares_gpu:
                 await current_ucx().start()
             self._hear_greeting(kind, body)
             return
@@ -254,18 +274,11 @@ class TlsUcx(TLS):
         return buffer
 
     async def _read_awaited(self, stream: Any, frames: Frames, awaited: list[tuple[int, int, int]]) -> None:
-        large = {index: size for index, place, size in awaited if place == records.BY_UCX}
-        transfer = None
-        if large:
-            if not self._channel:
-                raise records.BadRecord("frames for UCX before a greeting")
-            for index, size in large.items():
-                frames[index] = current_ucx().buffers.take(size)
-            transfer = self._channel.receive([frames[index] for index in large])
         self._is_receiving = True
         try:
-            for index, _, size in awaited:
-                if index not in large:
+            transfer = await self._begin_receiving(frames, [entry for entry in awaited if entry[1] != records.APART])
+            for index, place, size in awaited:
+                if place == records.APART:
                     frames[index] = await self._read_buffer(stream, size)
             if transfer:
                 await self._await_frames(stream, transfer)
@@ -273,6 +286,19 @@ class TlsUcx(TLS):
             self._is_receiving = False
         if self._closed:
             self.lose_peer()
+
+    async def _begin_receiving(self, frames: Frames, large: list[tuple[int, int, int]]) -> Transfer | None:
+        if not large:
+            return None
+        on_gpu = any(place == records.ON_GPU for _, place, _ in large)
+        if not self._channel or (on_gpu and not self._shares_gpu):
+            raise records.BadRecord("frames for UCX before a greeting")
+        for index, place, size in large:
+            frames[index] = gpu_memory.allocate(size) if place == records.ON_GPU else current_ucx().buffers.take(size)
+        if on_gpu:  # A pool hands out memory that a kernel may still be using.
+            await asyncio.to_thread(gpu_memory.wait_for_gpu)
+        buffers = [frames[index] for index, _, size in large if size]
+        return self._channel.receive(buffers) if buffers else None
 
     async def _await_frames(self, stream: Any, transfer: Transfer) -> None:
         if not transfer.done.done():
@@ -299,7 +325,7 @@ class TlsUcx(TLS):
         """A peer that dies or gives up closes its socket first. Otherwise it is the fabric, and Dask's retry goes in line."""
         is_alive = self.stream and not self.stream.closed() and not has_hung_up(self.stream.socket)
         if isinstance(error, UcxError) and is_alive and not self._is_required:
-            current_ucx().failed_paths[self.remote_info[HANDSHAKE_KEY]["station"]] = str(error)
+            current_ucx().failed_paths[self._station] = str(error)
 
     def _fail(self, error: BaseException) -> NoReturn:
         self._note_failed_path(error)

@@ -44,6 +44,8 @@ UCP_EP_ATTR_FIELD_TRANSPORTS = 1 << 3
 UCP_OP_ATTR_FIELD_CALLBACK = 1 << 1
 UCP_OP_ATTR_FIELD_FLAGS = 1 << 4
 UCP_OP_ATTR_FLAG_NO_IMM_CMPL = 1 << 16
+UCP_ATTR_FIELD_MEMORY_TYPES = 1 << 2
+UCS_MEMORY_TYPE_CUDA = 1
 UCP_ENTITY_NAME_MAX = 32
 _MOST_LANES = 64
 
@@ -57,6 +59,15 @@ class ucp_params_t(Structure):
         ("request_cleanup", c_void_p),
         ("tag_sender_mask", c_uint64),
         ("mt_workers_shared", c_int),
+    )
+
+
+class ucp_context_attr_t(Structure):
+    _fields_ = (
+        ("field_mask", c_uint64),
+        ("request_size", c_size_t),
+        ("thread_mode", c_int),
+        ("memory_types", c_uint64),
     )
 
 
@@ -126,6 +137,7 @@ _QUICK: dict[str, tuple[Any, ...]] = {
     "ucp_config_read": (c_int8, c_char_p, c_char_p, _P),
     "ucp_config_modify": (c_int8, _P, c_char_p, c_char_p),
     "ucp_config_release": (None, _P),
+    "ucp_context_query": (c_int8, _P, _P),
     "ucp_worker_get_address": (c_int8, _P, _P, _P),
     "ucp_worker_release_address": (None, _P, _P),
     "ucp_worker_get_efd": (c_int8, _P, _P),
@@ -179,6 +191,12 @@ def failure(status: int, action: str) -> UcxError:
 def check(status: int, action: str) -> None:
     if status < 0:
         raise failure(status, action)
+
+
+def knows_gpu_memory(context: int) -> bool:
+    attributes = ucp_context_attr_t(field_mask=UCP_ATTR_FIELD_MEMORY_TYPES)
+    check(functions().ucp_context_query(context, ctypes.byref(attributes)), "describe itself")
+    return bool(attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1)
 
 
 def lanes(endpoint: int) -> list[tuple[str, str]]:

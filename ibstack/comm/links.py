@@ -6,8 +6,9 @@ import threading
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from ibstack.comm import libucp, media
+from ibstack.comm import gpu_memory, libucp, media
 from ibstack.comm.buffers import BufferPool
 from ibstack.comm.records import Hello
 from ibstack.comm.ucx_worker import Transfer, UcxWorker, open_worker
@@ -32,20 +33,38 @@ class LoopUcx:
         self.failed_paths: dict[int, str] = {}
         """Why a transfer failed, by the peers that were alive when it did."""
         self._opening: asyncio.Task[UcxWorker] | None = None
+        self._opened_for_gpu = False
+
+    @property
+    def takes_gpu_memory(self) -> bool:
+        return self._opened_for_gpu if self._opening else gpu_memory.is_enabled
 
     async def start(self) -> None:
-        """Loading UCX and opening the devices would stall the loop. If it fails, worker() says why."""
-        self._opening = self._opening or self.loop.create_task(self._open())
+        """Loading UCX and opening the devices would stall the loop. If it fails, new_link() says why."""
+        if not self._opening:
+            self._opened_for_gpu = gpu_memory.is_enabled
+            self._opening = self.loop.create_task(self._open())
         if not self._opening.done():
             await asyncio.wait([self._opening])
 
     async def _open(self) -> UcxWorker:
-        return UcxWorker(await asyncio.to_thread(lambda: open_worker(media.context())), self.loop)
+        if self._opened_for_gpu:
+            gpu_memory.enter_context()
+        return UcxWorker(await asyncio.to_thread(self._open_worker), self.loop)
 
-    def worker(self) -> UcxWorker:
+    def _open_worker(self) -> int:
+        if self._opened_for_gpu:
+            gpu_memory.enter_context()
+        return open_worker(media.context(gpu=self._opened_for_gpu))
+
+    def new_link(self, peer: int) -> "Link":
         if not self._opening:
             raise libucp.UcxError("UCX has not been started")
-        return self._opening.result()
+        shared = self._opening.result()
+        if media.has_network(media.wanted()):
+            return Link(self, peer, shared, self.endpoints_made[peer])
+        # A peer that is killed while it writes to a worker's queue in shared memory blocks that queue for good.
+        return Link(self, peer, UcxWorker(self._open_worker(), self.loop), 0, owns_worker=True)
 
     def close(self) -> None:
         if (opening := self._opening) and opening.done() and not opening.cancelled() and not opening.exception():
@@ -89,6 +108,7 @@ class Link:
     peer: int
     worker: UcxWorker
     ordinal: int
+    owns_worker: bool = False
     token: int = field(default_factory=_random_number)
     users: int = 0
     endpoints: dict[int, _Endpoint] = field(default_factory=dict)
@@ -136,6 +156,8 @@ class Link:
         self.retire()
         while self.drains:
             self.worker.cancel(self.drains.pop())
+        if self.owns_worker:
+            self.worker.close()
 
 
 class Channel:
@@ -145,7 +167,7 @@ class Channel:
         if peer in ucx.failed_paths:
             raise libucp.UcxError(f"an earlier transfer with this peer failed: {ucx.failed_paths[peer]}")
         if peer not in ucx.links:
-            ucx.links[peer] = Link(ucx, peer, ucx.worker(), ucx.endpoints_made[peer])
+            ucx.links[peer] = ucx.new_link(peer)
         link = self._link = ucx.links[peer]
         link.users += 1
         self.hello = Hello(link.token, _random_number(), link.ordinal, link.worker.address)
@@ -164,13 +186,13 @@ class Channel:
     def lanes(self) -> list[tuple[str, str]]:
         return libucp.lanes(self._endpoint.handle) if self._theirs and not self._released else []
 
-    def send(self, buffers: Sequence[memoryview]) -> Transfer:
+    def send(self, buffers: Sequence[Any]) -> Transfer:
         if self._released or not self._theirs:
             raise libucp.UcxError("the link is closed")
         self._sent = self._link.worker.send(self._endpoint.handle, self._theirs.tag, buffers)
         return self._sent
 
-    def receive(self, buffers: Sequence[memoryview]) -> Transfer:
+    def receive(self, buffers: Sequence[Any]) -> Transfer:
         if self._released:
             raise libucp.UcxError("the link is closed")
         self._received = self._link.worker.receive(self.hello.tag, buffers)

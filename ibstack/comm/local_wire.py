@@ -144,6 +144,8 @@ class LocalWire:
 
     def _read_frames(self, count: int, size: int) -> Generator[_Pause, None, Frames]:
         frames, awaited = records.parse_body(count, (yield from self._take(size)))
+        if any(place == records.ON_GPU for _, place, _ in awaited):
+            raise records.BadRecord("GPU memory on a local socket")
         if large := [(index, size) for index, place, size in awaited if place == records.BY_UCX]:
             addresses = struct.unpack(f"<{len(large)}Q", (yield from self._take(8 * len(large))))
             for index, size in large:

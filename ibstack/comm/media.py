@@ -1,12 +1,15 @@
-"""Which ways UCX_TLS allows for large frames, and the UCX context for the network."""
+"""Which ways UCX_TLS allows for large frames, and the UCX contexts for them."""
 
 import ctypes
 import os
 import threading
 from functools import cache
+from pathlib import Path
 
 from ibstack.comm import libucp
+from ibstack.core.fabric.gpudirect import gpudirect_by
 from ibstack.core.fabric.ports import best_ports, discover_ports
+from ibstack.core.files import read_line
 
 _SHARED_MEMORY = ("posix", "sysv", "cma", "knem", "xpmem")
 _ALIASES = {"all": _SHARED_MEMORY, "sm": _SHARED_MEMORY, "shm": _SHARED_MEMORY, "mm": ("posix", "sysv", "xpmem")}
@@ -49,7 +52,29 @@ def has_network(value: str) -> bool:
     return "tcp" in network or bool(network and best_ports(discover_ports()))
 
 
-_contexts: dict[str, int] = {}
+def cuda_transports(value: str) -> list[str]:
+    names, negated = _parse(value)
+    if negated or "all" in names:
+        return [] if negated and {"cuda", "cuda_copy"} & set(names) else ["cuda"]
+    return [name for name in names if name.startswith(("cuda", "gdr_copy"))]
+
+
+@cache
+def reach_of_gpu_memory(value: str) -> list[str]:
+    """Two processes that have one of these in common can fetch it from each other, by GPUDirect RDMA or CUDA IPC.
+
+    Otherwise UCX would copy it in small pieces, which is slower than Dask's one copy to the host.
+    """
+    reach = ["GPUDirect"] if has_network(value) and gpudirect_by(os.uname().release) else []
+    notices = "network" if has_network(value) else "posix" if "posix" in shared_memory_transports(value) else ""
+    if notices and {"cuda", "cuda_ipc"} & set(cuda_transports(value)):
+        # UCX opens a peer's shared memory by way of its folder in /proc.
+        spaces = (os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "user"))
+        reach.append(" ".join([notices, read_line(Path("/proc/sys/kernel/random/boot_id")), *spaces]))
+    return reach
+
+
+_contexts: dict[tuple[str, bool], int] = {}
 _lock = threading.Lock()
 
 
@@ -62,13 +87,23 @@ def _forget_after_fork() -> None:
 os.register_at_fork(after_in_child=_forget_after_fork)
 
 
-def context() -> int:
+def context(*, gpu: bool = False) -> int:
     """Made on first use, and shared by all event loops of the process."""
-    value = wanted()
+    key = wanted(), gpu
     with _lock:
-        if value not in _contexts:
-            _contexts[value] = _create_context(value)
-        return _contexts[value]
+        if key not in _contexts:
+            _contexts[key] = _create_context(_settings(wanted()) | (_gpu_settings(wanted()) if gpu else {}))
+        return _contexts[key]
+
+
+def _gpu_settings(value: str) -> dict[str, str]:
+    notices = _settings(value)["TLS"] if has_network(value) else "posix"
+    return {
+        "TLS": notices if notices.startswith("^") else ",".join([notices, *cuda_transports(value)]),
+        # With no NVLink, UCX would let only the sender copy.
+        "CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+        **({} if has_network(value) else {"POSIX_ERROR_HANDLING": "y"}),
+    }
 
 
 def _settings(value: str) -> dict[str, str]:
@@ -87,8 +122,8 @@ def _settings(value: str) -> dict[str, str]:
     }
 
 
-def _create_context(value: str) -> int:
-    ucp, settings = libucp.functions(), _settings(value)
+def _create_context(settings: dict[str, str]) -> int:
+    ucp = libucp.functions()
     config, handle = ctypes.c_void_p(), ctypes.c_void_p()
     libucp.check(ucp.ucp_config_read(None, None, ctypes.byref(config)), "read its settings")
     for name, setting in settings.items():

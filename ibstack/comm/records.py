@@ -18,7 +18,7 @@ PREFIX = struct.Struct("<4sIQ")
 MESSAGE, HELLO, REFUSAL, FAREWELL = b"ibsM", b"ibsH", b"ibsR", b"ibsF"
 FETCHED = b"ibsT"
 DEFAULT_THRESHOLD = 256 * 1024
-PACKED, APART, BY_UCX = range(3)
+PACKED, APART, BY_UCX, ON_GPU = range(4)
 
 _PLACE_SHIFT = 62
 _SIZE_MASK = (1 << _PLACE_SHIFT) - 1
@@ -75,13 +75,18 @@ def bulk_of(frames: Sequence[Any], sizes: Sequence[int], threshold: int | None) 
     return bulk if sum(sizes[index] for index in bulk) >= _LEAST_OF_SHARDS else ()
 
 
-def encode(frames: Sequence[Any], sizes: Sequence[int], bulk: Collection[int]) -> tuple[bytes, list[Any], list[Any]]:
+def encode(
+    frames: Sequence[Any], sizes: Sequence[int], bulk: Collection[int], on_gpu: Collection[int] = ()
+) -> tuple[bytes, list[Any], list[Any]]:
     """The record, the frames that follow it in line, and those to be fetched."""
     table, packed, apart, by_ucx = [], [], [], []
     packed_size, has_array = 0, False
     for index, (frame, size) in enumerate(zip(frames, sizes, strict=True)):
         is_array = size and type(frame) is not bytes
-        if index in bulk:
+        if index in on_gpu:
+            table.append(ON_GPU << _PLACE_SHIFT | size)
+            by_ucx += [frame] if size else []
+        elif index in bulk:
             table.append(BY_UCX << _PLACE_SHIFT | size)
             by_ucx.append(frame)
         elif size > _LARGEST_PACKED or (is_array and (has_array or packed_size > _PACKED_BEFORE_AN_ARRAY)):
@@ -121,7 +126,7 @@ def parse_body(count: int, body: memoryview) -> tuple[list[memoryview], list[tup
             offset += entry
             continue
         place, size = entry >> _PLACE_SHIFT, entry & _SIZE_MASK
-        if place not in (APART, BY_UCX) or not 0 < size <= _LARGEST_FRAME:
+        if place == PACKED or size > _LARGEST_FRAME or not (size or place == ON_GPU):
             raise BadRecord(f"a frame of {size} bytes in place {place}")
         awaited.append((len(frames), place, size))
         frames.append(body[:0])

@@ -7,8 +7,10 @@ import ctypes
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ibstack.comm import libucp
+from ibstack.comm.gpu_memory import address_of
 
 _ANY_TAG, _WHOLE_TAG = 0, 2**64 - 1
 _TURN_SECONDS = 0.005
@@ -45,8 +47,8 @@ class Transfer:
 @dataclass
 class _Operation:
     transfer: Transfer
-    buffer: memoryview | None
-    """Held until UCX has let go of it, whatever has become of the caller."""
+    buffer: Any
+    """A memoryview or a GPU array. Held until UCX has let go of it, whatever has become of the caller."""
     is_send: bool
 
 
@@ -140,27 +142,27 @@ class UcxWorker:
             self._track(Transfer(self._loop), self._ucp.ucp_ep_close_nbx(endpoint, self._closing), None)
             self._wake()
 
-    def send(self, endpoint: int, tag: int, buffers: Sequence[memoryview]) -> Transfer:
+    def send(self, endpoint: int, tag: int, buffers: Sequence[Any]) -> Transfer:
         """Done when the peer has the data, and no longer depends on this end."""
         transfer = Transfer(self._loop)
         for buffer in buffers:
-            request = self._ucp.ucp_tag_send_nbx(endpoint, libucp.address_of(buffer), buffer.nbytes, tag, self._sending)
+            request = self._ucp.ucp_tag_send_nbx(endpoint, address_of(buffer), buffer.nbytes, tag, self._sending)
             self._track(transfer, request, buffer, is_send=True)
         self._track(transfer, self._ucp.ucp_ep_flush_nbx(endpoint, self._sending), None)
         transfer.settle()
         self._turn()
         return transfer
 
-    def receive(self, tag: int, buffers: Sequence[memoryview]) -> Transfer:
+    def receive(self, tag: int, buffers: Sequence[Any]) -> Transfer:
         transfer = Transfer(self._loop)
         for buffer in buffers:
             self._post(transfer, tag, _WHOLE_TAG, buffer)
         self._turn()
         return transfer
 
-    def _post(self, transfer: Transfer, tag: int, mask: int, buffer: memoryview) -> None:
+    def _post(self, transfer: Transfer, tag: int, mask: int, buffer: Any) -> None:
         request = self._ucp.ucp_tag_recv_nbx(
-            self._handle, libucp.address_of(buffer), buffer.nbytes, tag, mask, self._receiving
+            self._handle, address_of(buffer), buffer.nbytes, tag, mask, self._receiving
         )
         self._track(transfer, request, buffer)
 
@@ -171,7 +173,7 @@ class UcxWorker:
                 self._ucp.ucp_request_cancel(self._handle, request)
             self._wake()
 
-    def _track(self, transfer: Transfer, request: int, buffer: memoryview | None, *, is_send: bool = False) -> None:
+    def _track(self, transfer: Transfer, request: int, buffer: Any, *, is_send: bool = False) -> None:
         if request > 0:
             transfer.requests.add(request)
             self._operations[request] = _Operation(transfer, buffer, is_send)

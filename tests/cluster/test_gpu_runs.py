@@ -38,13 +38,8 @@ def test_gpu_and_cpu_workers_under_a_scheduler_with_no_gpu(user, lab):
     user.write(
         "start.py",
         """
-        import ucxx
-
         def dask_setup(worker):
             worker.preloaded = True
-            # With no driver UCX has no CUDA transport. These two say that it has; the third is left to find out.
-            if worker.name in ("0.0-0", "1.0-0"):
-                ucxx.get_active_transports = lambda: {"cuda_copy"}
         """,
     )
     settings = ["--set", "gpu.rmm_pool_size=50%", "--set", "gpu.type=a100", "--preload", "start.py"]
@@ -56,7 +51,7 @@ def test_gpu_and_cpu_workers_under_a_scheduler_with_no_gpu(user, lab):
     assert sorted(lab.jobs("%b")) == ["N/A", "N/A", "gres:gpu:a100:1", "gres:gpu:a100:2"]
 
     workers = gpu_workers(user, 3)
-    assert {w["name"]: w["sends_gpu_memory"] for w in workers} == {"0.0-0": True, "0.0-1": False, "1.0-0": True}
+    assert {w["name"]: w["sends_gpu_memory"] for w in workers} == {"0.0-0": True, "0.0-1": True, "1.0-0": True}
     for worker in workers:
         assert (worker["pool_size"], worker["device_memory_limit"]) == (20 * 2**30, 32 * 2**30)
         assert (worker["ucx_tls"], worker["ucx_net_devices"]) == ("sm,tcp,self,cuda", "ib0")
@@ -66,9 +61,10 @@ def test_gpu_and_cpu_workers_under_a_scheduler_with_no_gpu(user, lab):
         user,
         """
         def facts(dask_worker=None):
-            import cuda.core, rmm
+            import rmm
             pool = getattr(rmm.mr.get_current_device_resource(), "pool_size", lambda: None)()
-            return [os.environ["UCX_TLS"], cuda.core.contexts[:1], pool, getattr(dask_worker, "preloaded", None)]
+            has_context = counted("contexts") and not counted("ucx_came_first")
+            return [os.environ["UCX_TLS"], bool(has_context), pool, getattr(dask_worker, "preloaded", None)]
 
         def make():
             import cupy
@@ -76,7 +72,13 @@ def test_gpu_and_cpu_workers_under_a_scheduler_with_no_gpu(user, lab):
 
         async def echo(address, dask_worker):
             (back,) = await dask_worker.rpc(address).echo(data=[distributed.protocol.to_serialize(make())])
-            return back.came_by
+            return back.tobytes() == make().tobytes()
+
+        def went_by_host(fetch):
+            sender = lambda: client.submit(counted, "bytes_to_host", workers=["0.0-0"], pure=False).result()
+            before = sender()
+            assert fetch() == [1, 2, 3]
+            return sender() > before
 
         names = {name: address for address, name in client.run(lambda dask_worker: dask_worker.name).items()}
         array = client.submit(make, workers=["0.0-0"])
@@ -88,25 +90,25 @@ def test_gpu_and_cpu_workers_under_a_scheduler_with_no_gpu(user, lab):
                 client.submit(lambda: distributed.get_worker().name, resources={kind: 1}, pure=False).result()[0]
                 for kind in ("GPU", "CPU")
             ],
-            "between GPUs": [
-                client.submit(lambda array: array.came_by, array, workers=[name], pure=False).result()
+            "by host between GPUs": [
+                went_by_host(lambda: client.submit(lambda array: array.tolist(), array, workers=[name], pure=False).result())
                 for name in ("1.0-0", "0.0-1")
             ],
             "back from verify's echo": [*client.run(echo, names["1.0-0"], workers=[names["0.0-0"]]).values()],
-            "through the scheduler": array.result().came_by,
+            "by host through the scheduler": went_by_host(lambda: array.result().tolist()),
         })
         """,
         WITH_GPU,
     )
-    on_gpu = [["sm,tcp,self,cuda", [{"device": w["device"], "before_ucx": True}], 20 * 2**30, True] for w in workers]
+    on_gpu = [["sm,tcp,self,cuda", True, 20 * 2**30, True]] * 3
     assert seen.pop("by resource") in (["0", "2"], ["1", "2"])
     assert seen == {
-        "workers": [*on_gpu, ["sm,tcp,self", [], None, True]],
-        "scheduler": ["sm,tcp,self", [], None, None],
-        "client": ["sm,tcp,self,cuda", [{"device": "3", "before_ucx": True}], 256 * 2**20, None],
-        "between GPUs": ["gpu memory", "host memory"],
-        "back from verify's echo": ["gpu memory"],
-        "through the scheduler": "host memory",
+        "workers": [*on_gpu, ["sm,tcp,self", False, None, True]],
+        "scheduler": ["sm,tcp,self", False, None, None],
+        "client": ["sm,tcp,self,cuda", True, 256 * 2**20, None],
+        "by host between GPUs": [False, False],
+        "back from verify's echo": [True],
+        "by host through the scheduler": True,
     }
     assert workers[0]["device"] != workers[1]["device"]
 
@@ -115,15 +117,14 @@ def test_gpu_and_cpu_workers_under_a_scheduler_with_no_gpu(user, lab):
     }
     assert all(paths[f"CuPy {where}"]["transports"] for where in ("in a node", "between nodes"))
 
-    errors = user.ibstack("logs", "--errors").stdout.splitlines()
-    assert [line for line in errors if "transport 'cuda' is not available" not in line] == []
+    assert user.ibstack("logs", "--errors").stdout == ""
 
 
 @pytest.mark.slow
 def test_gpu_workers_restart_and_retire_on_tls_ucx(user, lab):
     user.submit("--gpus-per-node", 2, "--protocol", "tls-ucx", "--exclusive")
     before = gpu_workers(user, 2)
-    assert [worker["device"] for worker in before] == ["0", "1"]
+    assert [(worker["device"], worker["sends_gpu_memory"]) for worker in before] == [("0", True), ("1", True)]
     assert run_client(
         user,
         """
@@ -137,10 +138,11 @@ def test_gpu_workers_restart_and_retire_on_tls_ucx(user, lab):
         client.run_on_scheduler(evict)
         client.wait_for_workers(2, timeout=90)
         array = client.submit(lambda: __import__("cupy").asarray([1]), workers=["0.0-0"])
-        came_by = client.submit(lambda array: array.came_by, array, workers=["0.0-1"]).result()
-        answer([len(second), len(first & second), len(second & pids()), came_by])
+        arrived = client.submit(lambda array: array.tolist(), array, workers=["0.0-1"]).result()
+        by_host = client.submit(counted, "bytes_to_host", workers=["0.0-0"]).result()
+        answer([len(second), len(first & second), len(second & pids()), arrived, by_host])
         """,
-    ) == [2, 0, 1, "host memory"]
+    ) == [2, 0, 1, [1], 0]
     eventually(lambda: user.status()["nodes"][0]["restarts"] == 3)
 
     user.ibstack("scale", 1)
@@ -150,6 +152,15 @@ def test_gpu_workers_restart_and_retire_on_tls_ucx(user, lab):
     user.ibstack("stop")
     assert lab.jobs() == lab.processes("ibstack.runtime") == lab.processes("multiprocessing") == []
     assert "died unexpectedly" not in user.ibstack("logs").stdout
+
+
+@pytest.mark.slow
+def test_status_says_why_gpu_data_goes_through_the_host(user):
+    user.submit("--gpus-per-node", 2, "--require-authentication", "--set", "ucx.env=UCX_MODULES=^cuda")
+    assert [worker["sends_gpu_memory"] for worker in gpu_workers(user, 2)] == [False, False]
+    assert "The GPU data of 2 workers goes through host memory, because a trial" in user.ibstack("status").stdout
+    array = 'client.submit(lambda: __import__("cupy").asarray([1]), workers=["0.0-0"])'
+    assert run_client(user, f'answer(client.submit(lambda a: a.tolist(), {array}, workers=["0.0-1"]).result())') == [1]
 
 
 @pytest.mark.parametrize(

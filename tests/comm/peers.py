@@ -62,10 +62,16 @@ async def echo(comm):
 
 
 @asynccontextmanager
-async def echo_process():
+async def echo_process(module=__name__, *arguments):
     """Yields the process and its address."""
     process = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", __name__, stdin=asyncio.subprocess.PIPE, stdout=asyncio.subprocess.PIPE, cwd=REPOSITORY
+        sys.executable,
+        "-m",
+        module,
+        *arguments,
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        cwd=REPOSITORY,
     )
     try:
         process.stdin.write(pickle.dumps(security()))

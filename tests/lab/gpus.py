@@ -1,7 +1,8 @@
-"""Runs the real dask-cuda where there is no GPU.
+"""Runs GPU code where there is no GPU.
 
-The files in no_gpu/ stand in for the driver and for the libraries that need one. Everything above them is real:
-pynvml, dask-cuda, Dask's nannies, distributed-ucxx and UCX. Nothing that passes on them has run on a GPU.
+The files in no_gpu/ stand in for the driver, NVML, the CUDA runtime and RMM. Everything above them is real: CuPy but
+for its kernels, cuda.core, pynvml, dask-cuda, Dask's serialisers and nannies, distributed-ucxx, and UCX with its CUDA
+transports. Nothing that passes on them has run on a GPU.
 """
 
 import json
@@ -15,35 +16,40 @@ from tests.lab import accounts
 from tests.lab.cluster import eventually
 
 STAND_INS = Path(__file__).with_name("no_gpu")
-DASK_CUDA = accounts.TOOLS / "dask-cuda"
+REAL_PACKAGES = accounts.TOOLS / "gpu"
+_DRIVER = {"libnvidia-ml.so.1": "nvml.c", "libcuda.so.1": "cuda.c"}
+# For a client's code: what the stand-in driver has counted in the calling process.
+COUNTED = """
+def counted(name):
+    import ctypes
+    return ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), f"stand_in_{name}").value
+"""
 
 
 def make_stand_ins(folder):
-    """Returns the variables under which a process has dask-cuda and the stand-ins."""
-    if not DASK_CUDA.is_dir() or not shutil.which("gcc"):
+    """Returns the variables under which a process has the real packages and the stand-ins."""
+    if not REAL_PACKAGES.is_dir() or not shutil.which("gcc"):
         accounts.unavailable("dask-cuda or gcc is not installed; scripts/test installs them")
     shutil.copytree(STAND_INS, folder, dirs_exist_ok=True)
-    shutil.copytree(DASK_CUDA, folder, dirs_exist_ok=True)
-    return {"PYTHONPATH": str(folder)} | make_driver(folder)
+    return {"PYTHONPATH": f"{folder}:{REAL_PACKAGES}"} | make_driver(folder)
 
 
 def make_driver(folder):
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", STAND_INS / "nvml.c"], check=True)
+    for library, source in _DRIVER.items():
+        options = ["-shared", "-fPIC", "-O2", f"-Wl,-soname,{library},-Bsymbolic"]
+        subprocess.run(["gcc", *options, "-o", folder / library, STAND_INS / source], check=True, capture_output=True)
     return {"LD_LIBRARY_PATH": str(folder)}
 
 
 def binds_into_image(folder):
-    """Puts a folder of `make_stand_ins` where the image's Python finds it with no variables; the driver comes last."""
-    (folder / "no-gpu.pth").write_text(f"{folder}\n")
-    return [
-        str(folder),
-        f"{folder}/no-gpu.pth:/opt/ibstack/lib/python3.12/site-packages/no-gpu.pth",
-        driver_bind(folder),
-    ]
+    """Puts a folder of `make_stand_ins` where the image's Python finds it with no variables; NVML comes last."""
+    (folder / "no-gpu.pth").write_text(f"{folder}\n{REAL_PACKAGES}\n")
+    path_file = f"{folder}/no-gpu.pth:/opt/ibstack/lib/python3.12/site-packages/no-gpu.pth"
+    return [str(folder), str(REAL_PACKAGES), path_file, driver_bind(folder, "libcuda.so.1"), driver_bind(folder)]
 
 
-def driver_bind(folder):
-    return f"{folder}/libnvidia-ml.so.1:/.singularity.d/libs/libnvidia-ml.so.1"
+def driver_bind(folder, library="libnvidia-ml.so.1"):
+    return f"{folder}/{library}:/.singularity.d/libs/{library}"
 
 
 def label_as_cuda(image, folder, gpu_options):
@@ -81,7 +87,7 @@ def run_client(user, code, env=None):
     """An unchanged script, which has `client` and gives its result to answer()."""
     script = user.write("client.py", code)
     prelude = "import json, os, time, distributed\nclient = distributed.Client()\n"
-    script.write_text(prelude + "answer = lambda value: print(json.dumps(value))\n" + script.read_text())
+    script.write_text(prelude + COUNTED + "answer = lambda value: print(json.dumps(value))\n" + script.read_text())
     return json.loads(user.ibstack("exec", "--", "python", "client.py", env=env).stdout.splitlines()[0])
 
 

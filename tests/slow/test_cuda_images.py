@@ -106,14 +106,16 @@ def test_a_scheduler_and_a_client_that_have_gpus_get_a_context_and_a_pool(user, 
         import json, os, ibstack
 
         def facts():
-            import cuda.core, rmm
-            return [os.environ["UCX_TLS"], cuda.core.contexts, rmm.mr.get_current_device_resource().pool_size()]
+            import ctypes, rmm
+            driver = ctypes.CDLL("libcuda.so.1")
+            counts = [ctypes.c_long.in_dll(driver, f"stand_in_{name}").value for name in ("contexts", "ucx_came_first")]
+            return [os.environ["UCX_TLS"], counts, rmm.mr.get_current_device_resource().pool_size()]
 
         with ibstack.connect() as client:
             print(json.dumps({"0": client.run_on_scheduler(facts), "3": facts()}))
         """,
     )
-    assert seen == {gpu: ["sm,tcp,self,cuda", [{"device": gpu, "before_ucx": True}], 2**28] for gpu in "03"}
+    assert seen == {gpu: ["sm,tcp,self,cuda", [1, 0], 2**28] for gpu in "03"}
 
 
 def test_a_local_cluster_runs_on_ucx_and_keeps_the_clients_pool_from_its_workers(user, stand_ins):
@@ -148,6 +150,19 @@ def test_the_images_own_dask_cuda_starts_workers_on_stand_ins(user, stand_ins, f
         answer([*stores.values(), dask.config.get("explicit-comms", False), "dask_cuda.explicit_comms" in sys.modules])
         """,
     ) == [*["ProxifyHostFile" if is_old else "DeviceHostFile"] * 2, is_old, is_old]
+
+
+@pytest.mark.parametrize("protocol", ["tls-ucx", "tls"])
+def test_the_images_own_serialisers_move_cupy_arrays_on_stand_ins(user, stand_ins, protocol):
+    user.submit("--protocol", protocol, timeout=400)
+    assert run_client(
+        user,
+        """
+        array = client.submit(lambda: __import__("cupy").asarray([1, 2]), workers=["0.0-0"])
+        arrived = client.submit(lambda array: array.tolist(), array, workers=["0.0-1"]).result()
+        answer([arrived, client.submit(counted, "bytes_to_host", workers=["0.0-0"]).result()])
+        """,
+    ) == [[1, 2], 16 * (protocol == "tls")]
 
 
 def test_doctor_refuses_a_driver_that_is_older_than_the_image(user, flavour):

@@ -65,7 +65,7 @@ class UcxPolicy:
         rdmacm = bool(spec.ucx.rdmacm and ports)
         tcp = spec.protocol == "ucx" and not (rdmacm and spec.ucx.tcp is False)
         transports = ["ib"] * bool(ports) + ["sm"] * spec.ucx.shared_memory + ["tcp"] * tcp + ["self"]
-        if gpu and spec.protocol == "ucx":
+        if gpu:
             transports += self._cuda_transports()
         variables = {"UCX_TLS": ",".join(transports)}
         if devices := [port.name for port in ports] + [interface] * tcp:
@@ -78,6 +78,9 @@ class UcxPolicy:
             variables["UCX_RCACHE_MAX_SIZE"] = str((spec.memory_per_worker or _USUAL_MEMORY) // 2)
             variables["UCX_RCACHE_MAX_REGIONS"] = str(_MOST_REGIONS)
             variables["IBSTACK_MOST_RC_PEERS"] = str(most_rc_peers(spec.workers_per_node))
+        if gpu and spec.protocol == "tls-ucx":
+            # As ucxx has it. UCX then asks the driver what an address is, whenever and however it was allocated.
+            variables["UCX_MEMTYPE_CACHE"] = "n"
         if ports and all(port.device.startswith("rxe") for port in ports):
             # Older UCX, 1.18 included, takes Soft-RoCE's datagrams for another address's, and never connects.
             variables["UCX_UD_VERBS_ETH_DGID_CHECK"] = "n"

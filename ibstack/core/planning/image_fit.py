@@ -49,7 +49,9 @@ def check_image(spec: Spec, site: Site, manifest: Manifest) -> None:
             "rebuild it with `ibstack build`, or use the ibstack that built it.",
         )
     unknown = _unknown_settings(spec, manifest)
-    if unknown := unknown + ["workers=0"] * (spec.starts_empty and not manifest.setting_keys):
+    if not manifest.setting_keys:
+        unknown += ["workers=0"] * spec.starts_empty + ["ucx.nvlink"] * bool(spec.ucx.nvlink and spec.protocol != "ucx")
+    if unknown:
         raise InputError(
             f"image {spec.image} was built by an older ibstack, and would ignore {', '.join(unknown)}.",
             f"rebuild it with `ibstack build --from {shlex.quote(spec.image)}`, which keeps its packages; or leave that unset.",

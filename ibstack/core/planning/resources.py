@@ -103,6 +103,8 @@ class _SchedulerJob:
         self.qos = spec.scheduler.qos or spec.slurm.qos
         # Some sites reject any job without a constraint, and others mark their InfiniBand nodes with one.
         inherited = spec.slurm.constraint if self.partition_names == spec.slurm.partition else None
+        if spec.cpu_constraint and self.partition_names == spec.for_cpu_workers().slurm.partition:
+            inherited = spec.for_cpu_workers().slurm.constraint
         self.constraint = spec.scheduler.constraint or inherited
         is_a_job = section != "scheduler" or spec.scheduler.where == "job"
         self.partition = limits.find_partition(site, self.partition_names) if is_a_job else None
@@ -161,7 +163,8 @@ class _GroupPlanner:
         self.site, self.scheduler, self.name, self.workers = site, scheduler, name, workers
         self.is_gpu = name == "gpu"
         is_first = self.is_gpu or not spec.gpus_per_node
-        self.partition_names = (None if is_first else spec.cpu_partition) or spec.slurm.partition
+        spec = spec.for_group(name)
+        self.partition_names = spec.slurm.partition
         self.partition = limits.find_partition(site, self.partition_names)
         self.quotas = site.quotas(self.partition, spec.slurm.account, spec.slurm.qos)
         self.most = spec.adapt[1] if spec.adapt and is_first else workers

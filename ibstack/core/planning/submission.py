@@ -89,7 +89,10 @@ def plan_submission(spec: Spec, site: Site, manifest: Manifest, origin: Origin) 
     )
     notes = (*resources.notes, *footprint_warnings(spec, resources.groups[0].memory_per_worker))
     if spec.protocol in UNAUTHENTICATED:
-        notes += (f"{spec.protocol}:// has no authentication: any user of the cluster could run code as you.",)
+        risk = f"{spec.protocol}:// has no authentication: any user of the cluster could run code as you."
+        notes += (
+            f"{risk} --protocol tls-ucx keeps them out{', and moves GPU memory too' * bool(spec.gpus_per_node)}.",
+        )
     if spec.dashboard_secret is False and spec.dashboard != "off":
         who = "the scheduler's node" if spec.dashboard.startswith(("127.", "localhost")) else "the cluster"
         notes += (
@@ -120,7 +123,9 @@ def _jobs(resources: Resources, record: RunRecord, origin: Origin) -> Iterator[J
     yield single_node_job("scheduler", "scheduler.log", [*resources.scheduler_options], "scheduler.sbatch")
     for array in resources.arrays:
         group, name = record.group(array.group), record.job_name("workers")
-        yield Job("workers", jobs.array_command(spec.slurm, path, name, group, array, after), array)
+        yield Job(
+            "workers", jobs.array_command(spec.for_group(group.name).slurm, path, name, group, array, after), array
+        )
     if count := record.client_jobs:
         options = [
             *resources.client_options,

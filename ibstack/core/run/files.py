@@ -72,7 +72,11 @@ class QueuedJobs:
     arrays: tuple[Array, ...]
 
 
-class GpuWorker(TypedDict):
+class _OfNewerImages(TypedDict, total=False):
+    why_host_memory: str
+
+
+class GpuWorker(_OfNewerImages):
     """What holds now, not what was asked for. Programs get it as a mapping."""
 
     name: str

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from ibstack.core.settings.dask_keys import LOGGING_KEYS, dotted
 from ibstack.core.settings.gpu_options import INSTEAD_OF_OPTION
+from ibstack.core.settings.schema import value_of
 from ibstack.core.settings.sections import GpuSettings
-from ibstack.core.settings.spec import KEYS, Spec
+from ibstack.core.settings.spec import KEYS, UNAUTHENTICATED, Spec
 from ibstack.core.units import format_duration
 from ibstack.core.variables import NEVER_PASSED
 
@@ -97,11 +98,13 @@ def _size_conflicts(spec: Spec) -> Iterator[Conflict]:
 
 
 def _slurm_conflicts(spec: Spec) -> Iterator[Conflict]:
-    for section in ("slurm", "scheduler", "clients"):
-        key = f"{section}.options"
-        for name in map(option_name, getattr(spec, section).options or ()):
+    for key in ("slurm.options", "cpu_options", "scheduler.options", "clients.options"):
+        section = key.partition(".")[0]
+        for name in map(option_name, value_of(spec, key) or ()):
             instead = setting_for_option(name)
-            if section != "slurm" and instead:
+            if key == "cpu_options" and instead in ("slurm.partition", "slurm.constraint"):
+                instead = instead.replace("slurm.", "cpu_")
+            elif section in ("scheduler", "clients") and instead:
                 own = [f"{role}.{instead.removeprefix('slurm.')}" for role in (section, "scheduler")]
                 instead = None if instead in _FREE_FOR_SCHEDULER else next((k for k in own if k in KEYS), instead)
             if instead is not None:
@@ -124,8 +127,9 @@ def _transport_conflicts(spec: Spec) -> Iterator[Conflict]:
         wanted = {"rdma": spec.rdma == "require", "ucx.infiniband": ucx.infiniband, "ucx.nvlink": ucx.nvlink}
         for key in (key for key, on in wanted.items() if on):
             yield Conflict((key, "protocol"), f"protocol {spec.protocol} has no UCX.", "use protocol tls-ucx or ucx.")
-    if spec.protocol == "tls-ucx" and ucx.nvlink:
-        yield Conflict(("ucx.nvlink", "protocol"), "tls-ucx moves GPU data through host memory.", "use protocol ucx.")
+    if spec.require_authentication and spec.protocol in UNAUTHENTICATED:
+        message = f"protocol {spec.protocol} has no authentication."
+        yield Conflict(("protocol", "require_authentication"), message, "use protocol tls-ucx.")
     if (spec.rdma, ucx.infiniband) in (("off", True), ("require", False)):
         yield Conflict(("rdma", "ucx.infiniband"), "one asks for RDMA and the other forbids it.", "remove one.")
     if ucx.rdmacm and not (ucx.infiniband or ucx.tcp is False or spec.rdma == "require"):

@@ -40,6 +40,9 @@ class Spec:
     protocol: str = setting(
         k.choice("tls-ucx", "ucx", "tls", "tcp"), "tls-ucx", "How data travels. With GPUs the default is ucx."
     )
+    require_authentication: bool = setting(
+        k.FLAG, False, "Refuse the protocols ucx and tcp, and default to tls-ucx with GPUs too.", host_only=True
+    )
     rdma: str = setting(
         k.choice("auto", "require", "off", no="off"), "auto", "auto uses RDMA where a node has an active port."
     )
@@ -53,6 +56,10 @@ class Spec:
     gpus_per_node: int | None = setting(k.count(1, 64), None, "Run GPU workers, one a GPU.")
     cpu_workers: int = setting(k.count(0), 0, "CPU workers beside the GPU workers.")
     cpu_partition: str | None = setting(k.PARTITIONS, None, "Their partition.", unset="slurm.partition")
+    cpu_constraint: str | None = setting(k.WORD, None, "Their node features, or none.", unset="slurm.constraint")
+    cpu_options: tuple[str, ...] | None = setting(
+        k.OPTIONS, None, "More sbatch options for them; [] for none.", unset="slurm.options"
+    )
     adapt: tuple[int, int] | None = setting(k.SPAN, None, "Follow the load, between MIN and MAX workers.")
     renew: bool = setting(k.FLAG, False, "Replace worker jobs before their time limit.")
     retire_before: int | None = setting(
@@ -114,6 +121,17 @@ class Spec:
     @property
     def retire_margin(self) -> int:
         return self.retire_before or min(max(self.time // 10, 20), 300)
+
+    def for_cpu_workers(self) -> "Spec":
+        """With what sets CPU workers apart from the GPU workers beside them laid over `slurm`."""
+        slurm = self.slurm
+        constraint = None if (self.cpu_constraint or "").lower() == "none" else self.cpu_constraint or slurm.constraint
+        options = slurm.options if self.cpu_options is None else self.cpu_options
+        partition = self.cpu_partition or slurm.partition
+        return replace(self, slurm=replace(slurm, partition=partition, constraint=constraint, options=options))
+
+    def for_group(self, name: str) -> "Spec":
+        return self.for_cpu_workers() if name == "cpu" and self.gpus_per_node else self
 
     def grown_to(self, total: int) -> "Spec":
         """What depends on a run's size follows the most workers that it has been asked for."""

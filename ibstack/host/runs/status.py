@@ -1,6 +1,7 @@
 """What a run is doing, from its files and squeue alone: some sites close the compute network to login nodes."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -73,6 +74,9 @@ def status_of(run: RunDirectory, answer: lifecycle.Answer) -> Status:
     nodes = sorted(state.nodes if state else (), key=lambda node: natural_order(node.node))
     if state and (silence := time.time() - state.time) > 3 * STATE_INTERVAL:
         notes.append(f"The scheduler last reported {format_duration(silence)} ago.")
+    reasons = Counter(worker.get("why_host_memory") for node in nodes for worker in node.gpu_workers)
+    for why, count in reasons.items() if record.spec.uses_ucx else ():
+        notes += [f"The GPU data of {plural(count, 'worker')} goes through host memory, because {why}."] * bool(why)
     if not ending and run.disk_is_full():
         notes.append("The run directory's disk is full: the logs and this status cannot be kept up to date.")
     word, code, reason = (ending.state, ending.reason_code, ending.reason) if ending else _progress(run, state, rows)

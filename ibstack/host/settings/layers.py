@@ -17,6 +17,7 @@ from ibstack.core.units import tidy
 from ibstack.host.settings import yaml_file
 
 PROJECT_FILE = Path("ibstack.yaml")
+FIXED_BY_SITE = ("trusted_keys", "require_authentication")
 _SECTIONS = {path.partition(".")[0] for path in KEYS if "." in path}
 _ACCUMULATING = ("bind", "image_stores", "pass_env")
 _MAPPINGS = [path for path, key in KEYS.items() if key.kind.name == "mapping"]
@@ -113,10 +114,11 @@ def load(
 
 
 def _keep_site_keys(site: Layer, layers: list[Layer]) -> None:
-    required, site_place = site.get("trusted_keys", ((), ""))
-    for keys, place in (layer["trusted_keys"] for layer in layers if required and "trusted_keys" in layer):
-        if keys != required:
-            raise InputError(f"{place}: trusted_keys is fixed by the site ({site_place}).", "remove your own.")
+    for key in FIXED_BY_SITE:
+        required, site_place = site.get(key, ((), ""))
+        for value, place in (layer[key] for layer in layers if required and key in layer):
+            if value != required:
+                raise InputError(f"{place}: {key} is fixed by the site ({site_place}).", "remove your own.")
 
 
 def profile_names() -> list[str]:
@@ -218,6 +220,9 @@ def _convert(content: Mapping[str, Any], origin: str) -> Layer:
                 raise yaml_file.duplicate(written, seen[path])
             seen[path] = written
         key = KEYS[path]
+        if path == "cpu_constraint" and raw == "":
+            layer[path] = "none", place
+            continue
         if _takes_back(raw, key):
             layer[path] = key.default, place
             continue
@@ -310,7 +315,7 @@ def _resolve(layers: list[Layer], *, expand: bool = True) -> Settings:
     if values.get("here"):
         values.setdefault("workers", 0)  # The planner fills the allocation.
     if "gpus_per_node" in values:
-        values.setdefault("protocol", "ucx")
+        values.setdefault("protocol", "tls-ucx" if values.get("require_authentication") else "ucx")
         values.setdefault("workers", values["gpus_per_node"])
         values.setdefault("image", "cuda")
     if values.get("dashboard", "off") != "off" and values.get("dashboard_secret") is None:

@@ -47,6 +47,7 @@ def describe(spec: Spec, site: Site) -> str:
             f"time: {format_duration(min(spec.time, limit.value) if limit else spec.time)}",
             f"{limit.owner} allows {format_duration(limit.value)}" if limit else "such as 90m, 12:00:00 or 2d",
         ),
+        *_gpu_rows(max((sum(shape.gpus.values()) for shape in partition.shapes), default=0) if partition else 0),
         ("slurm:", ""),
         _choice("partition", partition.name if partition else None, list(site.partitions)),
         _choice("account", account, accounts),
@@ -57,6 +58,14 @@ def describe(spec: Spec, site: Site) -> str:
     return "\n".join(
         ["# ibstack's settings for this folder. Flags beat them; `ibstack config --all` lists all.", *lines, ""]
     )
+
+
+def _gpu_rows(gpus: int) -> list[tuple[str, str]]:
+    rows = [
+        (f"# gpus_per_node: {gpus}", "for GPU workers, one a GPU"),
+        ("protocol: tls-ucx", "keeps other users out, which ucx, the default with GPUs, does not"),
+    ]
+    return rows if gpus else []
 
 
 def _first_choice(spec: Spec, site: Site) -> Partition | None:

@@ -1,24 +1,15 @@
 """What `doctor` says of a node's GPUs."""
 
 import platform
-import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.checks import FAILED, OK, SKIPPED, WARNING, Check, attempt
+from ibstack.core.fabric.gpudirect import DMABUF, gpudirect_by
 from ibstack.core.fabric.ports import SYSFS
-from ibstack.core.files import read_line
 from ibstack.runtime.gpu import devices
-
-# The files that UCX itself looks for.
-_PEER_MEMORY = {
-    "module/nvidia_peermem/version": "nvidia_peermem",
-    "module/nv_peer_mem/version": "nv_peer_mem",
-    "kernel/mm/memory_peers/nv_mem/version": "nv_peer_mem",
-}
-_FIRST_KERNEL_WITH_DMABUF = (5, 12)
 
 
 def gpu_checks(*, has_rdma: bool, in_job: bool) -> Iterator[Check]:
@@ -53,11 +44,8 @@ def gpudirect(*, has_rdma: bool, kernel: str, sysfs: Path = SYSFS, proc: Path = 
     name = "GPUDirect RDMA"
     if not has_rdma:
         return Check(name, SKIPPED, "not available, because there is no RDMA")
-    if module := next((module for file, module in _PEER_MEMORY.items() if (sysfs / file).exists()), None):
-        return Check(name, OK, f"available through {module}")
-    is_open = "Open Kernel Module" in read_line(proc / "driver/nvidia/version")
-    if is_open and tuple(map(int, re.findall(r"\d+", kernel)[:2])) >= _FIRST_KERNEL_WITH_DMABUF:
-        return Check(name, OK, "available through dmabuf, on GPUs that support it")
+    if way := gpudirect_by(kernel, sysfs, proc):
+        return Check(name, OK, f"available through {way}" + ", on GPUs that support it" * (way == DMABUF))
     return Check(
         name,
         WARNING,

@@ -68,7 +68,7 @@ async def round_trips(pool: ConnectionPool, address: str, data: Any, port_names:
         after = _packets(port_names)
         lanes = [Lane(*lane) for lane in dict.fromkeys(_lanes(comm))]
         packets = None if before is None or after is None else after - before
-        return Trips(bool((back == data).all()), lanes, round(2 * data.nbytes / min(seconds)), packets)
+        return Trips(back.tobytes() == data.tobytes(), lanes, round(2 * data.nbytes / min(seconds)), packets)
     finally:
         pool.reuse(address, comm)
 

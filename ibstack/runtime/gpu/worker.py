@@ -15,6 +15,7 @@ from distributed.utils import import_term
 from tornado.ioloop import PeriodicCallback
 from zict import Buffer
 
+from ibstack.comm.gpu_trial import why_not_gpu_memory
 from ibstack.core.records import write_record
 from ibstack.core.run.files import GpuWorker
 from ibstack.core.settings.spec import Spec
@@ -70,6 +71,7 @@ class GpuWorkerPlugin(WorkerPlugin):
         self.restarts = 0
 
     async def setup(self, worker: Any) -> None:
+        why_host_memory(worker.address)  # On tls-ucx this is the trial.
         if setups := preload(self._spec.protocol, self._spec.preload).setups:
             await worker.plugin_add(SetupPlugin(setups), catch_errors=False)
         if self._spec.gpu.log_spilling:
@@ -118,8 +120,17 @@ def describe(worker: Any, gpu: Gpu) -> GpuWorker:
         "pool_size": pool_size,
         "ucx_tls": transports,
         "ucx_net_devices": devices,
-        "sends_gpu_memory": worker.address.startswith("ucx:") and comm.moves_gpu_memory(),
+        "sends_gpu_memory": not (reason := why_host_memory(worker.address)),
+        "why_host_memory": reason,
     }
+
+
+def why_host_memory(address: str) -> str:
+    if (protocol := address.partition(":")[0]) == "tls-ucx":
+        return why_not_gpu_memory()
+    if protocol == "ucx":
+        return "" if comm.moves_gpu_memory() else "UCX has no CUDA transport"
+    return f"protocol {protocol} has no UCX"
 
 
 def _allocator() -> tuple[list[str], int | None]:

@@ -42,9 +42,10 @@ class SlurmCalls:
     async def submit(self, group: Group, arrays: Sequence[Array]) -> list[Array]:
         """All of the arrays, or none."""
         name, queued = self._run.record.job_name("workers"), list[Array]()
+        settings = self._run.record.spec.for_group(group.name).slurm
         self.poll_soon()
         for array in arrays:
-            answer = await self._script.call(array_command(self._settings, self._run.path, name, group, array))
+            answer = await self._script.call(array_command(settings, self._run.path, name, group, array))
             if answer.status or not (job_id := parse_job_id(answer.output)):
                 await self.cancel([array.job_id for array in queued])
                 said = " ".join(answer.errors.replace("sbatch: error: ", "").split()) or "it gave no job id"
