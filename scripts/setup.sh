@@ -84,6 +84,7 @@ install_image_tools() {
 # install_slurm SUITE: that Debian's Slurm and MariaDB, unpacked in $tools/debian-SUITE, whose /usr the lab lays over its own.
 install_slurm() {
     local root=$tools/debian-$1 mirror package
+    debian_packages libmariadb3
     if [ -e "$root/unpacked" ]; then return; fi
     say "Fetching the Slurm of Debian $1"
     mirror=$("$tools/host/bin/python" -I -c 'from ibstack.host.images.site_access import debian_mirror; print(debian_mirror())')
@@ -91,5 +92,7 @@ install_slurm() {
     debootstrap --include=slurmctld,slurmd,slurm-client,slurmdbd,munge,mariadb-server-core,mariadb-client-core,liblua5.1-0 \
         --download-only --variant=minbase "$1" "$root" "$mirror" >/dev/null
     for package in "$root"/var/cache/apt/archives/*.deb; do dpkg-deb --extract "$package" "$root" && rm "$package"; done
+    # MariaDB 11.8.9's client library allows slurmdbd no columns in a result, so this machine's serves.
+    rm "$root"/usr/lib/*/libmariadb.so.3
     touch "$root/unpacked"
 }

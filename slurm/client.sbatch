@@ -1,6 +1,7 @@
 #!/bin/bash
 # client.sbatch RUN COUNT COMMAND...: one client of a detached run. The run ends when all of them have.
-run=$1 count=$2
+run=$1 count=$2 client=("${@:3}")
+: 2>/dev/null <"${run%/*}" # Or NFS may still take this name for an earlier run's.
 # shellcheck source=slurm/common.sh
 source "$run/slurm/common.sh"
 index=${SLURM_ARRAY_TASK_ID:-0}
@@ -13,12 +14,12 @@ finish() {
 }
 trap finish EXIT
 trap 'finish_cancelled 143' TERM
-if [ -e "$run/end.json" ]; then exit 1; fi
+if has end.json; then exit 1; fi
 
 before_prologue
 # shellcheck source=/dev/null
 source "$run/slurm/prologue.sh"
 after_prologue
 exec 6> >("$BASH" "$run/slurm/hints.sh")
-"${container[@]}" "$image" env IBSTACK_HINTS=6 "$python" -I -m ibstack.runtime exec "$run" "$scratch" "$index/$count" "${@:3}" &
+"${container[@]}" "$image" env IBSTACK_HINTS=6 "$python" -I -m ibstack.runtime exec "$run" "$scratch" "$index/$count" "${client[@]}" &
 wait $!

@@ -4,11 +4,16 @@
 
 started=$(date +%s.%N)
 host=${SLURMD_NODENAME:-$HOSTNAME}
-stage=prologue scratch='' cancelled=false runtime='' failure=0 disk_full=false
+stage=prologue scratch='' cancelled=false runtime='' disk_full=false
 # shellcheck source=slurm/settings.example.sh
 source "${run:?}/slurm/settings.sh"
 
 echo "Job ${SLURM_JOB_ID:-(local)} starts on $host"
+
+# NFS remembers for up to a minute that a name is missing. Opening the folder makes it ask the server.
+has() { : 2>/dev/null <"$run"; [ -e "$run/$1" ]; }
+
+oom_kills() { sed -n 's/^oom_kill //p' /proc/vmstat; }
 
 say() { echo "ibstack: $*" >&2; }
 
@@ -25,10 +30,11 @@ call_slurm() (
     exec timeout 120 "$@" </dev/null 3>&- 4>&-
 )
 
-# publish FILE TEXT: the first writer wins, and readers see all of it or nothing.
+# publish FILE TEXT: the first writer wins, and readers see all of it or nothing. Unlike bash, cat
+# notices a write that fails only as the file is closed, as over a quota on NFS.
 publish() {
     local partial=${1%/*}/.$host.$$.part
-    if printf '%s\n' "$2" >"$partial"; then ln "$partial" "$1"; else disk_full=true; fi 2>/dev/null
+    if printf '%s\n' "$2" | cat >"$partial"; then ln "$partial" "$1"; else disk_full=true; fi 2>/dev/null
     rm -f "$partial"
 }
 
@@ -37,11 +43,11 @@ end_run() {
     local reason=$3 _
     rm -f "$run/variables.json"
     for _ in first again; do
-        if [ -e "$run/end.json" ]; then return; fi
+        if has end.json; then return; fi
         publish "$run/end.json" "{\"state\": \"$1\", \"reason_code\": \"$2\", \"reason\": \"$reason\", \"log\": \"${4:-}\", \"time\": $(date +%s)}"
         if $disk_full; then
             rm -f "$run/reserve"
-            reason="$3, and the run directory's disk is full"
+            reason="$3, and the run directory's disk is full or over quota"
         fi
     done
 }
@@ -60,6 +66,7 @@ await_cancellation() {
     trap 'cancelled=true' TERM
     if [ "$1" != 0 ] && ! $cancelled; then sleep 0.3; fi
     trap '' TERM
+    if [[ $1 = 13[57] && $stage = container && $(oom_kills) != "$oom_kills_before" ]] && ! $cancelled; then stage=oom; fi
 }
 
 record_exit() {
@@ -96,22 +103,45 @@ before_prologue() {
         exit 1
     fi
     environment_before=$(env -0 | base64)
-    # Bash puts this trap back when a function that has removed it returns, so it looks at the stage.
-    trap 'failure=$?; if [ "$stage" = prologue ]; then say "the prologue failed on $host"; exit $failure; fi' ERR
+    # The prologue shares this shell, and a start-up file may use any of these names, or change an option.
+    local name declaration
+    _ibstack_state=$(declare -f; trap -p; set +o; shopt -p; declare -p IFS | sed 1s/--/-g/)
+    for name in $(compgen -v | grep '^[a-z]'); do
+        declaration=$(declare -p "$name" 2>/dev/null) || continue
+        _ibstack_state+=$'\n'"unset $name; declare -g ${declaration#declare }"
+    done
+    # Bash puts this trap back when a function that has removed it returns, so it looks at a variable.
+    _ibstack_in_prologue=true
+    trap '_ibstack_judge_failure $? "$BASH_COMMAND" "${BASH_SOURCE[0]}"' ERR
+}
+
+# As in a plain job, what fails inside a sourced file does not count, and neither does that file's status.
+_ibstack_judge_failure() {
+    local status=$1 command=$2
+    if ! $_ibstack_in_prologue || [[ $3 != */slurm/prologue.sh ]]; then return; fi
+    if [[ $command =~ ^(source|\.)\  ]] && eval "set -- $command" && [ -r "${2:-}" ]; then return; fi
+    eval "$_ibstack_state"
+    say "the prologue failed on $host"
+    exit "$status"
 }
 
 after_prologue() {
-    # Whatever the prologue has changed.
+    _ibstack_in_prologue=false
     set +eu
-    trap finish EXIT
-    stage=scratch
+    _ibstack_environment=$(command env -0 | command base64)
+    # shellcheck disable=SC2046
+    unset -f $(compgen -A function)
+    eval "$_ibstack_state"
     local root devices folders=() word
+    oom_kills_before=$(oom_kills)
+    stage=scratch
     root=$(TMPDIR=${TMPDIR:-/tmp} expand "$scratch_root") && mkdir -p "$root" && scratch=$(mktemp -d "$root/ibstack.XXXXXX") || exit 1
     # The container starts with a clean environment, and takes from these what it needs.
     (
         umask 077
         base64 -d <<<"$environment_before" >"$scratch/environment.before"
-        IBSTACK_JOB_STARTED=$started IBSTACK_HOST=$host env -0 >"$scratch/environment"
+        base64 -d <<<"$_ibstack_environment" >"$scratch/environment"
+        printf '%s\0' "IBSTACK_JOB_STARTED=$started" "IBSTACK_HOST=$host" >>"$scratch/environment"
     )
     stage=container
     if $copy_image; then

@@ -2,6 +2,7 @@
 # scheduler.sbatch RUN: runs the scheduler, calls Slurm for it, and cancels the run's other jobs when it ends.
 # shellcheck disable=SC2317  # it does not see that the trap calls finish
 run=$1
+: 2>/dev/null <"${run%/*}" # Or NFS may still take this name for an earlier run's.
 # shellcheck source=slurm/common.sh
 source "$run/slurm/common.sh"
 calls=() frozen=false
@@ -31,7 +32,7 @@ finish() {
     if [ "$status" = 0 ] && ! $cancelled; then
         for _ in 1 2 3 4 5; do
             sleep 1
-            if [ -z "$(call_slurm "${list_workers[@]}" --all)" ]; then break; fi
+            if ! call_slurm "${list_workers[@]}" --all | grep -qx '[0-9]\+'; then break; fi
         done
     fi
     call_slurm_with_retries "${cancel_workers[@]}"
@@ -40,13 +41,13 @@ finish() {
 }
 trap finish EXIT
 trap 'finish_cancelled 0' TERM
-if [ -e "$run/end.json" ]; then exit 0; fi
+if has end.json; then exit 0; fi
 
 # Slurm would notice the met dependency only in its next pass, half a minute from now. An update starts one.
 # A dependency that the user has set stays.
 release_waiting_jobs() {
     local job dependency
-    call_slurm "${list_waiting[@]}" --all --format=%F,%E | sort -u | while IFS=, read -r job dependency; do
+    call_slurm "${list_waiting[@]}" --all --format=%F,%E | grep '^[0-9]*,' | sort -u | while IFS=, read -r job dependency; do
         if [[ $dependency =~ ^(after:$SLURM_JOB_ID(\([a-z]+\))?|\(null\))?$ ]]; then
             call_slurm "${release[@]}" "JobId=$job" Dependency=
         fi

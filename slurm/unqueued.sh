@@ -23,6 +23,7 @@ real() {
 # Sets name, host, cpus and state.
 look_at() {
     local beat
+    : 2>/dev/null <"$1" # so that NFS looks again
     IFS='|' read -r name host cpus 2>/dev/null <"$1/job" || return
     if ! read -r state 2>/dev/null <"$1/state"; then
         read -r beat <"$1/beat"
@@ -103,6 +104,7 @@ supervise() {
     while kill -0 $job 2>/dev/null; do
         printf -v now '%(%s)T' -1
         if [ $((now - beat)) -ge 10 ]; then echo $((beat = now)) >"$entry/beat"; fi
+        : <"$entry"
         if [ -e "$entry/cancel" ]; then ending=CANCELLED; elif [ "$now" -ge "$deadline" ]; then ending=TIMEOUT; fi
         if [ -n "$ending" ] && [ -z "$signalled" ]; then
             signalled=$now
@@ -150,7 +152,7 @@ cancel() {
     done
     for entry in "${doomed[@]}"; do : >"$entry/cancel"; done
     for entry in "${doomed[@]}"; do
-        while [ ! -e "$entry/state" ] && [ $SECONDS -lt $until ]; do sleep 0.1; done
+        while [ ! -e "$entry/state" ] && [ $SECONDS -lt $until ]; do sleep 0.1 && : <"$entry"; done
         if [ ! -e "$entry/state" ] && read -r step 2>/dev/null <"$entry/step" && [ -n "$step" ] && [ -n "$allocation" ]; then
             real scancel "$allocation.$step" # It is frozen.
             echo CANCELLED >"$entry/state"

@@ -13,7 +13,7 @@ from ibstack.cli.options import RUN_KEYS, JsonFlag, RunArgument, takes_settings
 from ibstack.cli.output import print_json, print_remark, table
 from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.fabric.transfers import PathReport
-from ibstack.core.records import decode
+from ibstack.core.records import decode, write_record
 from ibstack.core.settings import kinds
 from ibstack.core.units import format_size
 
@@ -26,6 +26,9 @@ def doctor(
     settings: Settings,
     job: Annotated[bool, typer.Option("--job", help="Check a compute node, through a short job.")] = False,
     sysfs: Annotated[Path | None, typer.Option(metavar="DIR", help="Read this copy of a node's /sys.")] = None,
+    bundle: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save this site's facts for a bug report.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Check Slurm, the image, and that RDMA works from inside it.
@@ -52,6 +55,11 @@ def doctor(
         for check in report.checks:
             rows += [(check.status, check.name, check.detail), *[("", "", f"Hint: {check.hint}")] * bool(check.hint)]
         print(table(rows))
+    if bundle:
+        from ibstack.host.slurm.bundle import gather_bundle
+
+        write_record(bundle, gather_bundle(settings.spec, report.checks), 0o644)
+        print_remark(f"Wrote {bundle}. It is plain text, and names your own accounts and the site's nodes.")
     raise typer.Exit(any(check.status == FAILED for check in report.checks))
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ibstack.cli.options import RUN_KEYS, JsonFlag, RunArgument, takes_settings
 from ibstack.cli.output import print_json, print_remark, worker_progress
-from ibstack.core.errors import IbstackError, InputError
+from ibstack.core.errors import IbstackError, InputError, OtherCluster
 from ibstack.core.units import format_duration, format_size, plural
 
 if TYPE_CHECKING:
@@ -26,6 +27,9 @@ def submit(
     settings: Settings,
     wait: Annotated[bool, typer.Option("--wait", help="Return when the workers are ready.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the sbatch commands, and queue nothing.")] = False,
+    site: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="With --dry-run: plan for the site of this bundle.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Start a scheduler and its workers on Slurm.
@@ -34,8 +38,12 @@ def submit(
     """
     from ibstack.host.runs.preparation import prepare
     from ibstack.host.runs.status import status_of
+    from ibstack.host.slurm.bundle import read_bundle
 
-    submission = prepare(settings.spec, dry_run=dry_run)
+    if site and (settings.spec.here or not dry_run):
+        raise InputError("--site only plans, for the queue of another site.", "add --dry-run, and leave out --here.")
+    saved_site = read_bundle(site).site(settings.spec) if site else None
+    submission = prepare(settings.spec, dry_run=dry_run, saved_site=saved_site)
     if dry_run:
         _describe_plan(submission)
         if as_json:
@@ -130,6 +138,7 @@ def scale(
     workers: Annotated[str, typer.Argument(help="The number of workers to have.", metavar="WORKERS")],
     run: RunArgument = None,
     wait: Annotated[bool, typer.Option("--wait", help="Return when the run has that many.")] = False,
+    no_check: Annotated[bool, typer.Option("--no-check", help="Leave the site's limits to Slurm.")] = False,
 ) -> None:
     """Grow a run by new jobs, or shrink it by retiring nodes with their data moved first.
 
@@ -140,7 +149,7 @@ def scale(
     from ibstack.host.runs.scaling import request_size
 
     directory = select_run(run)
-    when = "" if request_size(directory, workers) else " once its scheduler has started"
+    when = "" if request_size(directory, workers, check=not no_check) else " once its scheduler has started"
     print(f"Run {directory.name} is going to {plural(parse_count(workers), 'worker')}{when}.", flush=True)
     if wait:
         others = sum(group.workers for group in directory.record.groups[1:])
@@ -170,7 +179,10 @@ def stop(
         try:
             lifecycle.stop(directory)
         except IbstackError as error:  # One run's trouble must not keep the others up.
-            errors.append(error)
+            if every and isinstance(error, OtherCluster):
+                print(f"Left run {directory.name} alone: it is on cluster {directory.record.cluster}.")
+            else:
+                errors.append(error)
             continue
         print(
             f"Run {directory.name} had already {earlier.state}: {earlier.reason.rstrip('.')}."

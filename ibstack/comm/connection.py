@@ -84,7 +84,7 @@ class TlsUcx(TLS):
 
     def handshake_info(self) -> dict[str, Any]:
         has_network = media.has_network(media.wanted()) and not dask.config.get("ibstack.in-line", False)
-        ours = {"format": records.FORMAT, "station": current_ucx().name, "NETWORK": has_network}
+        ours: dict[str, object] = {"format": records.FORMAT, "station": current_ucx().name, "NETWORK": has_network}
         # A scheduler passes frames on as they are, perhaps to a process with no GPU.
         if self.deserialize and current_ucx().takes_gpu_memory and not dask.config.get("ibstack.in-line", False):
             ours["GPU"] = media.reach_of_gpu_memory(media.wanted())

@@ -55,5 +55,9 @@ def suggest(word: str, known: Iterable[str], what: str) -> str:
     return f"the {what} are: {', '.join(names)}." if names else f"there are no {what}."
 
 
+class OtherCluster(IbstackError):
+    """The run is on a cluster that shares the home folder with this one."""
+
+
 class SlurmDown(IbstackError):
     """slurmctld did not answer."""

@@ -62,8 +62,15 @@ def _create(path: Path, text: str, mode: int) -> None:
         file.write(text)
 
 
+def look_again(folder: Path) -> None:
+    """NFS remembers for up to a minute which names a folder has. Opening the folder makes it ask the server."""
+    with suppress(OSError):
+        os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The file's object, or an empty one if the file is missing, empty or damaged."""
+    look_again(path.parent)
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -80,6 +87,7 @@ def read_line(path: Path) -> str:
 
 
 def tail(path: Path, lines: int = 8) -> str:
+    look_again(path.parent)
     try:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))

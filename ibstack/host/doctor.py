@@ -21,7 +21,7 @@ from ibstack.core.planning.resources import Resources, plan_resources
 from ibstack.core.records import decode, encode, read_record
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm import jobs
-from ibstack.core.slurm.commands import user_name
+from ibstack.core.slurm.commands import mark_lasting, user_name
 from ibstack.core.slurm.jobs import Group
 from ibstack.core.slurm.site import Site
 from ibstack.core.units import plural
@@ -32,10 +32,10 @@ from ibstack.host.images.signing import trusted_image
 from ibstack.host.images.store import Image
 from ibstack.host.interrupts import signals_as_interrupts
 from ibstack.host.slurm.adapter import Slurm
+from ibstack.host.slurm.rehearsal import with_slurms_word
 from ibstack.host.slurm.site_reader import read_site
 
 _CONTAINER_SECONDS = 180
-_JOB_OPTIONS = ("--nodes=1", "--ntasks=1", "--cpus-per-task=1", "--time=5")
 _JOB_MEMORY = 2**30
 
 
@@ -101,7 +101,8 @@ def _check_tools(spec: Spec) -> tuple[list[Check], Resources | None, Image | Non
     site, resources, stage = Site(), None, "Apptainer"
     try:
         queued = replace(spec, workers=spec.workers or 1)
-        resources = plan_resources(queued, site := read_site(Slurm(spec.slurm)))
+        adapter = Slurm(spec.slurm)
+        resources = plan_resources(queued, site := with_slurms_word(adapter, queued, read_site(adapter)))
         size = f"{plural(resources.workers, 'worker')} on {plural(resources.nodes, 'node')}"
         found = [Check("Slurm", OK, f"it answers, and can take {size}")]
     except IbstackError as error:
@@ -135,17 +136,18 @@ def _parse(text: str) -> NodeReport | None:
 def _run_job(spec: Spec, group: Group, folder: Path, waiting: Callable[[str], None]) -> str:
     """Where workers would run. Returns how the job ended."""
     adapter, user, name = Slurm(spec.slurm), user_name(), f"doctor.{os.urandom(4).hex()}"
-    own = [f"--job-name={name}", f"--chdir={folder}", jobs.log_option(folder, "doctor.log"), *_JOB_OPTIONS]
+    own = [f"--job-name={name}", f"--chdir={folder}", jobs.log_option(folder, "doctor.log"), "--time=5"]
+    own += jobs.size_options(spec.slurm, 1, 1)
     own += [option for option in group.options if not option.startswith(("--time", "--exclusive"))]
     own += jobs.memory_options(spec.slurm.memory_request, _JOB_MEMORY, 1, gpus=bool(group.gres))
     own += [f"--gres={group.gres}:1"] * bool(group.gres)
-    start, said = time.monotonic(), ""
+    start, said, reasons = time.monotonic(), "", dict[str, float]()
     with signals_as_interrupts():
         try:
-            job_id = adapter.submit(jobs.sbatch(spec.slurm, own, spec.slurm.options, [str(folder / "job.sh")]))
+            job_id = adapter.submit(jobs.sbatch(adapter.settings, own, spec.slurm.options, [str(folder / "job.sh")]))
             while True:
                 time.sleep(min(1 + (time.monotonic() - start) / 5, 30))
-                row = next(iter(adapter.queue(user, [name])), None)
+                row = next(iter(mark_lasting(adapter.queue(user, [name]), reasons, time.monotonic())), None)
                 if not row or row.ended:
                     return row.ending() if row else "ended"
                 if row.hopeless:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.lab.accounts import ALICE, CAPTURE, PATH, checkout_variables, finish
+from tests.lab.accounts import ALICE, CAPTURE, PATH, TOOLS, checkout_variables, finish, unavailable
 
 SCRIPT = Path(__file__).with_name("slurm-cluster.sh")
 
@@ -27,9 +27,18 @@ def eventually(probe, seconds=60):
     return value
 
 
+def with_accounting(suite):
+    """The settings for the Slurm of that Debian."""
+    if not (TOOLS / f"debian-{suite}/unpacked").exists():
+        unavailable(f"the Slurm of Debian {suite} is not installed; scripts/test installs it")
+    return {"SLURM_ROOT": TOOLS / f"debian-{suite}", "ACCOUNTING": 1}
+
+
 @contextmanager
 def running_cluster(image, **settings):
-    """`settings` are the variables of slurm-cluster.sh."""
+    """`settings` are the variables of slurm-cluster.sh. IBSTACK_TEST_SLURM names the Debian whose Slurm is the default."""
+    if suite := os.environ.get("IBSTACK_TEST_SLURM"):
+        settings = with_accounting(suite) | settings
     folder = Path(tempfile.mkdtemp(prefix="ibstack-lab-", dir="/var/tmp"))
     variables = {"CLUSTER_DIR": str(folder), "PATH": PATH} | {name: str(value) for name, value in settings.items()}
     subprocess.run([SCRIPT, "up"], env=variables, check=True, timeout=120)

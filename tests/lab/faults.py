@@ -148,6 +148,40 @@ def partition(lab, name, *settings):
 
 
 @contextmanager
+def configured(lab, *lines):
+    """With these lines added to slurm.conf."""
+
+    def load(text):
+        file.write_text(text)
+        lab.root.run("scontrol", "reconfigure")
+        eventually(lambda: lab.root.run("sinfo", "-h", "-t", "idle", check=False).stdout)
+
+    file = lab.folder / "slurm.conf"
+    before = file.read_text()
+    load(before + "".join(f"{line}\n" for line in lines))
+    try:
+        yield
+    finally:
+        lab.clear()
+        load(before)
+
+
+@contextmanager
+def limited(lab, kind, name, **limits):
+    """Sets limits of a QOS or a user."""
+
+    def change(values):
+        lab.root.run("sacctmgr", "-i", "modify", kind, *name.split(), "set", *(f"{k}={v}" for k, v in values.items()))
+
+    change(limits)
+    try:
+        yield
+    finally:
+        lab.clear()
+        change({key: re.sub(r"[\d:]+[GM]?", "-1", str(value)) for key, value in limits.items()})
+
+
+@contextmanager
 def small_disk():
     """Only a lab that starts after this sees it."""
     folder = Path(tempfile.mkdtemp(prefix="ibstack-disk-", dir="/var/tmp"))

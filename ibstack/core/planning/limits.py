@@ -13,6 +13,13 @@ from ibstack.core.slurm.site import Partition, Quota, Site
 from ibstack.core.units import format_duration, format_size, plural
 
 _NOUNS = {"cpu": "CPU", "node": "node", "gres/gpu": "GPU"}
+# Slurm's name, the Quota's, and the jobs that are counted against it. Those that run now may have ended by then.
+_JOB_LIMITS = {
+    "MaxSubmitJobs": ("max_submitted", "submitted"),
+    "MaxSubmitJobsPerAccount": ("max_submitted_in_account", "submitted_in_account"),
+    "MaxJobs": ("max_running", ""),
+    "MaxJobsPerAccount": ("max_running_in_account", ""),
+}
 
 
 class Limit(NamedTuple):
@@ -20,8 +27,10 @@ class Limit(NamedTuple):
     owner: str
 
 
-def find_partition(site: Site, names: str | None) -> Partition | None:
+def find_partition(site: Site, names: str | None, role: str) -> Partition | None:
     """Of several, the first is planned for."""
+    if role in site.routes:
+        return site.partitions.get(site.routes[role])
     if not site.partitions:
         return None
     for name in names.split(",") if names else ():
@@ -74,11 +83,10 @@ def check_resources(
 def job_limit(site: Site, quotas: list[Quota], other_jobs: int) -> Limit | None:
     """How many worker jobs there can be, beside `other_jobs` of the same run. Each array task counts."""
     limits = [Limit(site.max_jobs - other_jobs, "the cluster's MaxJobCount")] if site.max_jobs else []
-    if limit := _first(quotas, "max_submitted"):
-        room = limit.value - other_jobs - site.queued_jobs
-        limits.append(Limit(room, f"MaxSubmitJobs of {limit.owner}, {limit.value},"))
-    if limit := _first(quotas, "max_running"):
-        limits.append(Limit(limit.value - other_jobs, f"MaxJobs of {limit.owner}, {limit.value},"))
+    for name, (attribute, counted) in _JOB_LIMITS.items():
+        if quota := next((quota for quota in quotas if getattr(quota, attribute) is not None), None):
+            most, taken = getattr(quota, attribute), getattr(quota, counted) if counted else 0
+            limits.append(Limit(most - other_jobs - taken, f"{name} of {quota.owner}, {most},"))
     return min(limits, default=None)
 
 

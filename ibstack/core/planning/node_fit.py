@@ -39,10 +39,12 @@ class NodeFit:
         self._where = f"partition {partition.name}" if partition else ""
         self._shapes = self._eligible_shapes()
         self.notes: list[str] = []
-        self.takes_whole_nodes = spec.slurm.exclusive or bool(partition and partition.whole_nodes)
+        self.takes_whole_nodes = jobs.is_exclusive(spec.slurm) or bool(partition and partition.whole_nodes)
+        self.cpus_per_core = self._commonest().cpus_per_core if self._shapes else 1
         self.memory_per_worker = spec.memory_per_worker or self._share_of_memory()
         self.workers_per_node = self._per_node()
-        self._keep_within_extra_options()
+        self._keep_within_granted_cpus()
+        self._keep_within_granted_memory()
 
     def _eligible_shapes(self) -> list[NodeShape]:
         constraint = self._spec.slurm.constraint or ""
@@ -55,9 +57,16 @@ class NodeFit:
                 raise InputError(
                     f"no node of {self._where} has {constraint}.", suggest(constraint, features, "features")
                 )
+        shapes = [self._as_the_options_leave_it(shape) for shape in shapes]
         if self._spec.slurm.memory_request in ("cpu", "gpu"):  # each one's part is rounded up to a MiB
             shapes = [replace(s, memory=s.memory - s.cpus * MIB) if _has_memory(s) else s for s in shapes]
         return shapes
+
+    def _as_the_options_leave_it(self, shape: NodeShape) -> NodeShape:
+        options, per_core = self._spec.slurm.options, shape.cpus_per_core
+        cpus = shape.cpus - jobs.reserved_cpus(options, per_core)
+        used = min(jobs.threads_per_core(options) or per_core, per_core)
+        return replace(shape, cpus=cpus // per_core * used, cpus_per_core=used)
 
     def _gpus(self, shape: NodeShape) -> int:
         return sum(count for kind, count in shape.gpus.items() if self._spec.gpu.type in (None, kind))
@@ -68,11 +77,17 @@ class NodeFit:
 
         return max(self._shapes, key=merit)
 
+    def _hidden_shape(self) -> NodeShape:
+        """It sizes the defaults, and is no ground for a refusal."""
+        partition, gpus = self._partition, {self._spec.gpu.type or "": self._spec.gpus_per_node or 0}
+        cpus, memory = (partition.mean_cpus, partition.mean_memory) if partition else (0, 0)
+        return NodeShape(1, cpus or ASSUMED_CPUS, memory - cpus * MIB, gpus)
+
     def _share_of_memory(self) -> int:
         threads = self._spec.threads
-        if not self._shapes or not _has_memory(self._commonest()):
+        shape = self._commonest() if self._shapes else self._hidden_shape()
+        if not _has_memory(shape):
             return ASSUMED_MEMORY_PER_CPU * threads * (4 if self._is_gpu else 1)
-        shape = self._commonest()
         sharers = max(self._gpus(shape), 1) if self._is_gpu else max(shape.cpus // threads, 1)
         # The scheduler's memory has to fit beside a node nearly full of workers.
         spare = NODE_OVERHEAD + (min(self._scheduler.memory, shape.memory // 2) if self._scheduler else 0)
@@ -94,10 +109,10 @@ class NodeFit:
         spec = self._spec
         asked = spec.gpus_per_node if self._is_gpu else spec.workers_per_node
         if not self._shapes:
-            cpus = (self._partition and self._partition.mean_cpus) or ASSUMED_CPUS
+            shape = self._hidden_shape()
             if not asked:
-                self.notes.append(f"The size of a node is not known; assuming {cpus} CPUs.")
-            return asked or max(cpus // spec.threads, 1)
+                self.notes.append(f"The size of a node is not known; assuming {shape.cpus} CPUs.")
+            return asked or max(self._fit(shape), 1)
         best = max(self._shapes, key=self._fit)
         per_node = asked or self._fit(self._commonest()) or self._fit(best) or 1
         if (fullest := self._fullest(per_node, self._workers)) > self._fit(best):
@@ -119,13 +134,34 @@ class NodeFit:
             f"at most {fit} fit: lower workers_per_node." if fit else "lower threads or memory_per_worker.",
         )
 
-    def _keep_within_extra_options(self) -> None:
+    def _keep_within_granted_cpus(self) -> None:
+        spec, fullest = self._spec, self._fullest(self.workers_per_node, self._workers)
+        granted = jobs.granted_cpus(spec.slurm.options, fullest * spec.threads, fullest * self._is_gpu)
+        if granted >= fullest * spec.threads or self.takes_whole_nodes:
+            return
+        if spec.workers_per_node or self._is_gpu or granted < spec.threads:
+            self.notes.append(
+                f"slurm.options gives {plural(granted, 'CPU')} to {plural(fullest * spec.threads, 'thread')}."
+            )
+        else:
+            self.workers_per_node = granted // spec.threads
+
+    def _memory_options(self) -> tuple[str, ...]:
+        """The user's; or for a job that asks for none, the site's default in the form of one."""
+        spec, partition = self._spec, self._partition
+        if jobs.has_memory_option(spec.slurm.options) or jobs.asks_for_memory(spec.slurm) or not partition:
+            return spec.slurm.options
+        defaults = {"--mem-per-cpu": partition.default_memory_per_cpu, "--mem": partition.default_memory_per_node}
+        implied = [f"{name}={size // MIB}" for name, size in defaults.items() if size and not spec.memory_per_worker]
+        return (*spec.slurm.options, *implied * (not self.takes_whole_nodes))
+
+    def _keep_within_granted_memory(self) -> None:
         """A memory option in slurm.options replaces ibstack's own, and still has to cover the workers' limits."""
-        spec = self._spec
+        spec, options = self._spec, self._memory_options()
         fullest = self._fullest(self.workers_per_node, self._workers)
 
         def granted(workers: int) -> int | None:
-            return jobs.granted_memory(spec.slurm.options, workers * spec.threads, workers * self._is_gpu)
+            return jobs.granted_memory(options, workers * spec.threads, workers * self._is_gpu)
 
         if not (total := granted(fullest)):
             return

@@ -1,6 +1,9 @@
 """Fits a run's jobs to a site, at its start and whenever it grows, or gives the reason why they cannot fit."""
 
 import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ibstack.core.errors import InputError
@@ -11,7 +14,7 @@ from ibstack.core.settings.kinds import MAX_WORKERS
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm import jobs
 from ibstack.core.slurm.jobs import NODE_OVERHEAD, Array, Group
-from ibstack.core.slurm.site import Partition, Site
+from ibstack.core.slurm.site import Partition, Quota, Site
 from ibstack.core.units import GIB, MIB, format_size, plural, slurm_time
 
 _LONGEST_SCHEDULER = 7 * 86400
@@ -40,9 +43,40 @@ class Resources:
         return sum(array.nodes for array in self.arrays)
 
 
+def _with_fewer_limits(spec: Spec, site: Site) -> Iterator[Site]:
+    """What to plan against when a request is over a limit that may not apply, or that is to be left to Slurm."""
+    if site.has_filter and not spec.slurm.qos:  # The filter may give the jobs another QOS.
+        yield site.without_quotas()
+    if not spec.check:
+        yield from (site.without_limits(), Site(array_limit=site.array_limit))
+
+
 def plan_resources(spec: Spec, site: Site, client_jobs: int = 0) -> Resources:
+    try:
+        return _plan(spec, site, client_jobs)
+    except InputError as refusal:
+        for looser in _with_fewer_limits(spec, site):
+            with suppress(InputError):
+                planned = _plan(_with_scheduler_time(spec, site), looser, client_jobs)
+                note = f"Left to Slurm: {refusal.message}"
+                return replace(
+                    planned, spec=replace(planned.spec, scheduler=spec.scheduler), notes=(*planned.notes, note)
+                )
+        raise
+
+
+def _with_scheduler_time(spec: Spec, site: Site) -> Spec:
+    """Its default must not go over a limit that the workers keep to."""
+    try:
+        time = _SchedulerJob(spec, site).time()
+    except InputError:
+        time = spec.scheduler.time or spec.time
+    return replace(spec, scheduler=replace(spec.scheduler, time=time))
+
+
+def _plan(spec: Spec, site: Site, client_jobs: int) -> Resources:
     notes: list[str] = []
-    partition = limits.find_partition(site, spec.slurm.partition)
+    partition = limits.find_partition(site, spec.slurm.partition, "gpu" if spec.gpus_per_node else "cpu")
     shapes = partition.shapes if partition else ()
     if shapes and all(shape.memory <= NODE_OVERHEAD for shape in shapes) and spec.slurm.memory_request != "none":
         # Sites that do not schedule memory leave it at 1 MiB, and Slurm then rejects any request.
@@ -58,11 +92,13 @@ def plan_resources(spec: Spec, site: Site, client_jobs: int = 0) -> Resources:
         wanted.append(("cpu", spec.cpu_workers))
     groups: list[Group] = []
     arrays: list[Array] = []
+    planners: list[_GroupPlanner] = []
     for name, workers in wanted:
         planner = _GroupPlanner(spec, site, scheduler, name, workers)
         # A later group needs one job at least.
         other_jobs = client_jobs + len(wanted) - len(groups) + sum(array.tasks for array in arrays)
-        groups.append(planner.within_limits(planner.new_group(), planner.most, other_jobs))
+        groups.append(planner.within_limits(planner.new_group(), planner.most, other_jobs, planners))
+        planners.append(planner)
         arrays += jobs.split(groups[-1], workers, len(arrays))
         notes += planner.fit.notes
     time = scheduler.time()
@@ -84,16 +120,30 @@ def plan_growth(record: RunRecord, site: Site | None, name: str, *, size: int, m
     A node's share stays as run.json has it, since that is what its agent reads. With no site, all of the shape does.
     """
     group, spec = record.group(name), replace(record.spec, adapt=None)
-    if not site:
-        return group
-    planner = _GroupPlanner(spec, site, _SchedulerJob(spec, site), name, size + more, group)
-    return planner.within_limits(group, more, other_jobs=1 + record.client_jobs + held_jobs)
+
+    def against(site: Site) -> Group:
+        scheduler = _SchedulerJob(spec, site)
+        others = [_GroupPlanner(spec, site, scheduler, g.name, g.workers, g) for g in record.groups if g.name != name]
+        planner = _GroupPlanner(spec, site, scheduler, name, size + more, group)
+        return planner.within_limits(group, more, 1 + record.client_jobs + held_jobs, others)
+
+    try:
+        return against(site) if site else group
+    except InputError:
+        for looser in _with_fewer_limits(spec, site or Site()):
+            with suppress(InputError):
+                return against(looser)
+        raise
 
 
 def _placement(spec: Spec, partition: str | None, qos: str | None, constraint: str | None) -> list[str]:
     slurm = spec.slurm
     values = {"partition": partition, "account": slurm.account, "qos": qos, "constraint": constraint}
     return [f"--{name}={value}" for name, value in (values | {"reservation": slurm.reservation}).items() if value]
+
+
+def _owners(quotas: list[Quota]) -> list[str]:
+    return [quota.owner for quota in quotas]
 
 
 class _SchedulerJob:
@@ -107,7 +157,7 @@ class _SchedulerJob:
             inherited = spec.for_cpu_workers().slurm.constraint
         self.constraint = spec.scheduler.constraint or inherited
         is_a_job = section != "scheduler" or spec.scheduler.where == "job"
-        self.partition = limits.find_partition(site, self.partition_names) if is_a_job else None
+        self.partition = limits.find_partition(site, self.partition_names, section) if is_a_job else None
         self.quotas = site.quotas(self.partition, spec.slurm.account, self.qos) if is_a_job else []
         self.share = Share(spec.scheduler.cpus, spec.scheduler.memory or 4 * GIB + 2 * MIB * spec.most_workers)
         if self.partition:
@@ -135,12 +185,15 @@ class _SchedulerJob:
                 f"{whose} {plural(cpus, 'CPU')} and {format_size(memory)} fit no node of {partition.name}.",
                 f"lower {key}.cpus or {key}.memory, or set {key}.partition.",
             )
-        self.share = Share(cpus, memory)
+        self.share = Share(cpus + -cpus % largest.cpus_per_core, memory)
 
     def time(self) -> int:
         spec = self.spec
         limit = limits.time_limit(spec, self.partition, self.quotas)
-        limits.check_time("scheduler.time" if spec.scheduler.time else "time", spec.scheduler.time or spec.time, limit)
+        least = spec.scheduler.time or spec.min_time or spec.time
+        limits.check_time(
+            "scheduler.time" if spec.scheduler.time else "min_time" if spec.min_time else "time", least, limit
+        )
         open_ended = spec.renew or spec.adapt or spec.starts_empty
         longest = _LONGEST_SCHEDULER if spec.scheduler.where == "job" else _LONGEST_SCHEDULER_HERE
         wish = max(longest, spec.time) if open_ended else spec.time + max(spec.time, 3600)
@@ -150,7 +203,7 @@ class _SchedulerJob:
         spec, (cpus, memory) = self.spec, self.share
         how = "node" if spec.slurm.memory_request == "gpu" else spec.slurm.memory_request
         return (
-            *("--nodes=1", "--ntasks=1", f"--cpus-per-task={cpus}", *jobs.memory_options(how, memory, cpus)),
+            *(*jobs.size_options(spec.slurm, 1, cpus), *jobs.memory_options(how, memory, cpus)),
             f"--time={slurm_time(time)}",
             *_placement(spec, self.partition_names, self.qos, self.constraint),
         )
@@ -165,12 +218,13 @@ class _GroupPlanner:
         is_first = self.is_gpu or not spec.gpus_per_node
         spec = spec.for_group(name)
         self.partition_names = spec.slurm.partition
-        self.partition = limits.find_partition(site, self.partition_names)
+        self.partition = limits.find_partition(site, self.partition_names, name)
         self.quotas = site.quotas(self.partition, spec.slurm.account, spec.slurm.qos)
         self.most = spec.adapt[1] if spec.adapt and is_first else workers
         # These have to run at once for the run to be ready.
         self.needed = min(spec.min_workers or workers, workers)
-        limits.check_time("time", spec.time, limits.time_limit(spec, self.partition, self.quotas))
+        limit = limits.time_limit(spec, self.partition, self.quotas)
+        limits.check_time("min_time" if spec.min_time else "time", spec.min_time or spec.time, limit)
         if self.is_gpu:  # ucx:// and the nanny keep a core busy
             spec = replace(spec, threads=spec.gpu.cpus_per_worker or spec.threads + 1)
         self.spec = spec
@@ -184,6 +238,7 @@ class _GroupPlanner:
     def new_group(self) -> Group:
         spec = self.spec
         placement = _placement(spec, self.partition_names, spec.slurm.qos, spec.slurm.constraint)
+        times = [f"--{name}={slurm_time(t)}" for name, t in (("time", spec.time), ("time-min", spec.min_time)) if t]
         return Group(
             name=self.name,
             workers=self.workers,
@@ -192,14 +247,15 @@ class _GroupPlanner:
             memory_per_worker=self.fit.memory_per_worker,
             nodes_per_job=1,
             array_limit=self.site.array_limit,
-            options=(f"--time={slurm_time(spec.time)}", *placement, *["--exclusive"] * spec.slurm.exclusive),
+            cpus_per_core=self.fit.cpus_per_core,
+            options=(*times, *placement, *["--exclusive"] * spec.slurm.exclusive),
             gres=":".join(filter(None, ["gpu", spec.gpu.type])) if self.is_gpu else "",
         )
 
-    def within_limits(self, group: Group, new_workers: int, other_jobs: int) -> Group:
+    def within_limits(self, group: Group, new_workers: int, other_jobs: int, others: "list[_GroupPlanner]") -> Group:
         """With as many nodes in each job as it takes to queue that many workers beside the run's other jobs."""
         asked = self.spec.nodes_per_job
-        self._check_total(group, whole_nodes=self.fit.takes_whole_nodes)
+        self._check_total(others)
         limit = limits.job_limit(self.site, self.quotas, other_jobs)
         width = limits.nodes_per_job(group, new_workers, asked, self.partition, limit)
         self.fit.check_room(self.workers, self.needed, width)
@@ -208,33 +264,44 @@ class _GroupPlanner:
             self.fit.notes.append(f"Each job has {width} nodes, because {limit.owner} leaves room for {room}.")
         group = replace(group, nodes_per_job=width)
         for array in jobs.split(group, min(new_workers, self.workers), 0)[:1]:
-            demand = self._demand(group, array.workers_on(0) * array.nodes_per_task, array.nodes_per_task)
+            demand = self._demand(array.workers_on(0) * array.nodes_per_task, array.nodes_per_task)
             hint = "lower workers_per_node or nodes_per_job, or use another QOS."
             limits.check_resources(self.quotas, ("MaxTRES",), "a worker job needs", demand, hint)
-            demand = self._demand(group, array.workers_on(0), 1)
+            demand = self._demand(array.workers_on(0), 1)
             limits.check_resources(self.quotas, ("MaxTRESPerNode",), "the workers of a node need", demand, hint)
         return group
 
-    def _demand(self, group: Group, workers: int, nodes: int) -> dict[str, int]:
-        demand = {"cpu": workers * group.threads, "gres/gpu": workers * self.is_gpu, "node": nodes}
+    def _demand(self, workers: int, nodes: int) -> dict[str, int]:
+        demand = {"cpu": workers * self.spec.threads, "gres/gpu": workers * self.is_gpu, "node": nodes}
         if self.spec.slurm.memory_request != "none":
-            demand["mem"] = workers * group.memory_per_worker + nodes * NODE_OVERHEAD
+            demand["mem"] = workers * self.fit.memory_per_worker + nodes * NODE_OVERHEAD
         return demand
 
-    def _check_total(self, group: Group, *, whole_nodes: bool) -> None:
+    def at_once(self) -> dict[str, int]:
+        """What the workers that the run needs hold together."""
         if not self.needed:
-            return
+            return {}
         # Every node of an array asks for as much as the fullest.
-        fullest = math.ceil(self.workers / math.ceil(self.workers / group.workers_per_node))
+        fullest = math.ceil(self.workers / math.ceil(self.workers / self.fit.workers_per_node))
         nodes = math.ceil(self.needed / fullest)
-        demand = self._demand(group, nodes * fullest, nodes)
-        together = self.scheduler.quotas == self.quotas
+        return self._demand(nodes * fullest, nodes)
+
+    def _check_total(self, others: "list[_GroupPlanner]") -> None:
+        if not (demand := Counter(self.at_once())):
+            return
+        whole_nodes, sharing = (
+            self.fit.takes_whole_nodes,
+            [o for o in others if _owners(o.quotas) == _owners(self.quotas)],
+        )
+        for other in sharing:
+            demand.update(other.at_once())
+        together = _owners(self.scheduler.quotas) == _owners(self.quotas)
         if together:
             demand["cpu"] += self.scheduler.share.cpus
             demand["node"] += whole_nodes
             if "mem" in demand:
                 demand["mem"] += self.scheduler.share.memory
-        if not whole_nodes and self.spec.workers_per_node:
+        if not whole_nodes and (self.spec.workers_per_node or sharing):
             del demand["node"]  # several jobs may share one
         limits.check_resources(
             self.quotas,

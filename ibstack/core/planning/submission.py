@@ -64,6 +64,7 @@ class Submission:
 
 
 def plan_submission(spec: Spec, site: Site, manifest: Manifest, origin: Origin) -> Submission:
+    asked, spec = spec, replace(spec, slurm=spec.slurm.addressed())
     if spec.dashboard_secret is None and spec.dashboard != "off" and "dashboard_secret" in manifest.setting_keys:
         spec = replace(spec, dashboard=GUARDED_DASHBOARD, dashboard_secret=True)
     resources = (
@@ -85,6 +86,8 @@ def plan_submission(spec: Spec, site: Site, manifest: Manifest, origin: Origin) 
         env_folders=origin.environment.folders,
         source_folders=origin.environment.sources,
         can_adapt_later=bool(manifest.setting_keys),
+        cluster=site.name,
+        asked=asked,
         passed_names=tuple(sorted(origin.variables.passed)),
     )
     notes = (*resources.notes, *footprint_warnings(spec, resources.groups[0].memory_per_worker))

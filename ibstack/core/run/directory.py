@@ -3,16 +3,18 @@
 Each file has one writer and is written by rename, but for end.json, where the first writer wins.
 """
 
+import errno
 import json
 import os
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError, InputError, suggest
-from ibstack.core.files import ibstack_home, read_json, tail, write_json_once
+from ibstack.core.files import ibstack_home, look_again, read_json, sibling, tail, write_json_once, write_text
 from ibstack.core.records import decode, encode, read_record
 from ibstack.core.run.files import RUN_FORMAT, Ending, RunRecord, RunState
 from ibstack.core.settings.spec import Spec
@@ -24,6 +26,7 @@ STATE_INTERVAL = 10
 
 class RunDirectory:
     def __init__(self, path: Path):
+        look_again(path.parent)  # The name may have been another run's.
         self.path = path
         self.record_file = path / "run.json"
         self.site_file = path / "site.json"
@@ -33,6 +36,7 @@ class RunDirectory:
         self.state_file = path / "state.json"
         self.end_file = path / "end.json"
         self.swept_file = path / "swept"
+        self.stuck_file = path / "stuck.json"
         self.reserve_file = path / "reserve"
         self.awaited_file = path / "awaited"
         self.owned_file = path / "owned"
@@ -85,13 +89,21 @@ class RunDirectory:
             with suppress(OSError):
                 self.awaited_file.touch()
 
-    def disk_is_full(self) -> bool:
+    def has(self, file: Path) -> bool:
+        look_again(file.parent)
+        return file.exists()
+
+    def what_is_full(self) -> str:
+        """Its disk, its quota or nothing. Only a write shows a quota."""
         try:
-            return os.statvfs(self.path).f_bavail == 0
-        except OSError:
-            return False
+            with sibling(self.state_file) as probe:
+                write_text(probe, " " * 4096)
+        except OSError as error:
+            return {errno.ENOSPC: "disk", errno.EDQUOT: "quota"}.get(error.errno or 0, "")
+        return ""
 
     def ending(self) -> Ending | None:
+        look_again(self.path)
         try:
             return decode(Ending, json.loads(self.end_file.read_bytes()))
         except OSError:  # absent, or out of reach for a moment
@@ -155,11 +167,15 @@ def _may_be_live(run: RunDirectory) -> bool:
         return run.shows_life()
 
 
-def find_run(name: str | os.PathLike[str] | None = None) -> RunDirectory:
-    """The run of this name or path; else IBSTACK_RUN's; else the only live one; else the latest."""
+def find_run(name: str | os.PathLike[str] | None = None, *, but: Collection[Path] = ()) -> RunDirectory:
+    """The run of this name or path; else IBSTACK_RUN's; else the only live one; else the latest.
+
+    Those in `but` count only if there is no other.
+    """
     wanted = os.fspath(name or os.environ.get("IBSTACK_RUN", ""))
     if wanted:
         path = Path(wanted) if "/" in wanted else runs_index() / wanted
+        look_again(path.parent)
         if path.is_dir():
             return RunDirectory(path.resolve())
         if path.is_symlink():
@@ -169,12 +185,13 @@ def find_run(name: str | os.PathLike[str] | None = None) -> RunDirectory:
             )
         raise InputError(f"there is no run {wanted}.", suggest(wanted, [r.name for r in all_runs()[-20:]], "runs"))
     runs = all_runs()
+    runs = [run for run in runs if run.path not in but] or runs
     if not runs:
         raise InputError(
             f"there is no run in {runs_index()}.",
             "start one with `ibstack submit`. In a container, that folder and runs_dir must be bound.",
         )
-    live = [run for run in runs if not run.end_file.exists()]
+    live = [run for run in runs if not run.has(run.end_file)]
     if len(live) > 1:
         live = [run for run in live if _may_be_live(run)] or live[-1:]
     if len(live) > 1:

@@ -42,6 +42,9 @@ class RunRecord:
     """In an allocation, the CPUs that each host has for workers."""
     can_adapt_later: bool = False
     """Whether its scheduler knows a request's `adapt`."""
+    cluster: str = ""
+    asked: Spec | None = None
+    """The settings before they were fitted to the site."""
 
     def job_name(self, role: str) -> str:
         """Jobs are found and cancelled by name: unlike an id, it is never another run's."""

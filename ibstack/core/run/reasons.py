@@ -21,6 +21,9 @@ LiveCode = Literal["", "submitting", "queued", "starting", "retiring", "retireme
 RETIREMENT_IS_STUCK = "Some workers that are to retire stay for now: no other worker can take over from them."
 ALLOCATION_ENDED = "its allocation ended or was cancelled"
 SETUP_STAGES = ("prologue", "scratch")
+OOM_KILLER = "the kernel's OOM killer"
+NEVER_BEGAN = "ended before its script began, as when the site's Prolog fails"
+NEVER_BEGAN_STATES = ("CANCELLED", "FAILED", "LAUNCH_FAILED")
 LOGGED_CAUSES = {
     "PREEMPTION": "PREEMPTED",
     "JOB REQUEUE": "PREEMPTED",
@@ -38,5 +41,6 @@ def exit_words(program: str = "") -> dict[str, str]:
         **dict.fromkeys(("126", "127", "255"), f"failed because its container did not start: {script}"),
         "prologue": f"failed in its prologue: {script}",
         "scratch": f"failed while making its scratch folder: {script}",
+        "oom": f"{program}ran out of memory, and was ended by {OOM_KILLER}",
         "other": f"{program}exited with status STATUS",
     }

@@ -262,6 +262,13 @@ def _alternatives(raw: Any) -> str:
     return ",".join(filter(None, (_word(name) for name in names if name is not None)))
 
 
+def _cluster(raw: Any) -> str:
+    name = _alternatives(raw)
+    if "," in name or name == "all":
+        raise InputError(f"a run's jobs have to be on one cluster, and this names {name}.", "choose one.")
+    return name
+
+
 def _address(raw: Any) -> str:
     word = _word(raw)
     if word.lower() in ("off", "false", "no", "none"):
@@ -295,6 +302,7 @@ WORKERS = Kind("number", _workers)
 WORD = Kind("text", _word)
 PATH = Kind("path", _line)
 PARTITIONS = Kind("text", _alternatives)
+CLUSTER = Kind("text", _cluster)
 ADDRESS = Kind("address", _address)
 NAME = Kind("name", _name)
 FLAG = Kind("true | false", _flag, lambda value: str(value).lower())

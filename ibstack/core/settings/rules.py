@@ -26,7 +26,8 @@ _RESERVED = {
     ("--constraint", "-C"): "slurm.constraint",
     ("--reservation",): "slurm.reservation",
     ("--dependency", "-d"): "scheduler.options",
-    ("--wrap", "--wait", "-W", "--test-only", "--clusters", "-M"): "",
+    ("--clusters", "-M"): "slurm.cluster",
+    ("--wrap", "--wait", "-W", "--test-only"): "",
 }
 # Sites often charge CPU and GPU nodes to different accounts. Workers already depend on the scheduler.
 _FREE_FOR_SCHEDULER = ("slurm.account", "slurm.reservation", "scheduler.options")
@@ -83,10 +84,12 @@ def _size_conflicts(spec: Spec) -> Iterator[Conflict]:
             f"{spec.workers} workers are outside adapt's range.",
             "leave workers out to start at the minimum, or widen the range.",
         )
-    if spec.retire_margin * 2 > spec.time:
+    if spec.min_time and spec.min_time > spec.time:
+        yield Conflict(("min_time", "time"), "the least time is above the most.", "lower min_time, or raise time.")
+    if spec.retire_margin * 2 > (least := spec.min_time or spec.time):
         yield Conflict(
-            ("retire_before", "time"),
-            f"workers would retire within the first half of their {format_duration(spec.time)}.",
+            ("retire_before", "min_time" if spec.min_time else "time"),
+            f"workers would retire within the first half of their {format_duration(least)}.",
             "lower retire_before, or raise time.",
         )
     if spec.here and spec.cpu_workers:
@@ -111,10 +114,15 @@ def _slurm_conflicts(spec: Spec) -> Iterator[Conflict]:
                 hint = f"use the {instead} setting." if instead else "remove it."
                 yield Conflict((key,), f"ibstack cannot work with {name} as an extra option.", hint)
     for name in spec.slurm.omit:
-        if name.strip("-=") in ("array", "job-name", "output", "parsable"):
+        if name.strip("-=") in ("array", "job-name", "output"):
             yield Conflict(("slurm.omit",), f"a run cannot do without {name}.", "remove it from the list.")
         if not re.fullmatch(r"[a-z][a-z-]+", name.strip("-=")):
             yield Conflict(("slurm.omit",), f"{name!r} is not an option's long name.", "write it like --time.")
+    if {"cpus-per-task", "ntasks-per-node", "mincpus"} <= {
+        name.strip("-=") for name in spec.slurm.omit
+    } and not spec.slurm.exclusive:
+        message = "without these options a job has no way to ask for its CPUs."
+        yield Conflict(("slurm.omit",), message, "keep one of the three, or set exclusive.")
     if spec.slurm.memory_request == "gpu" and not spec.gpus_per_node:
         yield Conflict(
             ("slurm.memory_request",), "memory by GPU needs GPU workers.", "set gpus_per_node, or ask by node."

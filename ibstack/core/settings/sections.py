@@ -1,6 +1,6 @@
 """The nested sections of the settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ibstack.core.settings import kinds as k
 from ibstack.core.settings.schema import setting
@@ -9,6 +9,7 @@ from ibstack.core.units import MIB
 
 @dataclass(frozen=True)
 class SlurmSettings:
+    cluster: str | None = setting(k.CLUSTER, None, "One of a site's clusters.", unset="this one", host_only=True)
     partition: str | None = setting(k.PARTITIONS, None, "Slurm partition.", unset="the site's default")
     account: str | None = setting(k.WORD, None, "Account to charge.")
     qos: str | None = setting(k.WORD, None, "Quality of service.")
@@ -28,6 +29,20 @@ class SlurmSettings:
     control_command: tuple[str, ...] = setting(k.COMMAND, ("scontrol",), "Likewise for scontrol.")
     info_command: tuple[str, ...] = setting(k.COMMAND, ("sinfo",), "Likewise for sinfo.")
     accounting_command: tuple[str, ...] = setting(k.COMMAND, ("sacctmgr",), "Likewise for sacctmgr.")
+
+    def addressed(self) -> "SlurmSettings":
+        """With `cluster` in each command, where job scripts and images of any version find it."""
+        word = f"--clusters={self.cluster}"
+        if not self.cluster or word in self.info_command:
+            return self
+        return replace(
+            self,
+            submit_command=(*self.submit_command, word),
+            cancel_command=(*self.cancel_command, word),
+            queue_command=(*self.queue_command, word),
+            control_command=(*self.control_command, word),
+            info_command=(*self.info_command, word),
+        )
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from ibstack.core.units import MIB
 
 SETTINGS_FORMAT = 1
 # These may be written without "slurm.", and have flags.
-PLAIN_SLURM_KEYS = ("partition", "account", "qos", "constraint", "reservation", "exclusive")
+PLAIN_SLURM_KEYS = ("cluster", "partition", "account", "qos", "constraint", "reservation", "exclusive")
 UNAUTHENTICATED = ("ucx", "tcp")
 GUARDED_DASHBOARD = ":8787"
 
@@ -37,6 +37,12 @@ class Spec:
         k.size(128 * MIB), None, "Memory limit of each worker.", unset="its CPUs' share of the node"
     )
     time: int = setting(k.duration(60), 3600, "Time limit of worker jobs.")
+    min_time: int | None = setting(
+        k.duration(60), None, "Let Slurm cut that limit down to this, to start a job sooner.", unset="time"
+    )
+    check: bool = setting(
+        k.FLAG, True, "Refuse what is over the site's limits, or leave that to Slurm.", host_only=True
+    )
     protocol: str = setting(
         k.choice("tls-ucx", "ucx", "tls", "tcp"), "tls-ucx", "How data travels. With GPUs the default is ucx."
     )
@@ -120,7 +126,7 @@ class Spec:
 
     @property
     def retire_margin(self) -> int:
-        return self.retire_before or min(max(self.time // 10, 20), 300)
+        return self.retire_before or min(max((self.min_time or self.time) // 10, 20), 300)
 
     def for_cpu_workers(self) -> "Spec":
         """With what sets CPU workers apart from the GPU workers beside them laid over `slurm`."""

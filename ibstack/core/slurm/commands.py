@@ -4,12 +4,14 @@ import getpass
 import os
 import re
 import shlex
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from ibstack.core.units import slurm_seconds
 
+# Slurm shows some reasons in passing, as while it is reconfigured or an administrator edits a limit.
+_LASTING_SECONDS = 30
 _QUEUE_FORMAT = "%F|%K|%T|%L|%S|%N|%j|%r"
 # Anything else, a state that a newer Slurm adds too, may still hold or get an allocation.
 _ENDINGS = {
@@ -67,6 +69,8 @@ class QueueRow:
     nodes: str
     name: str
     reason: str
+    has_lasted: bool = False
+    """Its reason has."""
 
     @property
     def ended(self) -> bool:
@@ -78,7 +82,11 @@ class QueueRow:
 
     @property
     def hopeless(self) -> bool:
-        """Pending for a reason that waiting cannot clear."""
+        return self.looks_hopeless and self.has_lasted
+
+    @property
+    def looks_hopeless(self) -> bool:
+        """Pending for a reason that waiting does not clear."""
         per_job = re.fullmatch(r"(QOS|Assoc)(Max\w+Per(Job|Node)(Limit)?|Min\w+)", self.reason)
         return self.pending and (self.reason in _HOPELESS or per_job is not None)
 
@@ -103,6 +111,17 @@ class QueueRow:
     def ending(self) -> str:
         words = ending_words(self.state)
         return f"{words}: {self.why()}" if self.state == "FAILED" and self.reason != "None" else words
+
+
+def mark_lasting(rows: Iterable[QueueRow], first_seen: dict[str, float], now: float) -> list[QueueRow]:
+    """`first_seen` is kept by the caller from one look at the queue to the next, and is brought up to date."""
+    marked, before = [], dict(first_seen)
+    first_seen.clear()
+    for row in rows:
+        key = f"{row.job_id} {row.reason}"
+        since = first_seen.setdefault(key, before.get(key, now)) if row.looks_hopeless else now
+        marked.append(replace(row, has_lasted=now - since >= _LASTING_SECONDS))
+    return marked
 
 
 def ending_words(state: str) -> str:
@@ -140,7 +159,7 @@ def queue_arguments(user: str, job_names: Iterable[str]) -> list[str]:
 def parse_queue(output: str) -> list[QueueRow]:
     rows = []
     for fields in (line.split("|", 7) for line in output.splitlines()):
-        if len(fields) == 8:
+        if len(fields) == 8 and fields[0].isdigit():
             job_id, task, state, left, start, nodes, name, reason = fields
             index = int(task) if task.isdigit() else None
             start = start if start[:1].isdigit() else ""
@@ -150,9 +169,20 @@ def parse_queue(output: str) -> list[QueueRow]:
 
 
 def parse_job_id(output: str) -> str | None:
-    """From sbatch --parsable, after whatever a site's wrapper prints."""
-    ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", output, re.MULTILINE)
-    return str(ids[-1]) if ids else None
+    """In either of sbatch's forms, among whatever a site's wrapper prints. None if that leaves a doubt."""
+    for form in (r"Submitted batch job (\d+)", r"^(\d+)(?:;\S+)?\s*$"):
+        if ids := set(re.findall(form, output, re.MULTILINE)):
+            return str(ids.pop()) if len(ids) == 1 else None
+    return None
+
+
+def job_name_in(command: Sequence[str]) -> str:
+    return next(word for word in command if "--job-name=" in word).strip("'").partition("=")[2]
+
+
+def new_job_id(rows: Iterable[QueueRow], name: str, known: Collection[str]) -> str | None:
+    """For a wrapper that says in its own words what it has queued."""
+    return max((row.job_id for row in rows if row.name == name and row.job_id not in known), key=int, default=None)
 
 
 def is_outage(message: str) -> bool:

@@ -14,7 +14,7 @@ from ibstack.core.units import MIB, slurm_bytes
 NODE_OVERHEAD = 512 * MIB
 SCHEDULER_ID = "<scheduler>"
 _MEMORY_OPTIONS = {"--mem", "--mem-per-cpu", "--mem-per-gpu"}
-_CPU_OPTIONS = {"--cpus-per-task", "-c"}
+_CPU_OPTIONS = {"--cpus-per-task", "-c", "--cpus-per-gpu"}
 _GPU_OPTIONS = {"--gres", "--gpus", "-G", "--gpus-per-node", "--gpus-per-task"}
 
 
@@ -32,6 +32,7 @@ class Group:
     options: tuple[str, ...]
     gres: str = ""
     """gpu or gpu:TYPE, for GPU workers."""
+    cpus_per_core: int = 1
 
 
 @dataclass(frozen=True)
@@ -102,10 +103,47 @@ def _last_value(options: Sequence[str], *names: str) -> str:
     return values[-1] if values else ""
 
 
-def granted_cpus(extra: Sequence[str], cpus: int) -> int:
+def _last_count(options: Sequence[str], *names: str) -> int:
+    value = _last_value(options, *names)
+    return int(value) if value.isdecimal() else 0
+
+
+def granted_cpus(extra: Sequence[str], cpus: int, gpus: int = 0) -> int:
     """Those of a node's job, which an extra option may change."""
-    value = _last_value(extra, *_CPU_OPTIONS)
-    return int(value) if value.isdecimal() and int(value) else cpus
+    return _last_count(extra, "--cpus-per-task", "-c") or _last_count(extra, "--cpus-per-gpu") * gpus or cpus
+
+
+def threads_per_core(extra: Sequence[str]) -> int:
+    """0 for all that a core has."""
+    return _last_count(extra, "--threads-per-core") or int(_last_value(extra, "--hint") == "nomultithread")
+
+
+def reserved_cpus(extra: Sequence[str], cpus_per_core: int) -> int:
+    return _last_count(extra, "--core-spec", "-S") * cpus_per_core + _last_count(extra, "--thread-spec")
+
+
+def is_exclusive(settings: SlurmSettings) -> bool:
+    return settings.exclusive or "--exclusive" in settings.options
+
+
+def omitted(settings: SlurmSettings) -> set[str]:
+    return {f"--{name.strip('-=')}" for name in settings.omit}
+
+
+def asks_for_memory(settings: SlurmSettings) -> bool:
+    own = memory_options(settings.memory_request, 1, 1, 1)
+    return not omitted(settings).issuperset(map(option_name, own))
+
+
+def size_options(settings: SlurmSettings, nodes: int, cpus: int) -> list[str]:
+    """So many CPUs on each node, in the first form that the site allows."""
+    left_out = omitted(settings)
+    if "--cpus-per-task" not in left_out or _CPU_OPTIONS.intersection(map(option_name, settings.options)):
+        spread = ["--ntasks-per-node=1"] * ("--nodes" in left_out and nodes > 1)
+        return [f"--nodes={nodes}", f"--ntasks={nodes}", *spread, f"--cpus-per-task={cpus}"]
+    if "--ntasks-per-node" not in left_out:
+        return [f"--nodes={nodes}", f"--ntasks={nodes * cpus}", f"--ntasks-per-node={cpus}"]
+    return [f"--nodes={nodes}", f"--ntasks={nodes}", f"--mincpus={cpus}"]
 
 
 def has_memory_option(extra: Sequence[str]) -> bool:
@@ -114,7 +152,7 @@ def has_memory_option(extra: Sequence[str]) -> bool:
 
 def granted_memory(extra: Sequence[str], cpus: int, gpus: int) -> int | None:
     """What an extra option gives a node's job. None without one, and for --mem=0, which takes all there is."""
-    factors = {"--mem": 1, "--mem-per-cpu": granted_cpus(extra, cpus), "--mem-per-gpu": gpus}
+    factors = {"--mem": 1, "--mem-per-cpu": granted_cpus(extra, cpus, gpus), "--mem-per-gpu": gpus}
     sizes = ((slurm_bytes(_last_value(extra, name)) or 0) * factor for name, factor in factors.items())
     return next(filter(None, sizes), None)
 
@@ -125,7 +163,10 @@ def log_option(run_path: Path, pattern: str) -> str:
 
 def sbatch(settings: SlurmSettings, own: Iterable[str], extra: Sequence[str], script: Iterable[str]) -> list[str]:
     """The whole command. An extra option takes the place of ibstack's own of the same kind."""
-    dropped = {option_name(option) for option in extra} | {f"--{name.strip('-=')}" for name in settings.omit}
+    own = list(own)
+    if (gpus := _last_value(own, "--gres")) and "gpu" not in (_last_value(extra, "--gres") or "gpu"):
+        extra = [*(o for o in extra if option_name(o) != "--gres"), f"--gres={gpus},{_last_value(extra, '--gres')}"]
+    dropped = {option_name(option) for option in extra} | omitted(settings)
     for family in (_MEMORY_OPTIONS, _CPU_OPTIONS, _GPU_OPTIONS):
         if family & set(map(option_name, extra)):
             dropped |= family
@@ -139,15 +180,15 @@ def array_command(
     settings: SlurmSettings, run_path: Path, job_name: str, group: Group, array: Array, after: str = ""
 ) -> list[str]:
     most = array.workers_on(0)
-    cpus, gpus = granted_cpus(settings.options, most * group.threads), most if group.gres else 0
+    gpus, threads = most if group.gres else 0, most * group.threads
+    # Slurm rounds up to whole cores, and would then multiply --mem-per-cpu by more.
+    cpus = granted_cpus(settings.options, threads + -threads % group.cpus_per_core, gpus)
     own = [
         f"--job-name={job_name}",
         f"--chdir={run_path}",
         log_option(run_path, array.log_name("%a" if group.array_limit else 0)),
         *([f"--array=0-{array.tasks - 1}"] if group.array_limit else []),
-        f"--nodes={array.nodes_per_task}",
-        f"--ntasks={array.nodes_per_task}",
-        f"--cpus-per-task={cpus}",
+        *size_options(settings, array.nodes_per_task, cpus),
         *memory_options(settings.memory_request, most * group.memory_per_worker + NODE_OVERHEAD, cpus, gpus),
         *([f"--gres={group.gres}:{gpus}"] if gpus else []),
         *group.options,

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 
+from ibstack.core.units import MIB
+
+_PLENTY = 10**6
+
 
 @dataclass(frozen=True)
 class NodeShape:
@@ -11,6 +15,8 @@ class NodeShape:
     gpus: dict[str, int] = field(default_factory=dict)
     """By type; an untyped GPU has the empty one."""
     features: frozenset[str] = frozenset()
+    cpus_per_core: int = 1
+    """Slurm hands out whole cores. `cpus` and `memory` leave out what it reserves for the system."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,12 @@ class Partition:
     shapes: tuple[NodeShape, ...] = ()
     """Empty where sinfo does not show the nodes."""
     mean_cpus: int = 0
+    mean_memory: int = 0
+    """Both stand in for the shapes."""
+    default_memory_per_cpu: int | None = None
+    default_memory_per_node: int | None = None
+    totals: dict[str, int] = field(default_factory=dict)
+    """By sacctmgr's names of resources."""
 
     def usable_shapes(self) -> list[NodeShape]:
         """What a job can have of each kind of node."""
@@ -53,6 +65,33 @@ class Quota:
     """By sacctmgr's names, such as MaxTRESPU and then cpu. Memory is in bytes."""
     overrides_partition_time: bool = False
     overrides_partition_qos: bool = False
+    max_submitted_in_account: int | None = None
+    max_running_in_account: int | None = None
+    is_relative: bool = False
+    """Its `resources` are percentages."""
+    submitted: int = 0
+    submitted_in_account: int = 0
+    """The user's jobs that count against it now."""
+
+    def as_amounts(self, totals: dict[str, int]) -> "Quota":
+        if not self.is_relative:
+            return self
+        percent = {name: 100 * (MIB if name == "mem" else 1) for name in totals}
+        resources = {
+            kind: {name: totals[name] * share // percent[name] for name, share in limits.items() if name in totals}
+            for kind, limits in self.resources.items()
+        }
+        return replace(self, resources=resources, is_relative=False)
+
+
+@dataclass(frozen=True)
+class QueuedGroup:
+    """Jobs of the user's that are alike."""
+
+    count: int
+    qos: str = ""
+    account: str = ""
+    partitions: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -87,8 +126,14 @@ class Site:
     max_jobs: int | None = None
     associations: tuple[Association, ...] = ()
     qos: dict[str, Quota] = field(default_factory=dict)
-    queued_jobs: int = 0
-    """The user's, now."""
+    queued: tuple[QueuedGroup, ...] = ()
+    default_account: str = ""
+    name: str = ""
+    has_filter: bool = False
+    """A plugin sees each job, and may change it."""
+    routes: dict[str, str] = field(default_factory=dict)
+    """The partitions in which Slurm has said that it would put the jobs, by group or role."""
+    totals: dict[str, int] = field(default_factory=dict)
     architectures: tuple[str, ...] = ()
     """Of the workers' partitions, which may differ from the login node's."""
 
@@ -98,11 +143,48 @@ class Site:
     def quotas(self, partition: Partition | None, account: str | None, qos: str | None) -> list[Quota]:
         """Those that apply to a job, the one that wins first."""
         name = partition.name if partition else ""
+        account = account or self.default_account or None
         fitting = [a for a in self.associations if account in (None, a.account) and a.partition in ("", name)]
         # With several accounts and none named, it is not known which one Slurm will take.
         known = len({association.account for association in fitting}) == 1
         association = max(fitting, key=lambda a: a.partition) if known else None
-        of_job = self.qos.get(qos or (association.default_qos if association else ""))
-        of_partition = self.qos.get(partition.qos if partition else "")
+        account = association.account if association else account
+        job_qos, partition_qos = qos or (association.default_qos if association else ""), partition and partition.qos
+        of_job = self._of_qos(job_qos, account, self.totals)
+        of_partition = self._of_qos(partition_qos or "", account, partition.totals if partition else {})
         order = [of_job, of_partition] if of_job and of_job.overrides_partition_qos else [of_partition, of_job]
-        return [quota for quota in (*order, association.quota if association else None) if quota]
+        return [quota for quota in (*order, association and self._of_association(association)) if quota]
+
+    def _of_qos(self, name: str, account: str | None, totals: dict[str, int]) -> Quota | None:
+        if name not in self.qos:
+            return None
+        having = {partition.name for partition in self.partitions.values() if partition.qos == name}
+        jobs = [group for group in self.queued if group.qos == name or having.intersection(group.partitions)]
+        return replace(
+            self.qos[name].as_amounts(totals),
+            submitted=sum(group.count for group in jobs),
+            submitted_in_account=sum(group.count for group in jobs if group.account == account),
+        )
+
+    def _of_association(self, association: Association) -> Quota:
+        apart = {other.partition for other in self.associations if other.account == association.account} - {""}
+
+        def belongs(group: QueuedGroup) -> bool:
+            own = apart.intersection(group.partitions)
+            return association.partition in own if association.partition else not own
+
+        jobs = (group for group in self.queued if group.account == association.account and belongs(group))
+        return replace(association.quota, submitted=sum(group.count for group in jobs))
+
+    def without_quotas(self) -> "Site":
+        return replace(self, associations=(), qos={})
+
+    def without_limits(self) -> "Site":
+        """Its nodes still size the jobs."""
+
+        def freed(partition: Partition) -> Partition:
+            shapes = tuple(replace(shape, count=shape.count * _PLENTY) for shape in partition.shapes)
+            return replace(partition, state="UP", max_time=None, max_nodes=None, min_nodes=0, shapes=shapes)
+
+        partitions = {name: freed(partition) for name, partition in self.partitions.items()}
+        return replace(self.without_quotas(), partitions=partitions, max_jobs=None)

@@ -37,7 +37,7 @@ def launch(submission: Submission) -> RunDirectory:
                 ids.append(adapter.submit(argv))
                 if interrupted:
                     raise KeyboardInterrupt
-                if run.end_file.exists():
+                if run.has(run.end_file):
                     break
             queued = list(zip(submission.jobs, ids, strict=False))
             arrays = tuple(replace(job.array, job_id=job_id) for job, job_id in queued if job.array)

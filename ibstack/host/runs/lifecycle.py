@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ibstack.core.errors import IbstackError, SlurmDown
+from ibstack.core.errors import IbstackError, OtherCluster, SlurmDown
+from ibstack.core.files import read_json, write_json
 from ibstack.core.run.directory import RunDirectory, all_runs, find_run, runs_index
 from ibstack.core.run.files import Ending, scheduler_failed
-from ibstack.core.slurm.commands import QueueRow
+from ibstack.core.run.reasons import NEVER_BEGAN, NEVER_BEGAN_STATES
+from ibstack.core.slurm.commands import QueueRow, mark_lasting
 from ibstack.host.slurm.adapter import Slurm
 
 _GRACEFUL_SECONDS = 15
@@ -27,11 +29,23 @@ def adapter_for(run: RunDirectory) -> Slurm:
     return Slurm(run.record.spec.slurm)
 
 
+def is_elsewhere(run: RunDirectory) -> bool:
+    """Whether its commands reach another cluster from here than from where it was submitted."""
+    return bool(run.record.cluster) and adapter_for(run).cluster_name() not in ("", run.record.cluster)
+
+
+def _elsewhere(run: RunDirectory) -> OtherCluster:
+    return OtherCluster(
+        f"run {run.name} is on cluster {run.record.cluster}, whose queue is not this one.",
+        "use a login node of that cluster.",
+    )
+
+
 def poll(run: RunDirectory) -> list[QueueRow]:
     """The run's jobs, after which the run's files agree with Slurm."""
     if run.swept_file.exists():
         return []
-    submitted = run.jobs_file.exists()
+    submitted = run.has(run.jobs_file)
     rows = adapter_for(run).queue(run.record.user, run.record.job_names)
     reconcile(run, rows, submitted=submitted)
     return rows
@@ -65,22 +79,22 @@ class QueueWatch:
 def reconcile(run: RunDirectory, rows: Sequence[QueueRow], *, submitted: bool) -> None:
     """`submitted` is whether submit had finished before Slurm was asked."""
     record = run.record
+    if not rows and is_elsewhere(run):
+        raise _elsewhere(run)
     abandoned = not submitted and time.time() - record.created > _SUBMITTING_SECONDS
     scheduler = next((row for row in rows if row.name == record.job_name("scheduler")), None)
     live = [row for row in rows if not row.ended]
     if not run.ending():
         if scheduler and scheduler.ended:
-            started = (run.logs / "scheduler.log").exists() or scheduler.nodes
-            before = "" if started else " before it started"
-            run.end(scheduler_failed(f"the scheduler's job {scheduler.ending()}{before}"))
+            run.end(scheduler_failed(f"the scheduler's job {_how_it_ended(run, scheduler)}"))
         elif not scheduler and run.shows_life():
-            return  # The run is on another cluster, which shares this home folder.
+            return  # A run of the first release does not say which cluster it is on.
         elif abandoned and not run.jobs_file.exists() and not run.state_file.exists():
             run.end(NOT_SUBMITTED)
         elif not scheduler and (submitted or abandoned):
             run.end(scheduler_failed("the scheduler's job has left the queue without a word"))
         # Once the scheduler is up, it judges the worker jobs itself.
-        elif not run.state() and (stuck := next((row for row in live if row.hopeless), None)):
+        elif not run.state() and (stuck := _hopeless(run, live)):
             reason = f"job {stuck.job_id} can never start: {stuck.why()}"
             run.end(Ending.because("cannot-start", reason, "change the request, and submit again."))
     if ending := run.ending():
@@ -94,6 +108,24 @@ def reconcile(run: RunDirectory, rows: Sequence[QueueRow], *, submitted: bool) -
         in_hand = recent and scheduler and scheduler.state == "RUNNING"
         if not in_hand and any(row.holds_on for row in live):
             cancel_all(run, adapter_for(run))
+
+
+def _how_it_ended(run: RunDirectory, row: QueueRow) -> str:
+    if run.has(run.logs / "scheduler.log"):
+        return row.ending()
+    if row.nodes and row.state in NEVER_BEGAN_STATES:
+        return f"on {row.nodes} {NEVER_BEGAN}"
+    return row.ending() + " before it started" * (not row.nodes)
+
+
+def _hopeless(run: RunDirectory, rows: Sequence[QueueRow]) -> QueueRow | None:
+    """Each command has one look at the queue, so what was seen before is kept in a file."""
+    before = read_json(run.stuck_file)
+    rows = mark_lasting(rows, since := dict(before), time.time())
+    if since != before:
+        with suppress(OSError):
+            write_json(run.stuck_file, since)
+    return next((row for row in rows if row.hopeless), None)
 
 
 def cancel_all(run: RunDirectory, adapter: Slurm) -> None:
@@ -116,14 +148,20 @@ def sweep() -> dict[Path, Answer]:
             rows = adapter_for(runs[0]).queue(user, [name for run in runs for name in run.record.job_names])
             for run, done in zip(runs, submitted, strict=True):
                 answers[run.path] = own = [row for row in rows if row.name in run.record.job_names]
-                reconcile(run, own, submitted=done)
+                try:
+                    reconcile(run, own, submitted=done)
+                except OtherCluster as error:
+                    answers[run.path] = error
         except IbstackError as error:
             answers |= {run.path: error for run in runs}
     return answers
 
 
 def is_over(run: RunDirectory) -> bool:
-    poll(run)
+    try:
+        poll(run)
+    except OtherCluster:
+        return False
     return run.swept_file.exists()
 
 
@@ -131,6 +169,11 @@ def stop(run: RunDirectory, why: Ending = _STOPPED) -> None:
     """Returns when Slurm has let go of the run's jobs, or is about to."""
     if run.swept_file.exists():
         return
+    is_foreign = False
+    with suppress(IbstackError):  # With no Slurm to ask, the user's word counts.
+        is_foreign = adapter_for(run).is_installed and is_elsewhere(run)
+    if is_foreign:
+        raise _elsewhere(run)
     # The scheduler watches for this file, and closes its workers. From a container, that is all that can be done.
     run.end(why)
     told = run.end_file.exists()
@@ -199,11 +242,14 @@ def prune(older_than: float) -> list[str]:
 
 def select_run(name: str | None) -> RunDirectory:
     """As find_run, once runs that died unnoticed no longer count as live."""
-    sweep()
-    return find_run(name)
+    return find_run(name, but=_of_other_clusters(sweep()))
+
+
+def _of_other_clusters(answers: dict[Path, Answer]) -> list[Path]:
+    return [path for path, answer in answers.items() if isinstance(answer, OtherCluster)]
 
 
 def select_and_ask(name: str | None) -> tuple[RunDirectory, Answer]:
     answers = sweep()
-    run = find_run(name)
+    run = find_run(name, but=_of_other_clusters(answers))
     return run, answers[run.path] if run.path in answers else ask(run)

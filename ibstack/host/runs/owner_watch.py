@@ -31,7 +31,7 @@ def watch_owner(run: RunDirectory, pid: int) -> None:
 
 def _watch(run: RunDirectory, pid: int, birth: str) -> None:
     while _birth_of(pid) == birth:
-        if run.end_file.exists() or not run.path.exists():
+        if run.has(run.end_file) or not run.path.exists():
             return
         run.mark_awaited()  # So only the loss of this whole host lets the run reach its idle_timeout.
         time.sleep(_LOOK_SECONDS)

@@ -5,18 +5,16 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.manifest import Manifest
 from ibstack.core.planning.image_fit import check_image
-from ibstack.core.planning.submission import Environment, Job, Origin, Submission, plan_submission
+from ibstack.core.planning.submission import Environment, Origin, Submission, plan_submission
 from ibstack.core.run.directory import runs_index
 from ibstack.core.run.files import Variables
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm.commands import user_name
-from ibstack.core.slurm.jobs import SCHEDULER_ID
 from ibstack.core.slurm.site import Site
 from ibstack.core.variables import matching, of_shell
 from ibstack.host.container.apptainer import Apptainer, Bind
@@ -28,19 +26,27 @@ from ibstack.host.images.signing import trusted_image
 from ibstack.host.images.store import Image
 from ibstack.host.slurm.adapter import Slurm
 from ibstack.host.slurm.allocation_reader import read_allocation
+from ibstack.host.slurm.rehearsal import rehearse, with_slurms_word
 from ibstack.host.slurm.site_reader import read_site
 
 _QUALITIES = "amber brisk calm deft eager fleet glad hardy keen lively merry nimble quick spry swift tidy"
 _ANIMALS = "badger crane finch gecko heron ibex koala lynx marten newt otter puffin raven stoat tern wren"
 
 
-def prepare(spec: Spec, *, dry_run: bool = False, client: Sequence[str] = (), clients: int = 0) -> Submission:
+def prepare(
+    spec: Spec, *, dry_run: bool = False, client: Sequence[str] = (), clients: int = 0, saved_site: Site | None = None
+) -> Submission:
     """Check all that can be checked before queueing. `clients` jobs will each run the `client` command."""
+    if spec.here:  # An allocation is on its own cluster.
+        spec = replace(spec, slurm=replace(spec.slurm, cluster=None))
     adapter, notes = Slurm(spec.slurm), list(_remarks(spec))
     site, apptainer, image, image_problem = Site(), Apptainer(), Image(Path(spec.image), Manifest()), None
     asked_at = time.time()
     try:
-        site = Site(allocation=read_allocation(adapter)) if spec.here else read_site(adapter)
+        if spec.here:
+            site = Site(allocation=read_allocation(adapter), name=os.environ.get("SLURM_CLUSTER_NAME", ""))
+        else:
+            site = saved_site or with_slurms_word(adapter, spec, read_site(adapter))
     except IbstackError as error:
         if not dry_run or spec.here:
             raise
@@ -57,8 +63,7 @@ def prepare(spec: Spec, *, dry_run: bool = False, client: Sequence[str] = (), cl
     # An allocation's time left counts from when Slurm was asked.
     submission = plan_submission(spec, site, image.manifest, replace(origin, created=asked_at) if spec.here else origin)
     if dry_run:
-        queued = [job for job in submission.jobs if not (job.role == "scheduler" and spec.has_unqueued_jobs)]
-        notes += _objections(adapter, queued, submission.record.spec) if site.partitions else []
+        notes += _slurms_word(adapter, submission) if site.partitions and not saved_site else []
     elif image_problem:  # Only now: a request that the site cannot meet is not worth building an image for.
         raise image_problem
     else:
@@ -108,19 +113,17 @@ def _remarks(spec: Spec) -> Iterator[str]:
             yield f"pass_env names {pattern}, which is not set in this shell."
 
 
-def _objections(adapter: Slurm, queued: Sequence[Job], planned: Spec) -> list[str]:
-    """What sbatch and the site's own filters say to the first job of each role. --test-only queues nothing."""
-    program, objections = list(adapter.settings.submit_command), []
-    for role, job in {job.role: job for job in reversed(queued)}.items():
-        # The script and the scheduler's job do not exist yet.
-        options = takewhile(
-            lambda word: word.lstrip("'").startswith("-"), job.argv[len(planned.slurm.submit_command) :]
-        )
-        try:
-            adapter.call([*program, "--test-only", *(o for o in options if SCHEDULER_ID not in o), "--wrap=true"])
-        except IbstackError as error:
-            objections.append(f"Slurm would refuse the {role} job. {error.message}")
-    return objections[::-1]
+def _slurms_word(adapter: Slurm, submission: Submission) -> Iterator[str]:
+    """What sbatch and the site's own filters say to the first job of each role."""
+    spec, roles = submission.record.spec, set()
+    for job in submission.jobs:
+        if job.role not in roles and not (job.role == "scheduler" and spec.has_unqueued_jobs):
+            roles.add(job.role)
+            verdict = rehearse(adapter, job.argv[len(spec.slurm.submit_command) :])
+            if verdict.refusal:
+                yield f"Slurm would refuse the {job.role} job. {verdict.refusal}"
+            elif verdict.start and job.role == "workers":
+                yield f"Slurm expects to start the first worker job at {verdict.start}, in partition {verdict.partition}."
 
 
 def _runs_folder(spec: Spec) -> Path:

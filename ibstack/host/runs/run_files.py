@@ -25,7 +25,10 @@ _SCRIPTS = (
     "workers.sbatch",
     "client.sbatch",
 )
-_KILLED = {"137": "was killed (signal 9); if it ran out of memory, raise scheduler.memory"}
+_KILLED = {
+    "137": "was killed (signal 9); if it ran out of memory, raise scheduler.memory",
+    "oom": f"{exit_words()['oom']}; raise scheduler.memory",
+}
 # The state, the code and the reason.
 _CANCELLED_SCHEDULER = {
     "PREEMPTED": "failed scheduler-failed the scheduler's job on HOST was pre-empted",

@@ -11,37 +11,41 @@ from ibstack.core.records import read_record, write_record
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import AdaptRequest, Failure, ScaleDone, ScaleRequest
 from ibstack.core.settings.kinds import MAX_WORKERS, SPAN, count
-from ibstack.host.runs.lifecycle import adapter_for
+from ibstack.core.slurm.site import Site
+from ibstack.host.runs.lifecycle import adapter_for, is_elsewhere
 from ibstack.host.slurm.site_reader import read_site
 
 _REPLY_SECONDS = 180
 
 
-def _plan_request(run: RunDirectory, workers: int) -> ScaleRequest:
+def _plan_request(run: RunDirectory, workers: int, *, check: bool) -> ScaleRequest:
     """As submit would: a slip of the finger must not fill the queue with jobs that can never all run."""
     record, adapter, state = run.record, adapter_for(run), run.state()
     group, *others = record.groups
     size = state.expected - sum(other.workers for other in others) if state else group.workers
-    if not adapter.is_installed or workers <= size or record.spec.here:
+    if not adapter.is_installed or workers <= size or record.spec.here or is_elsewhere(run):
         return ScaleRequest(workers)
     own = [row for row in adapter.queue(record.user, record.job_names) if not row.ended]
-    site = read_site(adapter)
-    site = replace(site, queued_jobs=max(site.queued_jobs - len(own), 0))  # or the run's own would count twice
+    site, then = read_site(adapter, record.job_names), read_record(run.site_file, Site) or Site()
+    site = replace(site, routes=then.routes)
+    record = replace(record, spec=replace(record.spec, check=check and record.spec.check))
     if not run.site_file.exists():  # Its scheduler makes all jobs as wide as the first.
         record = replace(record, spec=replace(record.spec, nodes_per_job=group.nodes_per_job))
     held = sum(row.name == record.job_name("workers") for row in own)
     try:
         planned = plan_growth(record, site, group.name, size=size, more=workers - size, held_jobs=held)
     except InputError as error:  # Its hint is about settings, which a live run cannot change.
-        raise InputError(error.message, "ask for fewer workers. The run keeps its size.") from None
+        raise InputError(
+            error.message, "ask for fewer workers, or leave it to Slurm with --no-check. The run keeps its size."
+        ) from None
     return ScaleRequest(workers, planned.nodes_per_job)
 
 
-def request_size(run: RunDirectory, workers: int | str, *, drops_data: bool = False) -> bool:
+def request_size(run: RunDirectory, workers: int | str, *, drops_data: bool = False, check: bool = True) -> bool:
     """True if the scheduler has acted; False if it will once it starts."""
     size = count(0).read(workers)
     run.raise_if_ended()
-    return _send(run, replace(_plan_request(run, size), drops_data=drops_data))
+    return _send(run, replace(_plan_request(run, size, check=check), drops_data=drops_data))
 
 
 def adapt_request(minimum: float, maximum: float, wait: int, target_duration: float | None = None) -> AdaptRequest:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from ibstack.core.errors import IbstackError
+from ibstack.core.errors import IbstackError, OtherCluster
 from ibstack.core.fabric.ports import natural_order
 from ibstack.core.records import decode, encode
 from ibstack.core.run.directory import STATE_INTERVAL, RunDirectory, all_runs
@@ -55,6 +55,7 @@ class Status:
     created: float
     reason_code: LiveCode | EndCode = ""
     """The kind of `reason`, for programs."""
+    cluster: str = ""
 
     def to_json(self) -> dict[str, Any]:
         """The fields as plain dicts and lists."""
@@ -77,9 +78,11 @@ def status_of(run: RunDirectory, answer: lifecycle.Answer) -> Status:
     reasons = Counter(worker.get("why_host_memory") for node in nodes for worker in node.gpu_workers)
     for why, count in reasons.items() if record.spec.uses_ucx else ():
         notes += [f"The GPU data of {plural(count, 'worker')} goes through host memory, because {why}."] * bool(why)
-    if not ending and run.disk_is_full():
-        notes.append("The run directory's disk is full: the logs and this status cannot be kept up to date.")
+    if not ending and (full := run.what_is_full()):
+        notes.append(f"The run directory's {full} is full: the logs and this status cannot be kept up to date.")
     word, code, reason = (ending.state, ending.reason_code, ending.reason) if ending else _progress(run, state, rows)
+    if isinstance(answer, OtherCluster) and not ending:
+        reason = f"it is on cluster {record.cluster}"
     if ending and ending.hint:
         notes.append(ending.hint[0].upper() + ending.hint[1:])
     return Status(
@@ -102,6 +105,7 @@ def status_of(run: RunDirectory, answer: lifecycle.Answer) -> Status:
         directory=str(run.path),
         created=record.created,
         reason_code=code,
+        cluster=record.cluster,
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from ibstack.core.errors import InputError, suggest
 from ibstack.core.records import decode
 from ibstack.core.settings import kinds
-from ibstack.core.settings.rules import conflicts
+from ibstack.core.settings.rules import conflicts, option_name
 from ibstack.core.settings.schema import Key
 from ibstack.core.settings.spec import GUARDED_DASHBOARD, KEYS, PLAIN_SLURM_KEYS, SETTINGS_FORMAT, Spec
 from ibstack.core.units import tidy
@@ -94,7 +94,8 @@ def load(
     image = _from_variables({"image": "IBSTACK_IMAGE"})
     sources = [
         _File(_convert(defaults or {}, origin), {}, None),
-        _from_variables(slurm),
+        _from_variables({"slurm.cluster": "SLURM_CLUSTERS"}),
+        _from_variables(slurm | {"slurm.cluster": "SBATCH_CLUSTERS"}),
         site,
         user,
         image,
@@ -150,7 +151,10 @@ def nested(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_variables(names: Mapping[str, str]) -> _File:
-    return _File({key: (os.environ[name], f"${name}") for key, name in names.items() if os.environ.get(name)}, {}, None)
+    layers = (
+        _convert({key: os.environ[name]}, f"${name}") for key, name in names.items() if os.environ.get(name, "").strip()
+    )
+    return _File({key: entry for layer in layers for key, entry in layer.items()}, {}, None)
 
 
 def normal(key: str) -> str:
@@ -231,7 +235,17 @@ def _convert(content: Mapping[str, Any], origin: str) -> Layer:
                 layer[path] = _merged(layer.get(path, (None,))[0], key.kind.read(raw)), place
         except InputError as error:
             raise InputError(f"{place}: {path}: {error.message}", error.hint) from None
-    return layer
+    return _with_cluster_as_a_setting(layer)
+
+
+def _with_cluster_as_a_setting(layer: Layer) -> Layer:
+    """sbatch is not the only command that has to know it."""
+    options, place = layer.get("slurm.options", ((), ""))
+    named = [option for option in options if option_name(option) in ("--clusters", "--cluster", "-M")]
+    if not named or "slurm.cluster" in layer:
+        return layer
+    cluster = _convert({"slurm.cluster": named[-1].removeprefix(option_name(named[-1])).lstrip("=")}, place)
+    return layer | cluster | {"slurm.options": (tuple(o for o in options if o not in named), place)}
 
 
 def _takes_back(raw: Any, key: Key) -> bool:

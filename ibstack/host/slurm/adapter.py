@@ -10,16 +10,28 @@ from collections.abc import Sequence
 from ibstack.core.errors import IbstackError, InputError, SlurmDown
 from ibstack.core.manifest import MANIFEST_FILE
 from ibstack.core.settings.sections import SlurmSettings
-from ibstack.core.slurm.commands import QueueRow, is_outage, parse_job_id, parse_queue, queue_arguments, slurm_command
+from ibstack.core.slurm.commands import (
+    QueueRow,
+    is_outage,
+    job_name_in,
+    new_job_id,
+    parse_job_id,
+    parse_queue,
+    queue_arguments,
+    slurm_command,
+    user_name,
+)
 from ibstack.core.variables import FROM_JOB_INTO_SLURM, INTO_SLURM, without
 from ibstack.host import relay
 
 _TIMEOUT = 120
+_cluster_names: dict[tuple[str, ...], str] = {}
 
 
 class Slurm:
     def __init__(self, settings: SlurmSettings):
-        self.settings = settings
+        self.settings = settings.addressed()
+        self._submitted: list[str] = []
 
     @property
     def is_installed(self) -> bool:
@@ -35,6 +47,11 @@ class Slurm:
             raise _missing(self.settings.submit_command[0])
 
     def call(self, command: Sequence[str], *, attempts: int = 1, timeout: float = _TIMEOUT) -> str:
+        return self.run(command, attempts=attempts, timeout=timeout).stdout
+
+    def run(
+        self, command: Sequence[str], *, attempts: int = 1, timeout: float = _TIMEOUT
+    ) -> subprocess.CompletedProcess[str]:
         program = next(
             (word for word in command if re.fullmatch(r"(.*/)?s(batch|queue|cancel|control|info|acctmgr)", word)),
             command[0],
@@ -60,7 +77,7 @@ class Slurm:
                 said = "it timed out"
                 continue
             if answer.returncode == 0:
-                return answer.stdout
+                return answer
             said = " ".join((answer.stderr or answer.stdout).replace(f"{program}: error: ", "").split())
             if not is_outage(said):
                 raise IbstackError(f"{program} failed: {said}")
@@ -75,8 +92,20 @@ class Slurm:
         output = self.call(command)
         job_id = parse_job_id(output)
         if not job_id:
+            name = job_name_in(command)
+            job_id = new_job_id(self.queue(user_name(), [name]), name, self._submitted)
+        if not job_id:
             raise IbstackError(f"sbatch printed no job id: {output.strip()!r}.", "check slurm.submit_command.")
+        self._submitted.append(job_id)
         return job_id
+
+    def cluster_name(self) -> str:
+        """Empty if the site does not say."""
+        control = self.settings.control_command
+        if control not in _cluster_names:
+            config = self.call(slurm_command(control, ["show", "config"]))
+            _cluster_names[control] = "".join(re.findall(r"(?m)^ClusterName *= *(\S+)", config)[:1])
+        return _cluster_names[control]
 
     def cancel(self, user: str, job_name: str, *options: str) -> None:
         arguments = [f"--user={user}", f"--name={job_name}", *options]

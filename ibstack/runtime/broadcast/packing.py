@@ -27,7 +27,7 @@ class _Pickler(cloudpickle.Pickler):
         numpy, masked = sys.modules.get("numpy"), sys.modules.get("numpy.ma")
         if masked and type(obj) is masked.MaskedArray:
             options = {"mask": obj.mask, "fill_value": obj.fill_value, "hard_mask": obj.hardmask}
-            return partial(masked.MaskedArray, **options), (obj.data,)
+            return partial(type(obj), **options), (obj.data,)
         if numpy and type(obj) is numpy.ndarray and not obj.dtype.hasobject:
             if obj.dtype.kind in "mM":
                 return numpy.ndarray.view, (obj.view("i8"), obj.dtype)

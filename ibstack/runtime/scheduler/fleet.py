@@ -1,5 +1,6 @@
 """Decides about the run's worker jobs: replaces, renews, grows and shrinks. Observations in, actions out, and no I/O."""
 
+import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ from ibstack.core.planning.allocation import grow_in_allocation
 from ibstack.core.planning.resources import plan_growth
 from ibstack.core.run.files import Ending, RunRecord
 from ibstack.core.run.reasons import ALLOCATION_ENDED
-from ibstack.core.slurm.commands import QueueRow
+from ibstack.core.slurm.commands import QueueRow, mark_lasting
 from ibstack.core.slurm.jobs import Array, split
 from ibstack.core.slurm.site import Site
 from ibstack.core.units import format_duration, plural
@@ -24,6 +25,8 @@ _SILENCE_SECONDS = 20
 _SALVAGE_SECONDS = 60
 _STRAY_SECONDS = 4
 _RETRY_SECONDS = 10
+_SLOWEST_RETRY = 60
+_AT_JOB_LIMIT = re.compile(r"Submit\w*Limit|job submit limit")
 
 
 class Fleet:
@@ -41,7 +44,10 @@ class Fleet:
         self._missing = Counter({group.name: group.workers for group in record.groups})
         """Workers that no job stands for yet, by group."""
         self._replaced = self._next_array = 0
-        self._retry_at = 0.0
+        self._retry_at = self._refused_since = 0.0
+        self._must_make_room = False
+        """A renewal was refused, perhaps for the number of the run's jobs."""
+        self._reasons_seen: dict[str, float] = {}
         self._has_had_workers = False
         self._last_loss: tuple[Outcome, str] | None = None
         self._strays: dict[str, float] = {}
@@ -96,11 +102,12 @@ class Fleet:
         actions = [] if rows is None else list(self._read_queue(rows, seen))
         for job in list(self.jobs):
             actions += self._judge(job, seen)
+        actions += self._make_room()
         renewals = list(self._renewals(seen.now))
         actions += renewals
         actions += self._retire_expiring(seen.now, skip=[job for renewal in renewals for job in renewal.renews])
         if seen.now >= self._retry_at and not self.ending:
-            actions += [self._submit("replace", group, count) for group, count in self._missing.items() if count]
+            actions += [self._replacement(group, count) for group, count in self._missing.items() if count]
         self.ending = self.ending or self._ending_by_loss()
         return actions
 
@@ -110,14 +117,38 @@ class Fleet:
         for job in submit.renews:
             job.successors = new
         if submit.purpose == "replace":
-            self._missing[submit.group.name] = 0
+            self._missing[submit.group.name] -= min(submit.workers, self._missing[submit.group.name])
+        if not any(self._missing.values()):
+            self._refused_since = 0
 
     def not_submitted(self, submit: Submit, error: IbstackError, now: float) -> None:
         self.note(f"Could not {submit.purpose} {plural(submit.workers, 'worker')}: {error.message}")
-        if submit.renews or isinstance(error, SlurmDown):
+        if isinstance(error, SlurmDown):
             self._retry_at = now + _RETRY_SECONDS
-        else:
-            self._missing[submit.group.name] = 0
+            return
+        self._refused_since = self._refused_since or now
+        refused_for = now - self._refused_since
+        self._retry_at = now + (_RETRY_SECONDS if submit.renews else min(2 + refused_for / 2, _SLOWEST_RETRY))
+        self._must_make_room |= bool(submit.renews) and bool(_AT_JOB_LIMIT.search(error.message))
+        if not self.jobs and refused_for > self.spec.startup_timeout:
+            self._missing.clear()
+            self._last_loss = Outcome("crashed", f"no worker job could be queued: {error.message}", error.hint), ""
+
+    def _replacement(self, name: str, missing: int) -> Submit:
+        """After a refusal, one job at a time: the limit may have room for no more."""
+        group = self.record.group(name)
+        one_job = group.workers_per_node * group.nodes_per_job
+        return self._submit("replace", name, min(missing, one_job) if self._refused_since else missing)
+
+    def _make_room(self) -> Iterator[Action]:
+        """At the limit on jobs, the oldest retires first, while the others can take its data."""
+        wanted, self._must_make_room = self._must_make_room, False
+        is_settled = not any(self._missing.values()) and all(job.is_complete and not job.leaving for job in self.jobs)
+        if wanted and is_settled and len(self.jobs) > 1:
+            job = min(self.jobs, key=lambda job: job.deadline)
+            job.leaving = True
+            self._missing[job.array.group] += job.workers
+            yield RetireJob(job)
 
     def _submit(
         self, purpose: Purpose, name: str, workers: int, renews: Sequence[WorkerJob] = (), width: int | None = None
@@ -149,6 +180,7 @@ class Fleet:
 
     def _read_queue(self, rows: Sequence[QueueRow], seen: Observation) -> Iterator[Action]:
         name, now = self.record.job_name, seen.now
+        rows = mark_lasting(rows, self._reasons_seen, now)
         by_task = {(row.job_id, row.task or 0): row for row in rows if row.name == name("workers")}
         self.client_rows = [row for row in rows if row.name == name("clients")]
         for row in rows:
@@ -167,6 +199,8 @@ class Fleet:
 
     def _judge(self, job: WorkerJob, seen: Observation) -> Iterator[Action]:
         row, now = job.row, seen.now
+        if self.spec.min_time and job.deadline and not job.running_since:  # Only Slurm knows what time it has got.
+            yield PollSoon()
         if not job.is_silent:
             job.silent_since = 0
         elif not job.silent_since:
@@ -220,9 +254,12 @@ class Fleet:
             self.note("Worker jobs were cancelled with scancel, and are not replaced.")
 
     def _renewals(self, now: float) -> Iterator[Submit]:
-        horizon = min(now + self.spec.retire_margin + min(self.spec.time / 4, 900), self.scheduler_deadline)
+        def is_due(job: WorkerJob) -> bool:
+            lead = self.spec.retire_margin + min(job.lifetime(self.spec.time) / 4, 900)
+            return 0 < job.deadline < min(now + lead, self.scheduler_deadline)
+
         for group in self.record.groups if self.spec.renew and now >= self._retry_at else ():
-            due = [job for job in self._staying(group.name) if 0 < job.deadline < horizon]
+            due = list(filter(is_due, self._staying(group.name)))
             if workers := sum(job.workers for job in due):
                 yield self._submit("renew", group.name, workers, due)
 

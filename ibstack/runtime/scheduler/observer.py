@@ -49,7 +49,11 @@ class Observer:
         line = re.search(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT .*", tail(self._run.logs / job.log_name, 200))
         causes = (state for cause, state in LOGGED_CAUSES.items() if line and f"DUE TO {cause}" in line[0])
         failures = (read_record(self._run.nodes / f"{node}.json", Failure) for node in job.nodes)
-        return LastWords(next(causes, "CANCELLED" if line else ""), next(filter(None, failures), None))
+        return LastWords(
+            next(causes, "CANCELLED" if line else ""),
+            next(filter(None, failures), None),
+            self._run.has(self._run.logs / job.log_name),
+        )
 
     def clients(self) -> int:
         connected = self._scheduler.client_comms.keys() & self._scheduler.clients.keys()

@@ -6,7 +6,15 @@ from dataclasses import replace
 
 from ibstack.core.errors import IbstackError, SlurmDown
 from ibstack.core.run.directory import RunDirectory
-from ibstack.core.slurm.commands import QueueRow, is_outage, parse_job_id, parse_queue, queue_arguments, slurm_command
+from ibstack.core.slurm.commands import (
+    QueueRow,
+    is_outage,
+    new_job_id,
+    parse_job_id,
+    parse_queue,
+    queue_arguments,
+    slurm_command,
+)
 from ibstack.core.slurm.jobs import Array, Group, array_command
 from ibstack.runtime.job_script import JobScript
 
@@ -19,6 +27,7 @@ class SlurmCalls:
     def __init__(self, run: RunDirectory, script: JobScript):
         self._run, self._script = run, script
         self._settings = run.record.spec.slurm
+        self._known_ids: set[str] = set()
         self._pause = 2.0
         self._poll_at = time.monotonic() + self._pause
 
@@ -30,6 +39,11 @@ class SlurmCalls:
         """All of the run's jobs in one call, or None if no poll is due or Slurm does not answer."""
         if time.monotonic() < self._poll_at:
             return None
+        rows = await self._queue()
+        self._known_ids.update(row.job_id for row in rows or ())
+        return rows
+
+    async def _queue(self) -> list[QueueRow] | None:
         record = self._run.record
         query = queue_arguments(record.user, record.job_names)
         answer = await self._script.call(slurm_command(self._settings.queue_command, query))
@@ -46,7 +60,10 @@ class SlurmCalls:
         self.poll_soon()
         for array in arrays:
             answer = await self._script.call(array_command(settings, self._run.path, name, group, array))
-            if answer.status or not (job_id := parse_job_id(answer.output)):
+            job_id = None if answer.status else parse_job_id(answer.output)
+            if not (job_id or answer.status):
+                job_id = new_job_id(await self._queue() or (), name, self._known_ids)
+            if not job_id:
                 await self.cancel([array.job_id for array in queued])
                 said = " ".join(answer.errors.replace("sbatch: error: ", "").split()) or "it gave no job id"
                 message = f"sbatch failed on the scheduler's node: {said}"
@@ -58,6 +75,7 @@ class SlurmCalls:
                 if self._run.record.spec.scheduler.where == "here":
                     hint = "check slurm.options, and what else the message names."
                 raise IbstackError(message, hint)
+            self._known_ids.add(job_id)
             queued.append(replace(array, job_id=job_id))
         return queued
 

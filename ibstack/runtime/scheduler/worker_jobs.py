@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from ibstack.core.run.files import Ending, Exit, Failure
-from ibstack.core.run.reasons import SETUP_STAGES, EndCode, exit_words
+from ibstack.core.run.reasons import NEVER_BEGAN, NEVER_BEGAN_STATES, SETUP_STAGES, EndCode, exit_words
 from ibstack.core.slurm.commands import QueueRow, ending_words
 from ibstack.core.slurm.jobs import Array
 
@@ -25,6 +25,7 @@ class LastWords(NamedTuple):
     logged_state: str = ""
     """Slurm's, from its line in the job's log."""
     failure: Failure | None = None
+    has_log: bool = True
 
 
 class WorkerJob:
@@ -61,6 +62,13 @@ class WorkerJob:
         if row and row.state == "RUNNING":
             self.running_since = self.running_since or now
             self.deadline = now + row.time_left if row.time_left is not None else float("inf")
+
+    def lifetime(self, time_limit: int) -> float:
+        """Under min_time it can be less than the limit that was asked for."""
+        started = min(
+            (view.job_started for view in self.views.values() if view.job_started), default=self.running_since
+        )
+        return min(self.deadline - started, time_limit)
 
     @property
     def slurm_id(self) -> str:
@@ -115,6 +123,8 @@ def outcome_of(job: WorkerJob, words: LastWords) -> Outcome:
     host = (failure or job.exits[0]).host if job.exits else row.nodes if row else ""
     subject = f"worker job {job.slurm_id}" + (f" on {host}" if host else "")
 
+    if row and row.nodes and state in NEVER_BEGAN_STATES and not (words.has_log or job.exits):
+        return Outcome("lost", f"{subject} {NEVER_BEGAN}", "`sinfo -R` says why a node was drained.")
     if state in ("NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "OUT_OF_MEMORY"):
         return Outcome("lost", f"{subject} {ending_words(state)}")
     if state == "TIMEOUT":
