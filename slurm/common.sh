@@ -102,7 +102,7 @@ before_prologue() {
         say "the folder that the run was submitted from is not on $host"
         exit 1
     fi
-    environment_before=$(env -0 | base64)
+    environment_before=$(env -0 | base64) path_before=$PATH
     # The prologue shares this shell, and a start-up file may use any of these names, or change an option.
     local name declaration
     _ibstack_state=$(declare -f; trap -p; set +o; shopt -p; declare -p IFS | sed 1s/--/-g/)
@@ -133,6 +133,7 @@ after_prologue() {
     unset -f $(compgen -A function)
     eval "$_ibstack_state"
     local root devices folders=() word
+    PATH=$PATH:$path_before # /etc/profile starts it anew, and Apptainer needs its helpers.
     oom_kills_before=$(oom_kills)
     stage=scratch
     root=$(TMPDIR=${TMPDIR:-/tmp} expand "$scratch_root") && mkdir -p "$root" && scratch=$(mktemp -d "$root/ibstack.XXXXXX") || exit 1

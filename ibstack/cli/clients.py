@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +13,7 @@ import typer
 from ibstack.cli import runs
 from ibstack.cli.options import RUN_KEYS, RunOption, takes_settings
 from ibstack.cli.output import print_remark
-from ibstack.core.errors import InputError
+from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.settings.spec import Spec
 
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ def execute(
         os.execve(words[0], words, client_environment())
 
 
-@takes_settings(*RUN_KEYS)
+@takes_settings(*RUN_KEYS, like=True)
 def run(
     settings: Settings,
     script: Annotated[str, typer.Argument(help="A Python script, or an executable.", show_default=False)],
@@ -95,6 +96,8 @@ def run(
     from ibstack.core.run.files import clients_ending
     from ibstack.host.container.clients import run_clients, script_command
     from ibstack.host.interrupts import Signalled, signals_as_interrupts
+    from ibstack.host.report.figures import report_of
+    from ibstack.host.report.words import summary
     from ibstack.host.runs import lifecycle
     from ibstack.host.runs.preparation import prepare
 
@@ -123,4 +126,6 @@ def run(
         status = interruption.exit_status
     finally:
         lifecycle.stop(directory)
+    with suppress(IbstackError, OSError):  # The script's status matters more.
+        print_remark(summary(report_of(directory, [])))
     raise typer.Exit(status)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ibstack._version import __version__
-from ibstack.cli import build, clients, diagnose, images, observe, runs, settings
+from ibstack.cli import build, clients, diagnose, images, observe, report, runs, settings
 from ibstack.cli.output import print_remark
 from ibstack.core.errors import IbstackError
 
@@ -36,6 +36,7 @@ app.command()(runs.scale)
 app.command()(observe.dashboard)
 app.command()(diagnose.verify)
 app.command()(runs.stop)
+app.command()(report.report)
 
 
 def _print_version(wanted: bool) -> None:

@@ -65,7 +65,7 @@ def _flag_for(key: Key) -> inspect.Parameter:
     return _parameter(name, list[str] | None if kind in ("list", "mapping") else str | None, option)
 
 
-def takes_settings(*paths: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def takes_settings(*paths: str, like: bool = False) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a verb a flag for each of these keys, and --config, --profile and --set. The verb gets `settings`."""
     flags = {path: _flag_for(KEYS[path]) for path in paths}
     general = [
@@ -90,14 +90,23 @@ def takes_settings(*paths: str) -> Callable[[Callable[..., None]], Callable[...,
             ),
         ),
     ]
+    if like:
+        help = "Take that run's settings and image, in place of the settings files."
+        general.append(
+            _parameter("like", str | None, typer.Option("--like", metavar="RUN", help=help, autocompletion=_run_names))
+        )
 
     def decorate(verb: Callable[..., None]) -> Callable[..., None]:
         @wraps(verb)
         def with_settings(
-            config_file: Path | None, profile: str | None, assignments: list[str] | None, **given: Any
+            config_file: Path | None,
+            profile: str | None,
+            assignments: list[str] | None,
+            like: str | None = None,
+            **given: Any,
         ) -> None:
             values = {path: given.pop(flag.name) for path, flag in flags.items()}
-            verb(settings=_load(values, assignments or [], config_file, profile), **given)
+            verb(settings=_load(values, assignments or [], config_file, profile, like), **given)
 
         written = verb.__annotations__.pop("settings")  # its class is imported late
         own = [p for p in inspect.signature(verb, eval_str=True).parameters.values() if p.name != "settings"]
@@ -110,7 +119,9 @@ def takes_settings(*paths: str) -> Callable[[Callable[..., None]], Callable[...,
     return decorate
 
 
-def _load(values: dict[str, Any], assignments: list[str], file: Path | None, profile: str | None) -> Settings:
+def _load(
+    values: dict[str, Any], assignments: list[str], file: Path | None, profile: str | None, like: str | None
+) -> Settings:
     from ibstack.host.settings import layers
 
     overrides = {path: value for path, value in values.items() if value is not None and value != []}
@@ -125,4 +136,11 @@ def _load(values: dict[str, Any], assignments: list[str], file: Path | None, pro
             raise InputError(f"command line: {key} is set twice.", "keep one of the two.")
         else:
             overrides[key] = Text(value)
-    return layers.load(overrides, file, profile, origin="command line")
+    if like is None:
+        return layers.load(overrides, file, profile, origin="command line")
+    if file or not like:
+        raise InputError("--like needs a run's name, and takes the place of --config.", "give only one of the two.")
+    from ibstack.host.runs.earlier import settings_of
+
+    earlier = settings_of(like, needs_image="image" not in overrides)
+    return layers.load(overrides, None, profile, origin="command line", like=earlier)

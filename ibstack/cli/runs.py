@@ -13,7 +13,7 @@ import typer
 from ibstack.cli.options import RUN_KEYS, JsonFlag, RunArgument, takes_settings
 from ibstack.cli.output import print_json, print_remark, worker_progress
 from ibstack.core.errors import IbstackError, InputError, OtherCluster
-from ibstack.core.units import format_duration, format_size, plural
+from ibstack.core.units import format_duration, format_hours, format_size, plural
 
 if TYPE_CHECKING:
     from ibstack.core.planning.submission import Submission
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ibstack.host.settings.layers import Settings
 
 
-@takes_settings(*RUN_KEYS)
+@takes_settings(*RUN_KEYS, like=True)
 def submit(
     settings: Settings,
     wait: Annotated[bool, typer.Option("--wait", help="Return when the workers are ready.")] = False,
@@ -46,9 +46,23 @@ def submit(
     submission = prepare(settings.spec, dry_run=dry_run, saved_site=saved_site)
     if dry_run:
         _describe_plan(submission)
+        resources, start_time = submission.resources, submission.expected_start
+        if resources.core_seconds:
+            estimate = f" Slurm expects to start the first worker job at {start_time}." if start_time else ""
+            print_remark(
+                f"At stake: {format_hours(resources.core_seconds)} core-hours, if it runs to its limit.{estimate}"
+            )
         if as_json:
             listed = [{"role": job.role, "argv": job.argv} for job in submission.jobs]
-            print_json({"workers": submission.resources.workers, "nodes": submission.resources.nodes, "jobs": listed})
+            print_json(
+                {
+                    "workers": resources.workers,
+                    "nodes": resources.nodes,
+                    "jobs": listed,
+                    "core_seconds": resources.core_seconds,
+                    "expected_start": start_time,
+                }
+            )
         else:
             print(*(shlex.join(job.argv) for job in submission.jobs), sep="\n")
         return

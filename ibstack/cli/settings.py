@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ibstack.host.settings.layers import Settings
 
 
-@takes_settings(*RUN_KEYS)
+@takes_settings(*RUN_KEYS, like=True)
 def config(
     settings: Settings,
     every: Annotated[bool, typer.Option("--all", help="Also list the keys that have no value.")] = False,

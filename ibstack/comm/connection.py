@@ -24,7 +24,7 @@ from distributed.utils import ensure_memoryview
 from tornado import gen
 from tornado.iostream import StreamClosedError
 
-from ibstack.comm import gpu_memory, media, records
+from ibstack.comm import gpu_memory, media, records, traffic
 from ibstack.comm.libucp import UcxError
 from ibstack.comm.links import Channel, current_ucx
 from ibstack.comm.messages import (
@@ -66,7 +66,7 @@ class TlsUcx(TLS):
         super().__init__(*args, **options)
         self.stream.set_close_callback(partial(_on_stream_closed, weakref.ref(self)))
         keep_from_children(self.stream)
-        self._speaks_records = False
+        self._speaks_records = self._is_within_node = False
         self._is_required = False
         self._shares_network = self._shares_gpu = False
         self._obstacle, self._refusal = "the peer speaks only TLS", ""
@@ -93,7 +93,7 @@ class TlsUcx(TLS):
     def handshake_configuration(self, local: dict[str, Any], remote: dict[str, Any]) -> dict[str, Any]:  # type: ignore[override]
         ours, theirs = local[HANDSHAKE_KEY], remote.get(HANDSHAKE_KEY, {})
         if theirs.get("format") == records.FORMAT:
-            self._speaks_records = True
+            self._speaks_records, self._is_within_node = True, self.same_host
             self._shares_network = bool(ours["NETWORK"] and theirs.get("NETWORK"))
             self._shares_gpu = not set(ours.get("GPU", ())).isdisjoint(theirs.get("GPU", ()))
             self._obstacle = "" if self._shares_network else "the two ends share neither memory nor RDMA"
@@ -155,6 +155,10 @@ class TlsUcx(TLS):
         if views and len(record) + sum(map(len, views)) < _JOINED_BYTES + len(views) * _JOINED_BYTES // 8:
             record, views = b"".join([record, *views]), []
         write_pieces(stream, (record, *views))
+        self._count(len(record) + sum(map(len, views)), traffic.TCP)
+
+    def _count(self, size: int, between_nodes: str) -> None:
+        traffic.sent[traffic.WITHIN_NODES if self._is_within_node else between_nodes] += size
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -195,6 +199,7 @@ class TlsUcx(TLS):
         record, apart, large = records.encode(frames, sizes, self._for_ucx(frames, sizes), self._on_gpu(frames))
         self._put(record, apart)  # first, so that the peer reads it while UCX sets out
         buffers = [frame if gpu_memory.is_on_gpu(frame) else ensure_memoryview(frame) for frame in large]
+        self._count(sum(buffer.nbytes for buffer in buffers), traffic.RDMA)
         return self._channel.send(buffers) if buffers and self._channel else None
 
     def _greet(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from distributed.comm.core import Comm, CommClosedError
 from tornado import gen
 
-from ibstack.comm import media, peer_memory, records
+from ibstack.comm import media, peer_memory, records, traffic
 from ibstack.comm.local_wire import LocalWire
 from ibstack.comm.messages import HANDSHAKE_KEY, Route, configured_threshold, frames_of, message_of, size_on_the_wire
 
@@ -52,7 +52,8 @@ class LocalComm(Comm):
         frames, sizes = await frames_of(self, msg, serializers, on_error)
         self._raise_if_closed()
         self._wire.send(frames, sizes, records.bulk_of(frames, sizes, self._threshold) if self._peer_fetches else ())
-        return size_on_the_wire(sizes)
+        traffic.sent[traffic.WITHIN_NODES] += (size := size_on_the_wire(sizes))
+        return size
 
     async def read(self, deserializers: Any = None) -> Any:
         wire = self._wire

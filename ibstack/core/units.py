@@ -136,6 +136,10 @@ def format_duration(seconds: float) -> str:
     return text or "0s"
 
 
+def format_hours(seconds: float) -> str:
+    return f"{seconds / 3600:,.0f}" if seconds >= 360_000 else f"{round(seconds / 3600, 4):.3g}"
+
+
 def format_size(size: float) -> str:
     for unit, factor in (("TiB", 2**40), ("GiB", GIB), ("MiB", MIB), ("KiB", 1024)):
         if size >= factor:

@@ -28,11 +28,23 @@ class Reply(TypedDict):
     answer: Any
 
 
+class WorkerDeath(TypedDict):
+    time: float
+    name: str
+    cause: str
+    memory: int
+    """Its last known size, if it died for that; else 0."""
+
+
 class News(TypedDict):
     """The answer to a ping."""
 
     restarts: int
     gpu_workers: list[GpuWorker]
+    deaths: list[WorkerDeath]
+    """Since the last ping."""
+    cpu_seconds: float
+    """Of the agent itself."""
 
 
 def node_of(worker_name: object) -> str:

@@ -26,16 +26,18 @@ done
 
 
 @contextmanager
-def running_guest(image):
+def running_guest(image, before="", folder="/work-here"):
+    """`before` is shell that root runs before Slurm starts. The user works in `folder`."""
     shutil.rmtree(FOLDER / "io", ignore_errors=True)
     (FOLDER / "io").mkdir(parents=True)
     (FOLDER / "server.sh").write_text(_SERVER)
     variables = os.environ | {"GUEST_DIR": str(FOLDER), "GUEST_SECONDS": "1800", "GUEST_MIB": "6144"}
     with subprocess.Popen([SCRIPT, FOLDER / "server.sh"], env=variables) as machine:
-        guest = Guest(machine, image)
+        guest = Guest(machine, image, folder)
         try:
             guest.as_root(f"""
-                mkdir -p /work-here; chown {ALICE} /work-here; cd /work-here
+                {before}
+                mkdir -p {folder}; chown {ALICE} {folder}; cd {folder}
                 echo 'image: {image}' >ibstack.yaml
                 {cluster.SCRIPT} up
             """)
@@ -48,8 +50,8 @@ def running_guest(image):
 class Guest:
     """Runs one command at a time, handed over as a file."""
 
-    def __init__(self, machine, image):
-        self.machine, self.image = machine, image
+    def __init__(self, machine, image, folder):
+        self.machine, self.image, self.folder = machine, image, folder
         self._numbers = itertools.count()
 
     def send(self, script):
@@ -69,11 +71,11 @@ class Guest:
 
     def run(self, *words, check=True, before=""):
         """As an ordinary user on the guest's login node. `before` is shell that root runs first."""
-        variables = checkout_variables() | {"IBSTACK_HOME": "/work-here/home"}
+        variables = checkout_variables() | {"IBSTACK_HOME": f"{self.folder}/home"}
         login = [cluster.SCRIPT, "login", ALICE, "env", *(f"{k}={v}" for k, v in variables.items())]
         command = shlex.join(map(str, [*login, "timeout", "400", *words]))
         logs = "{ status=$?; tail -n 15 home/runs/*/logs/* >&2; exit $status; }" if check else "exit"
-        return self.as_root(f"cd /work-here\n{before}\n{command} || {logs}", check)
+        return self.as_root(f"cd {self.folder}\n{before}\n{command} || {logs}", check)
 
     def ibstack_json(self, *words, **options):
         return json.loads(self.run("ibstack", *words, "--json", **options).stdout)

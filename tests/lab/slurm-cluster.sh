@@ -109,7 +109,7 @@ AccountingStorageTRES=gres/gpu}
 ${EXTRA_CONF:-}
 CONF
     # Slurm hands out GPUs as device files; these stand for ones with no driver behind them.
-    for i in 0 1 2 3; do mknod -m 666 "/run/gpu$i" c 1 3; done
+    for i in 0 1 2 3; do mknod -m 666 "/run/gpu$i" c 240 "$i"; done
     echo "Name=gpu Type=a100 File=/run/gpu[0-3]" >"$dir/gres.conf"
 }
 

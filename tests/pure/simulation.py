@@ -1,5 +1,6 @@
 """The scheduler's decisions against a made-up Slurm, on a clock that a test turns a second at a time."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -57,6 +58,7 @@ class Simulation:
         self.jobs, self.retirements, self.sizes, self.ending = [], [], [0], None
         self.fate, self.queue_seconds, self.demand, self.is_in_use = fate, 1, 0, True
         self.sbatch_error, self.sbatch_queues_anyway, self.slurm_answers = None, False, True
+        self.most_jobs, self.granted_time = math.inf, self.spec.time
         self.fleet.begin(self._queue(submission.resources.arrays))
 
     @property
@@ -112,7 +114,7 @@ class Simulation:
             job.state = "RUNNING"
         elif job.state != "RUNNING":
             return
-        elif age >= self.spec.time:
+        elif age >= self.granted_time:
             job.end("TIMEOUT")
         elif job.fate == "launch":
             job.end("FAILED", reason="JobLaunchFailure")
@@ -139,7 +141,7 @@ class Simulation:
 
     def _rows(self):
         def row(job):
-            left = int(self.spec.time - max(self.now - job.starts_at, 0))
+            left = int(self.granted_time - max(self.now - job.starts_at, 0))
             name = self.record.job_name("workers")
             return QueueRow(job.array.job_id, job.task, job.state, left, "", job.host, name, job.reason)
 
@@ -158,6 +160,10 @@ class Simulation:
                 job.end("COMPLETED", Exit(0, "container", host=job.host))
 
     def _submit(self, submit):
+        live = sum(job.state in ("PENDING", "RUNNING") for job in self.jobs)
+        if live + sum(array.tasks for array in submit.arrays) > self.most_jobs:
+            self.fleet.not_submitted(submit, IbstackError("QOSMaxSubmitJobPerUserLimit"), self.now)
+            return
         if not isinstance(self.sbatch_error, IbstackError):
             self.fleet.submitted(submit, self._queue(submit.arrays))
             return

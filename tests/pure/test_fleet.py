@@ -216,3 +216,39 @@ def test_an_empty_runs_first_job_shows_that_none_can_work():
     run.scale(1)
     assert "failed in its prologue" in run.run(60).ending.reason
     assert len(run.jobs) == 1
+
+
+def test_a_reason_has_to_last_before_it_ends_a_run():
+    run = Simulation(fate="held").run(2)
+    for _ in range(5):
+        run.jobs[0].reason = "PartitionConfig"
+        run.run(20).jobs[0].reason = "Resources"
+        assert not run.run(1).ending
+    run.jobs[0].reason = "PartitionConfig"
+    assert run.run(40).ending.reason_code == "cannot-start"
+
+
+def test_a_refused_replacement_is_tried_again_but_not_for_ever():
+    run = Simulation(workers=2).run(10)
+    run.sbatch_error = IbstackError("QOSMaxSubmitJobPerUserLimit")
+    run.jobs[0].end("NODE_FAIL")
+    run.run(900).sbatch_error = None
+    run.until(lambda: run.workers == 2, 100)
+    run.sbatch_error = IbstackError("not from this node")
+    for job in run.jobs:
+        job.end("NODE_FAIL")
+    assert "no worker job could be queued: not from this node" in run.run(800).ending.reason
+
+
+def test_at_the_limit_on_jobs_renewal_retires_one_job_at_a_time():
+    run = Simulation(workers=3, renew=True)
+    run.most_jobs = 3
+    run.run(3 * 3600)
+    assert (min(run.sizes[run.sizes.index(3) :]), run.ending, len(run.jobs) >= 12) == (2, None, True)
+
+
+def test_under_min_time_renewal_follows_the_time_that_a_job_has_got():
+    run = Simulation(workers=2, renew=True, time=86400, min_time=600)
+    run.granted_time = 600
+    run.run(3600)
+    assert (min(run.sizes[1:]), "TIMEOUT" in run.states(), 14 <= len(run.jobs) <= 22) == (2, False, True)

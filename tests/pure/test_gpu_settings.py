@@ -159,7 +159,6 @@ def test_ibstack_refuses_what_dask_cuda_refuses_and_what_it_would_ignore(ask):
     [
         (Spec(gpus_per_node=1, protocol="tls", ucx=UcxSettings(infiniband=True)), "has no UCX"),
         (Spec(gpus_per_node=1, protocol="tcp", ucx=UcxSettings(nvlink=True)), "has no UCX"),
-        (Spec(gpus_per_node=1, protocol="tls-ucx", ucx=UcxSettings(nvlink=True)), "through host memory"),
         (gpu_spec({"rdmacm": True}), "needs InfiniBand"),
         (gpu_spec(options=("--enable-nvlink",)), "ucx.nvlink"),
         (gpu_spec(options=("--rmm-pool-size=1GB",)), "gpu.rmm_pool_size"),
@@ -226,13 +225,11 @@ def test_manual_switches_give_the_cuda_transports_that_distributed_ucxx_would(as
 )
 def test_distributed_ucxx_makes_a_context_before_ucx_only_where_there_is_a_gpu(ask, ucx, gpu, transports):
     assert ask(
-        """
-        import cuda.core, distributed_ucxx.ucxx as module
-        module.init_once()
-        answer = [module.ucxx.get_config()["TLS"], cuda.core.contexts]
-        """,
+        gpus.COUNTED
+        + "import distributed_ucxx.ucxx as module; module.init_once()\n"
+        + "answer = [module.ucxx.get_config()['TLS'], counted('contexts') and not counted('ucx_came_first')]",
         **UcxPolicy.resolve(gpu_spec(ucx), []).variables("lo", gpu=gpu),
-    ) == [transports, [{"device": "0", "before_ucx": True}] * gpu]
+    ) == [transports, gpu]
 
 
 def test_gpus_are_those_that_slurm_names(ask):
@@ -277,7 +274,7 @@ def test_a_local_cluster_has_the_same_settings(ask, tmp_path):
             import cupy, logging, re
             lines = []
             logging.getLogger("ibstack.spilling").addFilter(lambda line: lines.append(line.getMessage()))
-            worker.data["large"] = cupy.asarray([0] * 2**21)
+            worker.data["large"] = cupy.asarray([0] * 2**21, dtype="u1")
             return [re.sub(".*moved ", "", line) for line in lines]
 
         def facts(dask_worker):

@@ -97,3 +97,25 @@ def test_a_worker_job_records_that_its_scratch_folder_could_not_be_made(node):
 def test_a_job_gets_the_driver_only_with_a_granted_gpu_and_a_gpu_image(gpu_image, variables, options):
     words = device_query(contain=False, gpu=gpu_image)
     assert subprocess.check_output(words, env={"SLURMD_NODENAME": "n1"} | variables, text=True).split() == options
+
+
+@pytest.mark.parametrize(
+    ("prologue", "stage"),
+    [
+        ("source ./rc", "container"),
+        (". ./rc\n[ -e /absent ] && echo never", "container"),
+        ("source ./rc; false", "prologue"),
+        ("source ./absent", "prologue"),
+        ("module() { false; return 1; }; module load x", "prologue"),
+    ],
+)
+def test_a_prologue_may_source_what_a_plain_job_may(node, prologue, stage):
+    node.write(
+        "rc",
+        "false\nset -Cf -- x\nrun=/x node=9 host=x IFS=:\nrm() { :; }\ntrap : EXIT\nexport SEEN=1\n[ -t 0 ] && echo",
+    )
+    runtime = f"cp $scratch/environment {node.folder}; exit 0"
+    run = node.job("workers.sbatch", "0", "cpu", "1", "1", "1", runtime=runtime, prologue=prologue)
+    assert json.loads((run.exits / "0.0.json").read_text()).items() >= {"stage": stage, "host": "n1"}.items()
+    assert not list(node.folder.glob("scratch/*"))
+    assert stage == "prologue" or "SEEN=1" in (node.folder / "environment").read_text().split("\0")

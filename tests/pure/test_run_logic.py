@@ -48,7 +48,7 @@ def test_adapt_follows_a_lasting_change_and_ignores_a_spike():
 )
 def test_pending_reasons(reason, hopeless, words):
     (row,) = parse_queue(f"a site's banner\n7|3|PENDING|1:00:00|N/A||a.workers.1|{reason}\n")
-    assert (row.slurm_id, row.hopeless) == ("7_3", hopeless)
+    assert (row.slurm_id, row.looks_hopeless) == ("7_3", hopeless)
     assert words in row.why()
 
 

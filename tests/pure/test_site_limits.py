@@ -1,13 +1,19 @@
 """Reading a site's limits, through stand-ins that replay Slurm's answers, and refusing what is over them."""
 
+from pathlib import Path
+
 import pytest
 
+from ibstack.core.errors import InputError
+from ibstack.core.planning.resources import plan_growth
 from ibstack.core.settings.sections import SlurmSettings
 from ibstack.core.units import GIB, MIB
 from ibstack.host.slurm.adapter import Slurm
 from ibstack.host.slurm.site_reader import read_site
 from tests.pure.login_node import LoginNode
+from tests.pure.simulation import planned
 
+BUNDLES = Path(__file__).with_name("bundles")
 ENFORCED = "AccountingStorageEnforce = limits\n"
 PARTITION = "PartitionName=main Default=YES MaxTime=1-00:00:00 State=UP"
 NODES = "main|128|256000|300|(null)|ib\nmain|64|1024000|4|gpu:a100:4(S:0-1)|ib,fat\n"
@@ -22,11 +28,11 @@ def site(node, *, config="", partition="", nodes=NODES, qos=None, queued=0):
     qos = {"Name": "normal"} | (qos or {})
     node.replay_slurm(
         config=ENFORCED + config,
-        partitions=f"{PARTITION} {partition}",
+        partitions=PARTITION.replace(" ", f" {partition} ", 1),
         nodes=nodes,
         qos=f"{'|'.join(qos)}\n{'|'.join(qos.values())}\n",
         associations="Account|Partition|QOS|Def QOS|MaxJobs|MaxSubmit|MaxWall\nphysics||normal,long|normal|||\n",
-        queue="7\n" * queued,
+        queue="normal|physics|main|other\n" * queued + "long|physics|main|other\n" * 50,
     )
 
 
@@ -89,7 +95,7 @@ def test_a_real_sites_limits_are_kept(node, real_site):
         ({}, "--memory-per-worker=2TB", "offer 128 CPUs and 250 GiB"),
         ({}, "--gpus-per-node=8", "has 8 GPUs: the most is 4"),
         ({}, "--set=scheduler.memory=2TB", "fit no node"),
-        ({}, "--workers=256 --constraint=fat", "beside the scheduler partition main has room for 3"),
+        ({}, "--workers=256 --constraint=fat", "partition main has room for 3 such nodes beside the scheduler"),
         ({}, "--workers=40000", "has room for 300 such nodes"),
         ({}, "--constraint=fat --workers=8 --workers-per-node=1 --nodes-per-job=8", "partition main has 4"),
         ({"partition": "MaxCPUsPerNode=32"}, "--workers=64 --workers-per-node=64", "offer 32 CPUs"),
@@ -162,7 +168,7 @@ def test_200_nodes_go_into_the_jobs_that_a_submit_limit_leaves(node):
     [
         ("", {"--mem": "8704M"}),
         ("--set=slurm.memory_request=cpu", {"--mem-per-cpu": "1088M"}),
-        ("--set=slurm.memory_request=cpu --set=slurm.options=-c4", {"--mem-per-cpu": "2176M"}),
+        ("--set=slurm.memory_request=cpu --set=slurm.options=-c16", {"--mem-per-cpu": "544M"}),
         ("--set=slurm.memory_request=gpu --gpus-per-node=4", {"--mem-per-gpu": "2176M"}),
         ("--set=slurm.memory_request=none", {}),
         ("--set=slurm.omit=--mem", {}),
@@ -217,3 +223,83 @@ def test_init_writes_what_the_cluster_reports(node):
     assert (job["--partition"], job["--account"], job["--time"]) == ("main", "physics", "00:30:00")
     node.write("ibstack.yaml", text.replace("\n# ", "\n"))
     assert node.json("config")["prologue"] == "module load apptainer"
+
+
+def test_no_check_leaves_the_limits_to_slurm(node):
+    site(node, qos={"MaxTRESPU": "cpu=4"})
+    for words in ("--workers=40000", "--time=2d", "--partition=unseen", "--constraint=new"):
+        result = node.ibstack("submit", "--dry-run", "--no-check", "--workers=256", words)
+        assert (result.status, "Note: Left to Slurm: " in result.err) == (0, True)
+    jobs = node.json("submit", "--dry-run", "--no-check", "--workers=256", "--time=20h")["jobs"]
+    assert {"--time=1-00:00:00"} < set(jobs[0]["argv"]) and {"--cpus-per-task=128"} < set(jobs[1]["argv"])
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--set=slurm.omit=--cpus-per-task", {"--ntasks": "8", "--ntasks-per-node": "8"}),
+        ("--set=slurm.omit=--cpus-per-task,--ntasks-per-node", {"--ntasks": "1", "--mincpus": "8"}),
+        ("--set=slurm.options=-c4", {"--array": "0-1"}),
+        ("--gpus-per-node=4 --set=slurm.options=--gres=tmp:9G", {"--gres": "gpu:4,tmp:9G"}),
+        ("--min-time=10m", {"--time": "01:00:00", "--time-min": "00:10:00"}),
+        ("--set=slurm.options=--clusters=b", {"--clusters": "b"}),
+    ],
+)
+def test_workers_get_what_they_were_promised_whatever_the_options(node, words, expected):
+    site(node)
+    (job,) = worker_jobs(node, "--workers=8", *words.split())
+    assert job.items() >= expected.items()
+
+
+def test_a_dry_run_gives_the_core_hours_and_slurms_estimate(node):
+    site(node)
+    node.program(
+        "sbatch",
+        "echo 'sbatch: Job 9 to start at 2027-01-02T03:04:05 using 4 processors on nodes n in partition main' >&2",
+    )
+    found = node.json("submit", "--dry-run", "--workers=4", "--exclusive", "--time=2h")
+    assert (found["core_seconds"], found["expected_start"]) == ((128 + 2) * 7200, "2027-01-02 03:04:05")
+
+
+def test_cpu_workers_have_their_own_terms_and_count_in_the_total(node):
+    words = ("--gpus-per-node=4", "--cpu-workers=100", "--constraint=fat", "--set=slurm.options=--gres-flags=x")
+    site(node)
+    assert [job.get("--gres-flags") for job in worker_jobs(node, *words)] == ["x"] * 2
+    node.write("ibstack.yaml", "cpu_constraint: none\ncpu_options: []")
+    gpu, cpu = worker_jobs(node, *words)
+    assert (gpu["--constraint"], cpu.keys() & {"--constraint", "--gres-flags"}) == ("fat", set())
+    site(node, qos={"MaxTRESPU": "cpu=105"})
+    assert "need 110 CPUs" in node.refusal("submit", "--dry-run", *words)
+
+
+def test_growing_the_gpu_workers_counts_the_cpu_workers(node):
+    site(node, qos={"MaxTRESPU": "cpu=120"})
+    facts = read_site(Slurm(SlurmSettings()))
+    record = planned(site=facts, gpus_per_node=4, workers=4, cpu_workers=100).record
+    assert plan_growth(record, facts, "gpu", size=4, more=4, held_jobs=2)
+    with pytest.raises(InputError, match="need 126 CPUs"):
+        plan_growth(record, facts, "gpu", size=4, more=8, held_jobs=2)
+
+
+def test_a_site_can_require_authentication(node):
+    node.write("site.yaml", "require_authentication: true")
+    assert node.json("config", "--gpus-per-node=1")["protocol"] == "tls-ucx"
+    assert "has no authentication" in node.refusal("config", "--protocol=tcp")
+    assert "fixed by the site" in node.refusal("config", "--no-require-authentication")
+
+
+def test_init_on_a_gpu_partition_chooses_the_safe_protocol(node):
+    site(node)
+    node.ibstack("init")
+    assert node.json("config", "--gpus-per-node=4")["protocol"] == "tls-ucx"
+
+
+@pytest.mark.parametrize("bundle", sorted(BUNDLES.glob("*.json")), ids=lambda path: path.stem)
+def test_each_labs_bundle_plans_with_no_slurm(node, bundle):
+    (job,) = worker_jobs(node, f"--site={bundle}", "--workers=120")
+    assert (job["--cpus-per-task"], int(job["--mem"][:-1]) <= 256000 - 16384) == ("60", True)
+    words = ("submit", "--dry-run", f"--site={bundle}", "--partition=whole", "--workers=3", "--workers-per-node=1")
+    assert "has room for 2 such nodes" in node.refusal(*words)
+    assert "is no bundle" in node.refusal(
+        "submit", "--dry-run", f"--site={node.write('cut.json', bundle.read_text()[:99])}"
+    )

@@ -178,6 +178,15 @@ class NodeFit:
                 "remove the memory option, and choose its form with slurm.memory_request; or lower memory_per_worker.",
             )
 
+    def cpus_held(self, workers: int) -> int:
+        """By a node's job."""
+        if self.takes_whole_nodes:
+            return (self._commonest() if self._shapes else self._hidden_shape()).cpus
+        threads = workers * self._spec.threads
+        return jobs.granted_cpus(
+            self._spec.slurm.options, threads + -threads % self.cpus_per_core, workers * self._is_gpu
+        )
+
     def check_room(self, workers: int, needed: int, nodes_per_job: int) -> None:
         """Whether `needed` of these workers could run at once if the partition were empty."""
         if not self._partition or not self._shapes or not workers:

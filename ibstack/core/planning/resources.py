@@ -33,6 +33,8 @@ class Resources:
     notes: tuple[str, ...]
     room: dict[str, int] = field(default_factory=dict)
     """In an allocation, the CPUs that each host has for workers."""
+    core_seconds: int = 0
+    """The most that its jobs can hold."""
 
     @property
     def workers(self) -> int:
@@ -102,8 +104,13 @@ def _plan(spec: Spec, site: Site, client_jobs: int) -> Resources:
         arrays += jobs.split(groups[-1], workers, len(arrays))
         notes += planner.fit.notes
     time = scheduler.time()
+    lasts = time if spec.renew or spec.adapt else min(spec.time, time)
+    beside = scheduler.share.cpus * (spec.scheduler.where == "job") + client_jobs * (
+        spec.clients.cpus or scheduler.share.cpus
+    )
+    at_stake = lasts * (beside + sum(planner.cores(group) for planner, group in zip(planners, groups, strict=True)))
     options = scheduler.options(time), _client_options(spec, site, time) if client_jobs else ()
-    return Resources(spec, tuple(groups), tuple(arrays), time, *options, tuple(dict.fromkeys(notes)))
+    return Resources(spec, tuple(groups), tuple(arrays), time, *options, tuple(dict.fromkeys(notes)), {}, at_stake)
 
 
 def _client_options(spec: Spec, site: Site, scheduler_time: int) -> tuple[str, ...]:
@@ -270,6 +277,10 @@ class _GroupPlanner:
             demand = self._demand(array.workers_on(0), 1)
             limits.check_resources(self.quotas, ("MaxTRESPerNode",), "the workers of a node need", demand, hint)
         return group
+
+    def cores(self, group: Group) -> int:
+        arrays = jobs.split(group, self.most, 0)
+        return sum(array.nodes * self.fit.cpus_held(array.workers_on(0)) for array in arrays)
 
     def _demand(self, workers: int, nodes: int) -> dict[str, int]:
         demand = {"cpu": workers * self.spec.threads, "gres/gpu": workers * self.is_gpu, "node": nodes}

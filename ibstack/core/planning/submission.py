@@ -43,6 +43,7 @@ class Origin:
     variables: Variables = field(default_factory=Variables)
     folder_query: tuple[str, ...] = ("", "", "--")
     """The arguments of slurm/folders.sh."""
+    image_stamp: str = ""
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class Submission:
     record: RunRecord
     jobs: tuple[Job, ...]
     notes: tuple[str, ...]
+    expected_start: str | None = None
+    """Slurm's, for the first worker job. Only a dry run asks."""
 
 
 def plan_submission(spec: Spec, site: Site, manifest: Manifest, origin: Origin) -> Submission:
@@ -87,6 +90,7 @@ def plan_submission(spec: Spec, site: Site, manifest: Manifest, origin: Origin) 
         source_folders=origin.environment.sources,
         can_adapt_later=bool(manifest.setting_keys),
         cluster=site.name,
+        image_stamp=origin.image_stamp,
         asked=asked,
         passed_names=tuple(sorted(origin.variables.passed)),
     )

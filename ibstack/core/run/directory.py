@@ -36,6 +36,7 @@ class RunDirectory:
         self.state_file = path / "state.json"
         self.end_file = path / "end.json"
         self.swept_file = path / "swept"
+        self.history_file = path / "history.json"
         self.stuck_file = path / "stuck.json"
         self.reserve_file = path / "reserve"
         self.awaited_file = path / "awaited"

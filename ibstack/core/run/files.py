@@ -43,6 +43,7 @@ class RunRecord:
     can_adapt_later: bool = False
     """Whether its scheduler knows a request's `adapt`."""
     cluster: str = ""
+    image_stamp: str = ""
     asked: Spec | None = None
     """The settings before they were fitted to the site."""
 
@@ -112,6 +113,8 @@ class NodeState:
     workers: int = 0
     restarts: int = 0
     gpu_workers: list[GpuWorker] = field(default_factory=list)
+    cpus: int = 0
+    """That Slurm has given its job here."""
 
 
 @dataclass(frozen=True)

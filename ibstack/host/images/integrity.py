@@ -72,3 +72,9 @@ def _memo(path: Path, subject: str) -> Path:
     stat = path.stat()
     identity = (subject, str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     return ibstack_home() / "cache/checked" / hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
+
+
+def stamp_of(image: Path) -> str:
+    """Changes when the file does. Its hash would take seconds at each submission."""
+    facts = image.stat()
+    return f"{facts.st_size} {facts.st_mtime_ns}"

@@ -22,11 +22,12 @@ from ibstack.host.container.mounts import check_sources, folder_query, is_the_im
 from ibstack.host.environments.contents import source_folders
 from ibstack.host.environments.location import activated_environment, find_environment
 from ibstack.host.environments.trial import check_files, try_in_image
+from ibstack.host.images.integrity import stamp_of
 from ibstack.host.images.signing import trusted_image
 from ibstack.host.images.store import Image
 from ibstack.host.slurm.adapter import Slurm
 from ibstack.host.slurm.allocation_reader import read_allocation
-from ibstack.host.slurm.rehearsal import rehearse, with_slurms_word
+from ibstack.host.slurm.rehearsal import Verdict, rehearse, with_slurms_word
 from ibstack.host.slurm.site_reader import read_site
 
 _QUALITIES = "amber brisk calm deft eager fleet glad hardy keen lively merry nimble quick spry swift tidy"
@@ -63,7 +64,9 @@ def prepare(
     # An allocation's time left counts from when Slurm was asked.
     submission = plan_submission(spec, site, image.manifest, replace(origin, created=asked_at) if spec.here else origin)
     if dry_run:
-        notes += _slurms_word(adapter, submission) if site.partitions and not saved_site else []
+        verdicts = _slurms_verdicts(adapter, submission) if site.partitions and not saved_site else {}
+        notes += [f"Slurm would refuse the {role} job. {v.refusal}" for role, v in verdicts.items() if v.refusal]
+        submission = replace(submission, expected_start=verdicts.get("workers", Verdict()).start or None)
     elif image_problem:  # Only now: a request that the site cannot meet is not worth building an image for.
         raise image_problem
     else:
@@ -101,6 +104,7 @@ def gather_origin(
         client_jobs=clients,
         environment=known,
         variables=Variables(matching(os.environ, spec.pass_env), of_shell(os.environ) if clients else {}),
+        image_stamp=stamp_of(image.path) if tried else "",
         folder_query=tuple(folder_query(spec, workdir)),
     )
 
@@ -113,17 +117,13 @@ def _remarks(spec: Spec) -> Iterator[str]:
             yield f"pass_env names {pattern}, which is not set in this shell."
 
 
-def _slurms_word(adapter: Slurm, submission: Submission) -> Iterator[str]:
+def _slurms_verdicts(adapter: Slurm, submission: Submission) -> dict[str, Verdict]:
     """What sbatch and the site's own filters say to the first job of each role."""
-    spec, roles = submission.record.spec, set()
+    spec, verdicts = submission.record.spec, {}
     for job in submission.jobs:
-        if job.role not in roles and not (job.role == "scheduler" and spec.has_unqueued_jobs):
-            roles.add(job.role)
-            verdict = rehearse(adapter, job.argv[len(spec.slurm.submit_command) :])
-            if verdict.refusal:
-                yield f"Slurm would refuse the {job.role} job. {verdict.refusal}"
-            elif verdict.start and job.role == "workers":
-                yield f"Slurm expects to start the first worker job at {verdict.start}, in partition {verdict.partition}."
+        if job.role not in verdicts and not (job.role == "scheduler" and spec.has_unqueued_jobs):
+            verdicts[job.role] = rehearse(adapter, job.argv[len(spec.slurm.submit_command) :])
+    return verdicts
 
 
 def _runs_folder(spec: Spec) -> Path:

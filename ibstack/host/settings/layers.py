@@ -86,8 +86,12 @@ def load(
     *,
     defaults: Mapping[str, Any] | None = None,
     unset: Collection[str] = (),
+    like: Layer | None = None,
 ) -> Settings:
-    """`defaults` lie under all the files, and `unset` are keys that only the overrides may set."""
+    """`defaults` lie under all the files, and `unset` are keys that only the overrides may set.
+
+    `like` takes the place of all files and variables, but for what the site has fixed.
+    """
     site, user, project = files = _read_files(config)
     # Sites tell users to export these. ibstack takes them in, so that it plans for the right partition.
     slurm = {f"slurm.{key}": f"SBATCH_{key.upper()}" for key in ("account", "partition", "qos", "reservation")}
@@ -102,6 +106,9 @@ def load(
         project,
         _File(_convert(overrides or {}, origin), {}, profile),
     ]
+    if like is not None:
+        fixed = {key: site.layer[key] for key in FIXED_BY_SITE if site.layer.get(key, (None,))[0]}
+        sources = [_File(like | fixed, {}, None), sources[-1]]
     # A profile beats what is weaker than the place that asks for it.
     asker = next((source for source in reversed(sources) if source.profile), None)
     layers: list[Layer] = []

@@ -125,6 +125,7 @@ class Agent:
             job_started=float(os.environ["IBSTACK_JOB_STARTED"]),
             entered=self.entered,
             imported=imported,
+            cpus=0 if self.spec.here else int(os.environ.get("SLURM_CPUS_ON_NODE", 0)),
         )
 
     async def _supervise(

@@ -7,6 +7,7 @@ import pickle
 import shlex
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -107,6 +108,8 @@ class GpuSupervisor:
         return {
             "restarts": sum(report.restarts for report in self._all_reports()),
             "gpu_workers": [report.status for report in self._live_reports()],
+            "deaths": [],  # Only the nannies see them.
+            "cpu_seconds": time.process_time(),
         }
 
     def wind_down(self) -> None:

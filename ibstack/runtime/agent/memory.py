@@ -5,6 +5,8 @@ import os
 import re
 from pathlib import Path
 
+from ibstack.core.files import read_line
+
 # Up to here it is the libraries' code, and not worth a slower look.
 _LITTLE_SHARED = 128 * 2**20
 
@@ -28,3 +30,8 @@ class MemoryGauge:
 
     def close(self) -> None:
         os.close(self._statm)
+
+
+def oom_kills() -> int:
+    """On this node since it booted, in any cgroup."""
+    return sum(map(int, re.findall(r"(?m)^oom_kill (\d+)", read_line(Path("/proc/vmstat")))))

@@ -27,6 +27,8 @@ class Slot:
     blameless: bool = False
     """It has had a task, or was killed on request, so its death says nothing about the node."""
     cause: str = ""
+    memory: int = 0
+    is_too_large: bool = False
     crashes: int = 0
     retired: bool = False
     is_asked_to_restart: bool = False

@@ -13,12 +13,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError
+from ibstack.core.run.reasons import OOM_KILLER
 from ibstack.core.units import format_size
 from ibstack.runtime.agent import forkserver
 from ibstack.runtime.agent.forkserver import ForkRequest, WorkerEvent
-from ibstack.runtime.agent.memory import MemoryGauge
+from ibstack.runtime.agent.memory import MemoryGauge, oom_kills
 from ibstack.runtime.agent.restarts import CLOSE_SIGNAL, LIFETIME_OVER, RETIRED, Slot, after_death
-from ibstack.runtime.messages import News
+from ibstack.runtime.messages import News, WorkerDeath
 
 logger = logging.getLogger("ibstack.agent")
 _MEMORY_CHECK_SECONDS = 0.2
@@ -36,6 +37,8 @@ class Supervisor:
         self._joining: set[Slot] = set()
         self._gauges: dict[Slot, MemoryGauge] = {}
         self._winding_down = False
+        self._deaths: list[WorkerDeath] = []
+        self._oom_kills = oom_kills()
         self._servers: dict[Slot, socket.socket] = {}
         """Of the workers that have a process, or are getting one."""
         asyncio.get_running_loop().add_reader(channel, self._on_event, channel)
@@ -57,7 +60,8 @@ class Supervisor:
             self._check_memory()
 
     def news(self) -> News:
-        return {"restarts": self.restarts, "gpu_workers": []}
+        deaths, self._deaths = self._deaths, []
+        return {"restarts": self.restarts, "gpu_workers": [], "deaths": deaths, "cpu_seconds": time.process_time()}
 
     def wind_down(self) -> None:
         self._winding_down = True
@@ -90,7 +94,8 @@ class Supervisor:
             slot = self._waiting.popleft()
             self._joining.add(slot)
             slot.started, slot.blameless, slot.cause = time.monotonic(), False, ""
-            slot.is_asked_to_restart, self._servers[slot] = False, self._channel
+            slot.is_asked_to_restart = slot.is_too_large = False
+            self._servers[slot] = self._channel
             request = ForkRequest(slot.index, slot.name, sorted(slot.cpus), str(self._directory(slot)))
             forkserver.send(self._channel, request)
 
@@ -108,7 +113,7 @@ class Supervisor:
             return
         slot = self.slots[event.slot]
         if event.kind == "forked":
-            slot.pid = event.pid
+            slot.pid, slot.memory = event.pid, 0
             with suppress(OSError):
                 self._gauges[slot] = MemoryGauge(slot.pid, len(self.slots))
         elif event.kind == "worked":
@@ -129,6 +134,9 @@ class Supervisor:
             self._finish_if_empty()
             return
         shutil.rmtree(self._directory(slot), ignore_errors=True)
+        if status == -signal.SIGKILL and not slot.cause and oom_kills() > self._oom_kills:
+            self._oom_kills += 1
+            slot.cause, slot.is_too_large = f"its job or node ran out of memory, and {OOM_KILLER} chose it", True
         try:
             restart = after_death(slot, status, time.monotonic())
         except IbstackError as error:
@@ -136,6 +144,8 @@ class Supervisor:
             return
         if restart.cause:
             logger.warning("Worker %s %s; restarting it.", slot.name, restart.cause)
+            memory = max(slot.memory, 1) * slot.is_too_large
+            self._deaths.append({"time": time.time(), "name": slot.name, "cause": restart.cause, "memory": memory})
         self.restarts += status != LIFETIME_OVER
         asyncio.get_running_loop().call_later(restart.pause, self._requeue, slot)
 
@@ -158,6 +168,8 @@ class Supervisor:
         for slot, gauge in self._gauges.items():
             if not slot.cause:
                 with suppress(OSError):
-                    if (resident := gauge.read()) > self._memory:
-                        self._kill(slot, f"it used {format_size(resident)}, too near its memory limit")
+                    slot.memory = gauge.read() or slot.memory
+                    if slot.memory > self._memory:
+                        slot.is_too_large = True
+                        self._kill(slot, f"it used {format_size(slot.memory)}, too near its memory limit")
         asyncio.get_running_loop().call_later(_MEMORY_CHECK_SECONDS, self._check_memory)

@@ -18,6 +18,7 @@ from ibstack.runtime.agent.memory import MemoryGauge
 from ibstack.runtime.agent.node import Node
 from ibstack.runtime.agent.restarts import CLOSE_SIGNAL, LIFETIME_OVER, RETIRED, UNPLANNED_END
 from ibstack.runtime.agent.warm_up import warm_up
+from ibstack.runtime.dask_internals.metering import METRIC, count_traffic, read_meter
 from ibstack.runtime.dask_internals.security import RunSecurity
 from ibstack.runtime.dask_internals.worker import QuietWorker, reseed
 from ibstack.runtime.startup.preload import Preloaded, SetupPlugin
@@ -38,6 +39,7 @@ class WorkerTemplate:
     def prepare(node: Node, preloaded: Preloaded) -> "WorkerTemplate":
         security = RunSecurity(node.run.key_file, require_encryption=node.spec.protocol.startswith("tls"))
         warm_up(node.spec.protocol, security)
+        count_traffic(node.spec.protocol, has_rdma=bool(node.network.policy.ports))
         if node.group.workers_per_node >= _MANY_WORKERS:
             immortalise_imports()
         # Frozen objects are never visited by the collector, so their pages stay shared.
@@ -71,6 +73,7 @@ class WorkerTemplate:
             plugins=(SetupPlugin(self.setups),) if self.setups else (),
         )
         worker.monitor.get_process_memory = MemoryGauge(os.getpid(), group.workers_per_node).read  # type: ignore[method-assign]
+        worker.metrics[METRIC] = read_meter
         worker.on_first_task = lambda: forkserver.send(channel, WorkerEvent(slot, "worked"))
         await worker
         asyncio.get_running_loop().add_signal_handler(CLOSE_SIGNAL, worker.loop.add_callback, worker.close_to_restart)

@@ -5,7 +5,6 @@ import io
 import pickle
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -19,6 +18,12 @@ _ALIGNMENT = 64
 Piece = TypeVar("Piece")
 
 
+def _masked(data: Any, options: dict[str, Any]) -> Any:
+    import numpy.ma
+
+    return numpy.ma.MaskedArray(data, **options)
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         """NumPy would put times, masks and arrays with gaps into the pickle, of which each worker makes a copy."""
@@ -27,7 +32,7 @@ class _Pickler(cloudpickle.Pickler):
         numpy, masked = sys.modules.get("numpy"), sys.modules.get("numpy.ma")
         if masked and type(obj) is masked.MaskedArray:
             options = {"mask": obj.mask, "fill_value": obj.fill_value, "hard_mask": obj.hardmask}
-            return partial(type(obj), **options), (obj.data,)
+            return _masked, (obj.data, options)
         if numpy and type(obj) is numpy.ndarray and not obj.dtype.hasobject:
             if obj.dtype.kind in "mM":
                 return numpy.ndarray.view, (obj.view("i8"), obj.dtype)

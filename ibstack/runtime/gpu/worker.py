@@ -20,6 +20,7 @@ from ibstack.core.records import write_record
 from ibstack.core.run.files import GpuWorker
 from ibstack.core.settings.spec import Spec
 from ibstack.core.units import format_size
+from ibstack.runtime.dask_internals.metering import METRIC, count_traffic, read_meter
 from ibstack.runtime.dask_internals.worker import device_memory_limit
 from ibstack.runtime.gpu import comm
 from ibstack.runtime.gpu.devices import Gpu, memory_of
@@ -72,6 +73,8 @@ class GpuWorkerPlugin(WorkerPlugin):
 
     async def setup(self, worker: Any) -> None:
         why_host_memory(worker.address)  # On tls-ucx this is the trial.
+        count_traffic(self._spec.protocol, has_rdma=":" in os.environ.get("UCX_NET_DEVICES", ""))
+        worker.metrics[METRIC] = read_meter
         if setups := preload(self._spec.protocol, self._spec.preload).setups:
             await worker.plugin_add(SetupPlugin(setups), catch_errors=False)
         if self._spec.gpu.log_spilling:

@@ -32,10 +32,12 @@ logger = logging.getLogger("ibstack.scheduler")
 
 
 async def start_scheduler(run: RunDirectory, network: Network, scratch: Path) -> RunScheduler:
+    from ibstack.runtime.dask_internals.metering import count_traffic
     from ibstack.runtime.dask_internals.security import RunSecurity
     from ibstack.runtime.scheduler.server import RunScheduler
 
     spec = run.record.spec
+    count_traffic(spec.protocol, has_rdma=bool(network.policy.ports))
     has_dashboard = ":" in spec.dashboard
     warnings.filterwarnings("ignore", "Port .* is already in use")
     scheduler = RunScheduler(

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -67,6 +67,7 @@ class AgentConnections(SchedulerPlugin):
         """Names of workers that were sent away on purpose, by node."""
         self.nanny_plugins: dict[str, bytes] = {}
         self.clients_seen = 0
+        self.on_news: Callable[[NodeState, News], None] = lambda *_: None
 
     async def start(self, scheduler: Scheduler) -> None:
         self.nanny_plugins = scheduler.nanny_plugins
@@ -97,11 +98,19 @@ class AgentConnections(SchedulerPlugin):
     async def _ping(self, line: _Line, report: NodeState) -> None:
         while True:
             await asyncio.sleep(PING_SECONDS)
-            news: News | None = await line.ask({"op": "ping"})
-            if news:
-                self.reports[report.node] = replace(
-                    report, restarts=news["restarts"], gpu_workers=list(news["gpu_workers"])
-                )
+            await self._take_news(line, report)
+
+    async def _take_news(self, line: _Line, report: NodeState) -> None:
+        news: News | None = await line.ask({"op": "ping"})
+        if news:
+            gpu_workers = list(news["gpu_workers"])
+            self.reports[report.node] = replace(report, restarts=news["restarts"], gpu_workers=gpu_workers)
+            self.on_news(report, news)
+
+    async def take_last_news(self) -> None:
+        asking = asyncio.gather(*(self._take_news(line, self.reports[node]) for node, line in self.connected.items()))
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(asking, 2)
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         name = scheduler.workers[worker].name

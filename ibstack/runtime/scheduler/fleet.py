@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -51,6 +51,7 @@ class Fleet:
         self._has_had_workers = False
         self._last_loss: tuple[Outcome, str] | None = None
         self._strays: dict[str, float] = {}
+        self.on_loss: Callable[[WorkerJob, Outcome], None] = lambda *_: None
 
     def note(self, text: str) -> None:
         if (text := text[0].upper() + text[1:]) not in self.notes:
@@ -225,6 +226,8 @@ class Fleet:
 
     def _settle(self, job: WorkerJob, outcome: Outcome, now: float) -> Iterator[Action]:
         self.jobs.remove(job)
+        if not job.leaving and (outcome.kind in ("crashed", "lost") or (outcome.kind == "cancelled" and job.deadline)):
+            self.on_loss(job, outcome)
         if not job.leaving and not job.successors:
             self._make_up_for(job, outcome)
         over = job.forgotten or job.was_signalled or (job.row and not job.row.holds_on)

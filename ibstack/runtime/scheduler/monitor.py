@@ -26,6 +26,7 @@ from ibstack.runtime.scheduler.fleet import Fleet
 from ibstack.runtime.scheduler.growth import adopt_size
 from ibstack.runtime.scheduler.long_tasks import LongTasks
 from ibstack.runtime.scheduler.observer import Observer
+from ibstack.runtime.scheduler.recorder import Recorder
 from ibstack.runtime.scheduler.retirement import Retirements
 from ibstack.runtime.scheduler.server import RunScheduler
 from ibstack.runtime.scheduler.slurm_calls import SlurmCalls
@@ -43,6 +44,7 @@ class RunMonitor:
         long_tasks = LongTasks(scheduler, lambda: self.fleet.outlook(time.time()), self.fleet.note)
         self.slurm, self.retirements = SlurmCalls(run, script), Retirements(scheduler, long_tasks)
         self.observer = Observer(run, scheduler, self.retirements)
+        self.recorder = Recorder(run, scheduler, self.fleet, self.retirements, first_state.started)
         self.adapt = AdaptPolicy(self.spec, run.record.groups[0].workers_per_node) if self.spec.adapt else None
         self.published, self.published_at = first_state, 0.0
         self.logged_notes: set[str] = set()
@@ -58,8 +60,11 @@ class RunMonitor:
                 managing.result()
             self.script.show_life()
             self.publish()
+            self.recorder.observe()
             await asyncio.sleep(1 if self.fleet.ready_at or not self.scheduler.agents.connected else 0.1)
         managing.cancel()
+        await self.scheduler.agents.take_last_news()
+        self.recorder.observe(is_last=True)
         self.publish()
         ending = self.run.end(ending)
         logger.info("The run has %s: %s", ending.state, ending.reason)

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import Any
 
 import dask.config
+from distributed.core import Status
 from distributed.scheduler import WorkerState
 
 from ibstack.runtime.dask_internals.scheduler import ScalableScheduler
@@ -21,6 +22,7 @@ from ibstack.runtime.scheduler.restarting import (
     names_by_node,
     restart_on_nodes,
 )
+from ibstack.runtime.scheduler.task_times import TaskTimes
 
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 _PLUGIN_RESTART_SECONDS = 120
@@ -41,6 +43,9 @@ def calm_garbage_collector() -> None:
 class RunScheduler(ScalableScheduler):
     def __init__(self, dashboard_secret: str = "", **options: Any):
         self.agents, self.dashboard_secret = AgentConnections(), dashboard_secret
+        self.task_times = TaskTimes()
+        self.on_departure: Callable[[WorkerState, bool], None] = lambda *_: None
+        """With whether it was expected."""
         super().__init__(plugins=[self.agents], **options)
         if dashboard_secret:  # The loop has not run since the port was opened, so no request has come in.
             self.http_server.request_callback = DashboardGuard(self.http_application, dashboard_secret)
@@ -56,8 +61,18 @@ class RunScheduler(ScalableScheduler):
     async def remove_worker(self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True) -> Any:
         at_lifetime = stimulus_id.startswith("worker-close-gracefully")
         returns = stimulus_id.startswith(RESTART_STIMULUS) or (at_lifetime and dask.config.get(_RESTART_AT_LIFETIME))
+        if address in self.workers and self.status == Status.running:
+            self.on_departure(self.workers[address], expected)
         self.agents.note_departure(self.workers.get(address), for_good=expected and not returns)
         return await super().remove_worker(address, stimulus_id=stimulus_id, expected=expected, close=close)
+
+    def handle_task_finished(self, key: Any, worker: str, stimulus_id: str, **message: Any) -> None:
+        if task := self.tasks.get(key):
+            for span in message.get("startstops", ()):
+                if span["action"] == "compute" and worker in self.workers:
+                    report = self.agents.reports.get(node_of(self.workers[worker].name))
+                    self.task_times.add(task.prefix.name, report.host if report else "", span["stop"] - span["start"])
+        super().handle_task_finished(key, worker, stimulus_id, **message)
 
     def identity(self, *arguments: Any, **options: Any) -> Any:
         """A client refuses to restart a worker that names no nanny."""

@@ -1,0 +1,44 @@
+"""report."""
+
+import textwrap
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ibstack.cli.options import JsonFlag, RunArgument
+from ibstack.cli.output import print_json, print_remark, table
+
+_ROWS_ON_A_SCREEN = 5
+
+
+def report(
+    run: RunArgument = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with plots.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show what a run did and cost, and what to ask for next time.
+
+    Example: ibstack report --html report.html
+    """
+    from ibstack.core.run.history import Sample
+    from ibstack.host.report.figures import read_history, report_of
+    from ibstack.host.report.words import facts, tables
+    from ibstack.host.runs.lifecycle import select_and_ask
+
+    directory, answer = select_and_ask(run)
+    found = report_of(directory, answer)
+    if html:
+        from ibstack.host.report.page import page
+
+        history = read_history(directory)
+        html.write_text(page(found, list(map(Sample._make, history.samples if history else ()))), encoding="utf-8")
+        print_remark(f"Wrote {html}.")
+    if as_json:
+        print_json(found)
+        return
+    parts = [table(facts(found))]
+    for _, rows, left_out in tables(found, _ROWS_ON_A_SCREEN):
+        parts.append(table(rows) + f"\nAnd {left_out:,} more, in --json and --html." * bool(left_out))
+    parts += [textwrap.fill(f"Advice: {advice.text}", 110, break_on_hyphens=False) for advice in found.advice]
+    print(*parts, sep="\n\n")

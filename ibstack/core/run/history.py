@@ -1,0 +1,79 @@
+"""history.json: what a run has done and used. The scheduler rewrites it, and it has a bounded size."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+TRANSPORTS = ("rdma", "within_nodes", "tcp")
+SAVE_SECONDS = 15
+
+
+class Sample(NamedTuple):
+    """Counts at one moment, and totals up to it. So every other one can be dropped, and the rates stay right."""
+
+    time: float
+    workers: int
+    memory: int
+    """Of all workers."""
+    cpu_seconds: float
+    rdma: int
+    within_nodes: int
+    tcp: int
+
+
+@dataclass(frozen=True)
+class Death:
+    time: float
+    node: str
+    cause: str
+    task: str | None = None
+    worker: str | None = None
+    """None where the node's whole job was lost."""
+    is_of_memory: bool = False
+
+
+@dataclass(frozen=True)
+class TaskKind:
+    name: str
+    count: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class SlowNode:
+    node: str
+    factor: float
+    """Its time for the same kinds of task, against the other nodes'."""
+    tasks: int
+
+
+@dataclass
+class History:
+    time: float = 0
+    first_job_started: float = 0
+    """Of the workers'."""
+    jobs: list[str] = field(default_factory=list)
+    core_seconds_held: float = 0
+    core_seconds_used: float = 0
+    gpu_seconds_held: float = 0
+    cores_held: int = 0
+    gpus_held: int = 0
+    """Both at `time`."""
+    thread_seconds: float = 0
+    busy_thread_seconds: float = 0
+    """Those in which a worker's thread had a task."""
+    saturated_seconds: float = 0
+    """Those in which the scheduler had hardly a pause."""
+    most_workers: int = 0
+    peak_worker_memory: int = 0
+    peak_scheduler_memory: int = 0
+    scheduler_memory: int | None = None
+    bytes_spilled: int = 0
+    bytes_moved: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TRANSPORTS, 0))
+    death_count: int = 0
+    deaths: list[Death] = field(default_factory=list)
+    """The first ones and the latest."""
+    task_count: int = 0
+    task_kinds: list[TaskKind] = field(default_factory=list)
+    slow_node: SlowNode | None = None
+    samples: list[list[float]] = field(default_factory=list)
+    """Each has the fields of Sample."""

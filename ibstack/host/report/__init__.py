@@ -1,0 +1,1 @@
+"""What a run has done and cost, from its directory alone."""
