@@ -128,6 +128,7 @@ _ibstack_judge_failure() {
 after_prologue() {
     _ibstack_in_prologue=false
     set +eu
+    unset IFS
     _ibstack_environment=$(command env -0 | command base64)
     # shellcheck disable=SC2046
     unset -f $(compgen -A function)

@@ -95,7 +95,7 @@ def test_gpu_and_cpu_workers_under_a_scheduler_with_no_gpu(user, lab):
                 for name in ("1.0-0", "0.0-1")
             ],
             "back from verify's echo": [*client.run(echo, names["1.0-0"], workers=[names["0.0-0"]]).values()],
-            "by host through the scheduler": went_by_host(lambda: array.result().tolist()),
+            "by host to the client": went_by_host(lambda: client.submit(make, workers=["0.0-0"], pure=False).result().tolist()),
         })
         """,
         WITH_GPU,
@@ -108,7 +108,7 @@ def test_gpu_and_cpu_workers_under_a_scheduler_with_no_gpu(user, lab):
         "client": ["sm,tcp,self,cuda", True, 256 * 2**20, None],
         "by host between GPUs": [False, False],
         "back from verify's echo": [True],
-        "by host through the scheduler": True,
+        "by host to the client": True,
     }
     assert workers[0]["device"] != workers[1]["device"]
 

@@ -171,8 +171,10 @@ up)
     rm -rf "$dir"/{state,spool,ready}
     mkdir -p "$dir"/{state,log,munge,spool,plugins}
     chmod 755 "$dir" "$dir/munge"
-    if [ -n "$address" ]; then network=(); else network=(--net); fi
-    setsid unshare --pid --fork --kill-child --mount-proc --mount --propagation private "${network[@]}" --uts \
+    if [ -n "$address" ]; then spaces=(); else spaces=(--net); fi
+    # slurmd refuses a cgroup tree with processes that it cannot see.
+    if [ -z "${CGROUPS:-}" ]; then spaces+=(--pid --mount-proc); fi
+    setsid unshare --fork --kill-child --mount --propagation private "${spaces[@]}" --uts \
         "$(readlink -f "$0")" init >"$dir/log/init.log" 2>&1 </dev/null &
     outer=$!
     for _ in $(seq 900); do

@@ -3,10 +3,12 @@
 import json
 import os
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from distributed.scheduler import WorkerState
 
@@ -31,6 +33,19 @@ _SATURATED = 0.85
 _JUDGING_SECONDS = 120
 
 
+class _Departure(NamedTuple):
+    time: float
+    worker: str
+    task: str | None
+
+    @staticmethod
+    def of(worker: WorkerState) -> "_Departure":
+        # A task may kill its worker before a heartbeat has told of it.
+        running = worker.executing.keys() & worker.processing or worker.processing
+        task = min(running, key=lambda task: task.priority or (), default=None)
+        return _Departure(time.time(), str(worker.name), str(task.key)[:_LONGEST_KEY] if task else None)
+
+
 class Recorder:
     def __init__(
         self, run: RunDirectory, scheduler: RunScheduler, fleet: Fleet, retirements: Retirements, started: float
@@ -45,8 +60,8 @@ class Recorder:
             self.history.scheduler_memory = (per_node or per_cpu * cores) * MIB or None
         self._meters: dict[str, Meter] = {}
         """The last reading of each process."""
-        self._last_tasks: dict[str, tuple[float, str | None]] = {}
-        """When each worker left unasked, and what it was running."""
+        self._departures: deque[_Departure] = deque()
+        """Of late. Their causes come afterwards, from the agents and from Slurm."""
         self._client_holds: dict[str, Hold] = {}
         self._jobs: dict[str, None] = {}
         self._busy_seconds, self._saved_at, self._sample_seconds = _busy_seconds(), 0.0, 2.0
@@ -73,22 +88,20 @@ class Recorder:
         self._meters.pop(worker.address, None)
         if expected:
             return
-        self._note_task(worker)
-        name, agents = str(worker.name), self._scheduler.agents
-        if worker.nanny and (node := node_of(name)) in agents.connected:
-            task = self._last_tasks.pop(name)[1]
-            self._add(Death(time.time(), agents.reports[node].host, "died; its log says why", task, name))
-
-    def _note_task(self, worker: WorkerState) -> None:
-        # A task may kill its worker before a heartbeat has told of it.
-        running = worker.executing.keys() & worker.processing or worker.processing
-        task = min(running, key=lambda task: task.priority or (), default=None)
-        self._last_tasks[str(worker.name)] = time.time(), str(task.key)[:_LONGEST_KEY] if task else None
+        self._departures.append(left := _Departure.of(worker))
+        while self._departures[0].time < left.time - _JUDGING_SECONDS:
+            self._departures.popleft()
+        agents = self._scheduler.agents
+        if worker.nanny and (node := node_of(worker.name)) in agents.connected:
+            self._add(Death(left.time, agents.reports[node].host, "died; its log says why", left.task, left.worker))
 
     def _hear(self, node: NodeState, news: News) -> None:
         self._read(node.node, Meter(news["cpu_seconds"]))
         for death in news["deaths"]:
-            _, task = self._last_tasks.pop(death["name"], (0, None))
+            own = [
+                (abs(left.time - death["time"]), left.task) for left in self._departures if left.worker == death["name"]
+            ]
+            _, task = min(own, key=lambda pair: pair[0], default=(0, None))
             self._add(Death(death["time"], node.host, death["cause"], task, death["name"], bool(death["memory"])))
             self.history.peak_worker_memory = max(self.history.peak_worker_memory, death["memory"])
             if death["memory"]:
@@ -96,11 +109,10 @@ class Recorder:
                 self._fleet.note(f"A worker on {node.host} ran out of memory, and was ended by {killer}.")
 
     def _note_loss(self, job: WorkerJob, outcome: Outcome) -> None:
-        for worker in self._scheduler.workers_on(job.nodes):
-            self._note_task(worker)
-        gone = [self._last_tasks.pop(name) for name in list(self._last_tasks) if node_of(name) in job.nodes]
-        recent = [(when, task) for when, task in gone if time.time() - when < _JUDGING_SECONDS]
-        when, task = min((when for when, _ in recent), default=time.time()), next((t for _, t in recent if t), None)
+        latest = {left.worker: left for left in self._departures if node_of(left.worker) in job.nodes}
+        latest |= {str(worker.name): _Departure.of(worker) for worker in self._scheduler.workers_on(job.nodes)}
+        when = min((left.time for left in latest.values()), default=time.time())
+        task = next((left.task for left in latest.values() if left.task), None)
         reports = self._scheduler.agents.reports
         hosts = ",".join(reports[node].host for node in job.nodes if node in reports) or (
             job.row.nodes if job.row else ""
