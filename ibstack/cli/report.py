@@ -1,6 +1,5 @@
 """report."""
 
-import textwrap
 from pathlib import Path
 from typing import Annotated
 
@@ -40,5 +39,5 @@ def report(
     parts = [table(facts(found))]
     for _, rows, left_out in tables(found, _ROWS_ON_A_SCREEN):
         parts.append(table(rows) + f"\nAnd {left_out:,} more, in --json and --html." * bool(left_out))
-    parts += [textwrap.fill(f"Advice: {advice.text}", 110, break_on_hyphens=False) for advice in found.advice]
+    parts += [f"Advice: {advice.text}" for advice in found.advice]
     print(*parts, sep="\n\n")

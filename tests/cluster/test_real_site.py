@@ -220,6 +220,15 @@ def test_at_the_limit_on_jobs_renewal_retires_first_and_keeps_the_data(alice, la
 
 @pytest.mark.slow
 def test_under_min_time_retirement_follows_the_time_that_a_job_has_got(alice, lab):
-    alice.submit("--partition=cores", "--time=1h", "--min-time=5m", "--renew")
-    assert "30:00" in lab.jobs("%l")
-    assert len(faults.jobs(alice, "workers")) == 1
+    with faults.partition(lab, "brief"):
+        lab.root.run("scontrol", "update", "PartitionName=brief", "MaxTime=1")
+        alice.submit("--partition=brief", "--set=scheduler.partition=batch", "--time=1h", "--min-time=1m", "--renew")
+        (first,) = faults.jobs(alice, "workers")
+        code = """
+            data, before = client.scatter(7), set(client.nthreads())
+            while before & set(client.nthreads()):
+                time.sleep(1)
+            answer(data.result())
+        """
+        assert alice.client(code) == 7
+        eventually(lambda: "COMPLETED" in alice.run("sacct", "-nXj", first).stdout)

@@ -50,7 +50,8 @@ def _on_memory(record: RunRecord, history: History) -> Iterator[Advice]:
     elif record.spec.memory_per_worker and limit >= 2 * GIB and history.task_count and peak < _UNUSED_BELOW * limit:
         evidence = f"No worker used more than {format_size(peak)} of its {format_size(limit)}."
         yield Advice(
-            f"{evidence} Jobs may start sooner with --memory-per-worker {_round_size(2 * peak)}.", "memory_per_worker"
+            f"{evidence} Jobs may start sooner with --memory-per-worker {_round_size(max(2 * peak, 512 * MIB))}.",
+            "memory_per_worker",
         )
     if (most := history.scheduler_memory) and history.peak_scheduler_memory > _SCHEDULER_FULL * most:
         evidence = f"The scheduler used {format_size(history.peak_scheduler_memory)} of its {format_size(most)}."
