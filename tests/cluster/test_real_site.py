@@ -12,6 +12,7 @@ from tests.lab.accounts import ALICE, REPOSITORY
 from tests.lab.cluster import eventually, running_cluster, with_accounting
 from tests.lab.faults import nodes
 
+pytestmark = pytest.mark.xdist_group("real site")  # one lab for all
 HARDWARE = """\
 NodeName=n[1-3] Port=[7001-7003] CPUs=64 Sockets=2 CoresPerSocket=16 ThreadsPerCore=2 RealMemory=256000 \
 MemSpecLimit=16384 CoreSpecCount=2 Gres=gpu:a100:4

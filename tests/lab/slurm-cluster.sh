@@ -114,8 +114,9 @@ CONF
 }
 
 run_accounting() {
-    mariadb-install-db --no-defaults --user=root --datadir="$dir/state/db" --skip-test-db >"$dir/log/mariadb.log" 2>&1
-    mariadbd --no-defaults --user=root --datadir="$dir/state/db" --socket=/run/mariadb --bind-address=127.0.0.1 \
+    # Labs share /tmp, and MariaDB names its files there by its pid.
+    TMPDIR=/run mariadb-install-db --no-defaults --user=root --datadir="$dir/state/db" --skip-test-db >"$dir/log/mariadb.log" 2>&1
+    TMPDIR=/run mariadbd --no-defaults --user=root --datadir="$dir/state/db" --socket=/run/mariadb --bind-address=127.0.0.1 \
         --skip-grant-tables --innodb-flush-log-at-trx-commit=0 --debug-no-sync >>"$dir/log/mariadb.log" 2>&1 &
     until [ -S /run/mariadb ]; do sleep 0.1; done
     (umask 077; cat >"$dir/slurmdbd.conf") <<CONF

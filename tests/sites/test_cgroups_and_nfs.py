@@ -19,6 +19,8 @@ mount -t cgroup2 none /sys/fs/cgroup; mkdir /sys/fs/cgroup/system.slice
 for group in /sys/fs/cgroup{{,/system.slice}}; do echo +cpu +cpuset +memory >$group/cgroup.subtree_control; done
 truncate -s 200M /dev/shm/disk; mkfs.ext4 -q -O quota /dev/shm/disk
 mkdir /export /nfs /nfs2; mount -o loop,usrquota /dev/shm/disk /export
+# To the server these mounts are one client, so it would never recall a delegation that it has given one of them.
+echo 0 >/proc/sys/fs/leases-enable
 mount -t nfsd nfsd /proc/fs/nfsd; exportfs -o rw,fsid=0,no_root_squash 198.18.0.1:/export
 rpc.mountd -N 3; rpc.nfsd -N 3 --grace-time 10 --lease-time 10
 export NFS_HOME=198.18.0.1:/ CGROUPS=1 SLURM_ROOT={slurm}

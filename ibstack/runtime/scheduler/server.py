@@ -66,13 +66,13 @@ class RunScheduler(ScalableScheduler):
         self.agents.note_departure(self.workers.get(address), for_good=expected and not returns)
         return await super().remove_worker(address, stimulus_id=stimulus_id, expected=expected, close=close)
 
-    def handle_task_finished(self, key: Any, worker: str, stimulus_id: str, **message: Any) -> None:
+    def handle_task_finished(self, key: Any, worker: str, stimulus_id: str, **options: Any) -> None:
         if task := self.tasks.get(key):
-            for span in message.get("startstops", ()):
+            for span in options.get("startstops", ()):
                 if span["action"] == "compute" and worker in self.workers:
                     report = self.agents.reports.get(node_of(self.workers[worker].name))
                     self.task_times.add(task.prefix.name, report.host if report else "", span["stop"] - span["start"])
-        super().handle_task_finished(key, worker, stimulus_id, **message)
+        super().handle_task_finished(key, worker, stimulus_id, **options)
 
     def identity(self, *arguments: Any, **options: Any) -> Any:
         """A client refuses to restart a worker that names no nanny."""
