@@ -13,7 +13,7 @@ from ibstack.cli.options import RUN_KEYS, JsonFlag, RunArgument, takes_settings
 from ibstack.cli.output import print_json, print_remark, table
 from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.fabric.transfers import PathReport
-from ibstack.core.records import decode, write_record
+from ibstack.core.records import decode, encode
 from ibstack.core.settings import kinds
 from ibstack.core.units import format_size
 
@@ -58,7 +58,7 @@ def doctor(
     if bundle:
         from ibstack.host.slurm.bundle import gather_bundle
 
-        write_record(bundle, gather_bundle(settings.spec, report.checks), 0o644)
+        bundle.write_text(json.dumps(encode(gather_bundle(settings.spec, report.checks)), indent=1) + "\n")
         print_remark(f"Wrote {bundle}. It is plain text, and names your own accounts and the site's nodes.")
     raise typer.Exit(any(check.status == FAILED for check in report.checks))
 

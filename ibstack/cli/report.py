@@ -7,6 +7,7 @@ import typer
 
 from ibstack.cli.options import JsonFlag, RunArgument
 from ibstack.cli.output import print_json, print_remark, table
+from ibstack.core.errors import InputError
 
 _ROWS_ON_A_SCREEN = 5
 
@@ -25,6 +26,8 @@ def report(
     from ibstack.host.report.words import facts, tables
     from ibstack.host.runs.lifecycle import select_and_ask
 
+    if html and not html.suffix:
+        raise InputError(f"--html takes the name of a file, and {html} has no ending.", "write --html report.html.")
     directory, answer = select_and_ask(run)
     found = report_of(directory, answer)
     if html:

@@ -41,7 +41,9 @@ def submit(
     from ibstack.host.slurm.bundle import read_bundle
 
     if site and (settings.spec.here or not dry_run):
-        raise InputError("--site only plans, for the queue of another site.", "add --dry-run, and leave out --here.")
+        raise InputError(
+            "--site only plans, for the queue of another site.", "leave out --here." if dry_run else "add --dry-run."
+        )
     saved_site = read_bundle(site).site(settings.spec) if site else None
     submission = prepare(settings.spec, dry_run=dry_run, saved_site=saved_site)
     if dry_run:
@@ -50,7 +52,7 @@ def submit(
         if resources.core_seconds:
             estimate = f" Slurm expects to start the first worker job at {start_time}." if start_time else ""
             print_remark(
-                f"At stake: {format_hours(resources.core_seconds)} core-hours, if it runs to its limit.{estimate}"
+                f"At stake: {format_hours(resources.core_seconds)} core-hours, if the workers run to their limit.{estimate}"
             )
         if as_json:
             listed = [{"role": job.role, "argv": job.argv} for job in submission.jobs]
@@ -95,8 +97,9 @@ def _left_running_on_interrupt(run: RunDirectory) -> Iterator[None]:
 def _describe_plan(submission: Submission) -> None:
     for group in submission.resources.groups:
         nodes = sum(array.nodes for array in submission.resources.arrays if array.group == group.name)
+        kind = "GPU worker" if group.gres else "CPU worker" if submission.record.spec.gpus_per_node else "worker"
         print_remark(
-            f"{plural(group.workers, 'GPU worker' if group.gres else 'worker')} on {plural(nodes, 'node')}, each with "
+            f"{plural(group.workers, kind)} on {plural(nodes, 'node')}, each with "
             f"{plural(group.threads, 'CPU' if group.gres else 'thread')} and {format_size(group.memory_per_worker)}, "
             f"for {format_duration(submission.record.spec.time)}."
         )

@@ -28,6 +28,10 @@ class Reply(TypedDict):
     answer: Any
 
 
+DEATH_SUFFIX = ".death"
+"""Of a file in which a GPU worker's nanny leaves a WorkerDeath for the agent."""
+
+
 class WorkerDeath(TypedDict):
     time: float
     name: str

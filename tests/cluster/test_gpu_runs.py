@@ -144,6 +144,11 @@ def test_gpu_workers_restart_and_retire_on_tls_ucx(user, lab):
         """,
     ) == [2, 0, 1, [1], 0]
     eventually(lambda: user.status()["nodes"][0]["restarts"] == 3)
+    assert json.loads(user.ibstack("report", "--json").stdout)["deaths"] == []
+    crash = "client.submit(lambda: os.path.exists('seen') or [open('seen', 'w'), os.abort()], key='crash').result()"
+    run_client(user, f"answer({crash}); client.wait_for_workers(2)")
+    (death,) = eventually(lambda: json.loads(user.ibstack("report", "--json").stdout)["deaths"])
+    assert (death["task"], death["cause"]) == ("crash", "died of signal 6 (Aborted)")
 
     user.ibstack("scale", 1)
     gpu_workers(user, 1)

@@ -265,7 +265,8 @@ def test_cpu_workers_have_their_own_terms_and_count_in_the_total(node):
     words = ("--gpus-per-node=4", "--cpu-workers=100", "--constraint=fat", "--set=slurm.options=--gres-flags=x")
     site(node)
     assert [job.get("--gres-flags") for job in worker_jobs(node, *words)] == ["x"] * 2
-    node.write("ibstack.yaml", "cpu_constraint: none\ncpu_options: []")
+    node.write("ibstack.yaml", "cpu_constraint: none")
+    words += ("--cpu-options=[]",)
     gpu, cpu = worker_jobs(node, *words)
     assert (gpu["--constraint"], cpu.keys() & {"--constraint", "--gres-flags"}) == ("fat", set())
     site(node, qos={"MaxTRESPU": "cpu=105"})
@@ -303,3 +304,15 @@ def test_each_labs_bundle_plans_with_no_slurm(node, bundle):
     assert "is no bundle" in node.refusal(
         "submit", "--dry-run", f"--site={node.write('cut.json', bundle.read_text()[:99])}"
     )
+
+
+def test_whole_nodes_count_whole_and_a_time_that_will_be_cut_is_said(node):
+    site(node, qos={"MaxTRESPU": "cpu=200"})
+    assert "need 258 CPUs" in node.refusal("submit", "--dry-run", "--workers=2", "--workers-per-node=1", "--exclusive")
+    assert "get at most 1d" in node.ibstack("submit", "--dry-run", "--time=2d", "--min-time=1h").err
+
+
+def test_a_mistyped_cluster_is_an_error(node):
+    site(node)
+    node.program("scontrol", "echo \"scontrol: error: No cluster 'othr' known by database.\" >&2; exit 1")
+    assert "there is no cluster othr" in node.refusal("submit", "--dry-run", "--cluster=othr")

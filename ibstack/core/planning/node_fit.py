@@ -169,6 +169,8 @@ class NodeFit:
             room = (total - NODE_OVERHEAD) // (spec.memory_per_worker or _LEAST_MEMORY)
             fullest = self._fullest(max(min(fullest, room), 1), self._workers)
         self.workers_per_node = fullest  # or a run that grows could put more on a node
+        if options != spec.slurm.options:
+            self.notes.append(f"With no memory option, Slurm's default gives a node's job {format_size(total)}.")
         if not spec.memory_per_worker:
             self.memory_per_worker = max((total - NODE_OVERHEAD) // fullest // MIB * MIB, _LEAST_MEMORY)
         if fullest * self.memory_per_worker > total:

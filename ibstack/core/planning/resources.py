@@ -15,7 +15,7 @@ from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm import jobs
 from ibstack.core.slurm.jobs import NODE_OVERHEAD, Array, Group
 from ibstack.core.slurm.site import Partition, Quota, Site
-from ibstack.core.units import GIB, MIB, format_size, plural, slurm_time
+from ibstack.core.units import GIB, MIB, format_duration, format_size, plural, slurm_time
 
 _LONGEST_SCHEDULER = 7 * 86400
 _LONGEST_SCHEDULER_HERE = 365 * 86400
@@ -232,6 +232,7 @@ class _GroupPlanner:
         self.needed = min(spec.min_workers or workers, workers)
         limit = limits.time_limit(spec, self.partition, self.quotas)
         limits.check_time("min_time" if spec.min_time else "time", spec.min_time or spec.time, limit)
+        is_cut = limit and spec.time > limit.value
         if self.is_gpu:  # ucx:// and the nanny keep a core busy
             spec = replace(spec, threads=spec.gpu.cpus_per_worker or spec.threads + 1)
         self.spec = spec
@@ -241,6 +242,10 @@ class _GroupPlanner:
         beside = scheduler.share if same_nodes else None
         # An empty run may grow to any size, so its nodes are planned full.
         self.fit = NodeFit(spec, self.partition, self.most or MAX_WORKERS, beside, is_gpu=self.is_gpu)
+        if limit and is_cut:
+            self.fit.notes.append(
+                f"Worker jobs get at most {format_duration(limit.value)}, which {limit.owner} allows."
+            )
 
     def new_group(self) -> Group:
         spec = self.spec
@@ -283,7 +288,11 @@ class _GroupPlanner:
         return sum(array.nodes * self.fit.cpus_held(array.workers_on(0)) for array in arrays)
 
     def _demand(self, workers: int, nodes: int) -> dict[str, int]:
-        demand = {"cpu": workers * self.spec.threads, "gres/gpu": workers * self.is_gpu, "node": nodes}
+        demand = {
+            "cpu": nodes * self.fit.cpus_held(math.ceil(workers / nodes)),
+            "gres/gpu": workers * self.is_gpu,
+            "node": nodes,
+        }
         if self.spec.slurm.memory_request != "none":
             demand["mem"] = workers * self.fit.memory_per_worker + nodes * NODE_OVERHEAD
         return demand

@@ -97,9 +97,7 @@ def plan_submission(spec: Spec, site: Site, manifest: Manifest, origin: Origin) 
     notes = (*resources.notes, *footprint_warnings(spec, resources.groups[0].memory_per_worker))
     if spec.protocol in UNAUTHENTICATED:
         risk = f"{spec.protocol}:// has no authentication: any user of the cluster could run code as you."
-        notes += (
-            f"{risk} --protocol tls-ucx keeps them out{', and moves GPU memory too' * bool(spec.gpus_per_node)}.",
-        )
+        notes += (f"{risk} --protocol tls-ucx keeps them out.",)
     if spec.dashboard_secret is False and spec.dashboard != "off":
         who = "the scheduler's node" if spec.dashboard.startswith(("127.", "localhost")) else "the cluster"
         notes += (

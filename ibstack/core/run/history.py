@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 TRANSPORTS = ("rdma", "within_nodes", "tcp")
 SAVE_SECONDS = 15
+"""At most. A young run saves more often, so that a kill loses only a small part of it."""
 
 
 class Sample(NamedTuple):

@@ -44,3 +44,8 @@ def exit_words(program: str = "") -> dict[str, str]:
         "oom": f"{program}ran out of memory, and was ended by {OOM_KILLER}",
         "other": f"{program}exited with status STATUS",
     }
+
+
+def how_it_ended(status: int) -> str:
+    """Of a process, by Python's form of its exit status."""
+    return f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"

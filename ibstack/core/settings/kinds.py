@@ -215,6 +215,8 @@ def _options(raw: Any) -> tuple[str, ...]:
     options: list[str] = []
     for item in filter(None, raw if isinstance(raw, list | tuple) else [raw]):
         text = _word(item).removeprefix("#SBATCH").strip()
+        if text == "[]":  # A flag's way to say none.
+            continue
         whole = re.fullmatch(r"--[\w-]+=[^'\"]*", text) and not re.search(r"\s-", text)
         for word in [text] if whole else _words(text):
             if word.startswith("-"):

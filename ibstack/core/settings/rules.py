@@ -117,7 +117,11 @@ def _slurm_conflicts(spec: Spec) -> Iterator[Conflict]:
         if name.strip("-=") in ("array", "job-name", "output"):
             yield Conflict(("slurm.omit",), f"a run cannot do without {name}.", "remove it from the list.")
         if not re.fullmatch(r"[a-z][a-z-]+", name.strip("-=")):
-            yield Conflict(("slurm.omit",), f"{name!r} is not an option's long name.", "write it like --time.")
+            yield Conflict(
+                ("slurm.omit",),
+                f"{name!r} is not an option's long name.",
+                "write it like --time; in a flag, like --time,--mem.",
+            )
     if {"cpus-per-task", "ntasks-per-node", "mincpus"} <= {
         name.strip("-=") for name in spec.slurm.omit
     } and not spec.slurm.exclusive:

@@ -52,7 +52,7 @@ class SchedulerSettings:
     time: int | None = setting(
         k.duration(60), None, "Its time limit, which ends the run.", unset="time, and as much again to queue"
     )
-    partition: str | None = setting(k.PARTITIONS, None, "Its partition.", unset="slurm.partition")
+    partition: str | None = setting(k.PARTITIONS, None, "Its partition.", unset="cpu_partition, else slurm.partition")
     qos: str | None = setting(k.WORD, None, "Its quality of service.", unset="slurm.qos")
     constraint: str | None = setting(
         k.WORD, None, "Its node features.", unset="slurm.constraint, in the workers' partition"

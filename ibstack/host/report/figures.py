@@ -52,7 +52,7 @@ def report_of(run: RunDirectory, answer: Answer) -> Report:
     end = (ending.time or run.end_file.stat().st_mtime) if ending else time.time()
     if last_sign := max(state.time if state else 0, history.time if history else 0):
         # A killed run is found to be over only later. One that is stopped still takes a moment to close.
-        end = max(end, last_sign) if end - last_sign < 2 * SAVE_SECONDS or not ending else last_sign + SAVE_SECONDS / 2
+        end = max(end, last_sign) if end - last_sign < 2 * SAVE_SECONDS or not ending else last_sign
     starts = [history.first_job_started] if history else [node.job_started for node in state.nodes] if state else []
     ready = state.ready_at if state else 0
     started = min(filter(None, starts), default=min(ready, state.started) if state and ready else end)

@@ -45,7 +45,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
         "State": printable(": ".join(filter(None, [report.state, report.reason]))),
         "Time": f"{format_duration(report.seconds)}: {times}",
         "Jobs": ", ".join(report.jobs[:_JOBS_SHOWN]) + (f" and {more:,} more" if more > 0 else ""),
-        "Cost": _cost(report) or "not recorded: its scheduler has not run, or its image is of an older ibstack",
+        "Cost": _cost(report)
+        or "not recorded" + ": its image is of an older ibstack" * (report.working_seconds is not None),
         "Peak memory": "; ".join(filter(None, [worker, scheduler])),
         "Spilled": format_size(report.bytes_spilled) if report.bytes_spilled is not None else "",
         "Moved": ", ".join(
@@ -87,6 +88,7 @@ def summary(report: Report) -> str:
     cost = _cost(report)
     first = f"Run {report.name} {report.state} after {format_duration(report.seconds)}" + f": {cost}" * bool(cost)
     peak = _peak("A worker peaked at", report.peak_worker_memory, report.worker_memory_limit)
-    remarks = [peak, plural(report.death_count, "death") if report.death_count else ""]
+    of_memory = ", out of memory" * any(death.is_of_memory for death in report.deaths or ())
+    remarks = [peak, plural(report.death_count, "death") + of_memory if report.death_count else ""]
     second = "; ".join(filter(None, remarks))
     return f"{first}.\n{second + '. ' if second else ''}`ibstack report {report.name}` has {'advice' if report.advice else 'more'}."

@@ -25,7 +25,7 @@ from ibstack.host.environments.trial import check_files, try_in_image
 from ibstack.host.images.integrity import stamp_of
 from ibstack.host.images.signing import trusted_image
 from ibstack.host.images.store import Image
-from ibstack.host.slurm.adapter import Slurm
+from ibstack.host.slurm.adapter import Slurm, UnknownCluster
 from ibstack.host.slurm.allocation_reader import read_allocation
 from ibstack.host.slurm.rehearsal import Verdict, rehearse, with_slurms_word
 from ibstack.host.slurm.site_reader import read_site
@@ -49,7 +49,7 @@ def prepare(
         else:
             site = saved_site or with_slurms_word(adapter, spec, read_site(adapter))
     except IbstackError as error:
-        if not dry_run or spec.here:
+        if not dry_run or spec.here or isinstance(error, UnknownCluster):
             raise
         notes.append(f"Not checked against the cluster's limits: {error.message}")
     try:
@@ -112,6 +112,8 @@ def gather_origin(
 def _remarks(spec: Spec) -> Iterator[str]:
     if not spec.python_env and (name := activated_environment(spec.prologue)):
         yield f"The prologue activates {name}, but workers run the image's Python. Set `python_env: {name}` to run on it."
+    if not spec.cpu_workers and spec.cpu_options:
+        yield "cpu_options is for cpu_workers, and there are none."
     for pattern in spec.pass_env:
         if not matching(os.environ, [pattern]):
             yield f"pass_env names {pattern}, which is not set in this shell."

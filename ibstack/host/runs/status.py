@@ -83,6 +83,7 @@ def status_of(run: RunDirectory, answer: lifecycle.Answer) -> Status:
     word, code, reason = (ending.state, ending.reason_code, ending.reason) if ending else _progress(run, state, rows)
     if isinstance(answer, OtherCluster) and not ending:
         reason = f"it is on cluster {record.cluster}"
+        notes.remove(answer.message)
     if ending and ending.hint:
         notes.append(ending.hint[0].upper() + ending.hint[1:])
     return Status(

@@ -28,6 +28,10 @@ _TIMEOUT = 120
 _cluster_names: dict[tuple[str, ...], str] = {}
 
 
+class UnknownCluster(InputError):
+    pass
+
+
 class Slurm:
     def __init__(self, settings: SlurmSettings):
         self.settings = settings.addressed()
@@ -79,6 +83,10 @@ class Slurm:
             if answer.returncode == 0:
                 return answer
             said = " ".join((answer.stderr or answer.stdout).replace(f"{program}: error: ", "").split())
+            if "No cluster '" in said:
+                raise UnknownCluster(
+                    f"there is no cluster {self.settings.cluster}.", "`sacctmgr show clusters` lists them."
+                )
             if not is_outage(said):
                 raise IbstackError(f"{program} failed: {said}")
         raise SlurmDown(f"Slurm does not answer {program}: {said}", "try again when `sinfo` works.")

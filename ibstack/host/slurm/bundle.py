@@ -64,6 +64,10 @@ class Bundle:
 
     def site(self, spec: Spec) -> Site:
         site = site_of(self.slurm, spec.slurm.partition)
+        if spec.slurm.cluster not in (None, site.name):
+            raise InputError(
+                f"the bundle is of cluster {site.name}, not {spec.slurm.cluster}.", "make one with --cluster."
+            )
         sized = {
             name: replace(site.partitions[name], mean_cpus=cpus, mean_memory=memory)
             for name, (cpus, memory) in self.hidden_nodes.items()

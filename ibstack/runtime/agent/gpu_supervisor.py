@@ -8,20 +8,23 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.ports import natural_order
+from ibstack.core.files import read_json
 from ibstack.core.records import read_record
 from ibstack.core.run.files import Failure, RunRecord
+from ibstack.core.run.reasons import how_it_ended
 from ibstack.core.settings import gpu_options
 from ibstack.core.slurm.jobs import Group
 from ibstack.runtime.gpu.devices import Gpu
 from ibstack.runtime.gpu.placement import place_gpu_workers
 from ibstack.runtime.gpu.process import make_log_directory
-from ibstack.runtime.messages import GpuReport, News
+from ibstack.runtime.messages import DEATH_SUFFIX, GpuReport, News, WorkerDeath
 from ibstack.runtime.startup.network import Network
 
 logger = logging.getLogger("ibstack.agent")
@@ -94,8 +97,9 @@ class GpuSupervisor:
         elif status == 0 or self._winding_down:
             self.finished.set_result(None)
         else:
-            how = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
-            self.finished.set_exception(IbstackError(f"dask-cuda {how}.", "its last lines are in the log."))
+            self.finished.set_exception(
+                IbstackError(f"dask-cuda {how_it_ended(status)}.", "its last lines are in the log.")
+            )
 
     def _live_reports(self) -> list[GpuReport]:
         return [report for report in self._all_reports() if os.path.exists(f"/proc/{report.pid}")]
@@ -104,11 +108,16 @@ class GpuSupervisor:
         files = sorted(self._reports.glob("*-*.json"), key=lambda file: natural_order(file.name))
         return list(filter(None, (read_record(file, GpuReport) for file in files)))
 
+    def _new_deaths(self) -> Iterator[WorkerDeath]:
+        for file in sorted(self._reports.glob(f"*{DEATH_SUFFIX}")):
+            yield cast(WorkerDeath, read_json(file))
+            file.unlink()
+
     def news(self) -> News:
         return {
             "restarts": sum(report.restarts for report in self._all_reports()),
             "gpu_workers": [report.status for report in self._live_reports()],
-            "deaths": [],  # Only the nannies see them.
+            "deaths": list(self._new_deaths()),
             "cpu_seconds": time.process_time(),
         }
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ibstack.core.errors import IbstackError
+from ibstack.core.run.reasons import how_it_ended
 
 # Not 0, which a task may exit with.
 RETIRED = 74
@@ -46,8 +47,7 @@ def after_death(slot: Slot, status: int, now: float) -> Restart:
     if status == LIFETIME_OVER or (slot.is_asked_to_restart and not slot.cause):
         slot.crashes = 0
         return Restart("", 0.1)
-    how = f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-    cause = f"was killed because {slot.cause}" if slot.cause else how
+    cause = f"was killed because {slot.cause}" if slot.cause else how_it_ended(status)
     slot.crashes = 0 if slot.blameless or now - slot.started > _HEALTHY_SECONDS else slot.crashes + 1
     if slot.crashes >= _CRASHES_IN_A_LOOP:
         hint = "raise memory_per_worker." if slot.cause else "check the preload, env and dask settings."

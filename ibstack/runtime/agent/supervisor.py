@@ -171,5 +171,5 @@ class Supervisor:
                     slot.memory = gauge.read() or slot.memory
                     if slot.memory > self._memory:
                         slot.is_too_large = True
-                        self._kill(slot, f"it used {format_size(slot.memory)}, too near its memory limit")
+                        self._kill(slot, f"it used {format_size(slot.memory)}, near or over its memory limit")
         asyncio.get_running_loop().call_later(_MEMORY_CHECK_SECONDS, self._check_memory)

@@ -94,3 +94,8 @@ def device_memory_limit(worker: Any) -> int | None:
     """Where a GPU worker starts to spill, with JIT unspilling or without."""
     spill_at = getattr(getattr(worker.data, "device_buffer", None), "n", None)
     return getattr(getattr(worker.data, "manager", None), "_device_memory_limit", spill_at)
+
+
+def last_ended_for_memory(nanny: Any) -> int:
+    """The pid of the last worker that this nanny has."""
+    return int(nanny.memory_manager._last_terminated_pid)

@@ -1,6 +1,9 @@
 """dask-cuda's nanny, with what dask-cuda cannot know: Slurm's cores, and each GPU's own RDMA port."""
 
+import logging
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +13,17 @@ from distributed import Nanny
 from distributed.core import Status
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.files import write_json_once
+from ibstack.core.files import write_json, write_json_once
 from ibstack.core.records import encode
 from ibstack.core.run.files import Failure
+from ibstack.core.run.reasons import how_it_ended
 from ibstack.core.settings.spec import Spec
+from ibstack.runtime.dask_internals.worker import last_ended_for_memory
 from ibstack.runtime.gpu.placement import GpuPlacement
 from ibstack.runtime.gpu.worker import GpuWorkerPlugin, worker_class
+from ibstack.runtime.messages import DEATH_SUFFIX, WorkerDeath
 
+logger = logging.getLogger("ibstack.agent")
 FAILURE_FILE = "failure.json"
 _FAILED_STARTS = 3
 
@@ -48,6 +55,7 @@ class GpuNanny(Nanny):
         options["worker_class"] = worker_class(spec)
         options.update(env=env | placement.variables, plugins=(CPUAffinity(placement.cpus), *others, self._plugin))
         super().__init__(*args, **options)
+        self._last_ended = last_ended_for_memory(self)
         # In a local cluster the workers would inherit the client's small pool.
         self.config: Any = dask.config.merge(self.config, {"distributed-ucxx": {"rmm": {"pool-size": None}}})
 
@@ -64,6 +72,19 @@ class GpuNanny(Nanny):
         else:
             self._note_failed_start("its process died")
         return status
+
+    async def _on_worker_exit(self, exitcode: int) -> None:
+        """Dask logs how the process ended only among its routine lines."""
+        was_ended, self._last_ended = last_ended_for_memory(self) != self._last_ended, last_ended_for_memory(self)
+        if exitcode and self.status == Status.running:
+            cause = "was killed because it came too near its memory limit" if was_ended else how_it_ended(exitcode)
+            logger.warning("GPU worker %s %s.", self.name, cause)
+            memory = int(self.memory_manager.memory_limit or 1) * was_ended
+            death: WorkerDeath = {"time": time.time(), "name": str(self.name), "cause": cause, "memory": memory}
+            with suppress(OSError):
+                if self._reports:
+                    write_json(self._reports / f"{time.time_ns()}{DEATH_SUFFIX}", death)
+        await super()._on_worker_exit(exitcode)
 
     def _note_failed_start(self, why: str) -> None:
         """Dask would try again for ever."""

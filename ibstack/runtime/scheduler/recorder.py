@@ -91,9 +91,6 @@ class Recorder:
         self._departures.append(left := _Departure.of(worker))
         while self._departures[0].time < left.time - _JUDGING_SECONDS:
             self._departures.popleft()
-        agents = self._scheduler.agents
-        if worker.nanny and (node := node_of(worker.name)) in agents.connected:
-            self._add(Death(left.time, agents.reports[node].host, "died; its log says why", left.task, left.worker))
 
     def _hear(self, node: NodeState, news: News) -> None:
         self._read(node.node, Meter(news["cpu_seconds"]))
@@ -155,7 +152,7 @@ class Recorder:
         )
         self._holdings.update(history, dict(self._holds(now)), now)
         is_sample_due = not history.samples or now - history.samples[-1][0] >= self._sample_seconds or is_last
-        is_save_due = now - self._saved_at >= SAVE_SECONDS or is_last
+        is_save_due = now - self._saved_at >= min((now - self._own_hold.since) / 20, SAVE_SECONDS) or is_last
         if is_sample_due or is_save_due:
             for worker in workers:
                 self._read_worker(worker)
