@@ -29,7 +29,7 @@ def test_killed_and_swollen_workers_are_restarted(alice):
     eventually(lambda: faults.wait_for_workers(alice, 2)["nodes"][0]["restarts"] == 2)
     errors = alice.ibstack("logs", "--errors").stdout
     assert "died of signal 9 (Killed); restarting it" in errors
-    assert re.search(r"was killed because it used \S+ MiB, too near its memory limit; restarting it", errors)
+    assert re.search(r"was killed because it used \S+ MiB, near or over its memory limit; restarting it", errors)
 
 
 def test_crash_loop_stops_with_its_cause(alice):
