@@ -138,8 +138,10 @@ def test_gpu_workers_restart_and_retire_on_tls_ucx(user, lab):
         client.run_on_scheduler(evict)
         client.wait_for_workers(2, timeout=90)
         array = client.submit(lambda: __import__("cupy").asarray([1]), workers=["0.0-0"])
+        so_far = lambda: client.submit(counted, "bytes_to_host", workers=["0.0-0"], pure=False).result()
+        before = so_far()
         arrived = client.submit(lambda array: array.tolist(), array, workers=["0.0-1"]).result()
-        by_host = client.submit(counted, "bytes_to_host", workers=["0.0-0"]).result()
+        by_host = so_far() - before
         answer([len(second), len(first & second), len(second & pids()), arrived, by_host])
         """,
     ) == [2, 0, 1, [1], 0]

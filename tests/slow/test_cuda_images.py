@@ -159,8 +159,9 @@ def test_the_images_own_serialisers_move_cupy_arrays_on_stand_ins(user, stand_in
         user,
         """
         array = client.submit(lambda: __import__("cupy").asarray([1, 2]), workers=["0.0-0"])
-        arrived = client.submit(lambda array: array.tolist(), array, workers=["0.0-1"]).result()
-        answer([arrived, client.submit(counted, "bytes_to_host", workers=["0.0-0"]).result()])
+        by_host = lambda: client.submit(counted, "bytes_to_host", workers=["0.0-0"], pure=False).result()
+        before = by_host()
+        answer([client.submit(lambda array: array.tolist(), array, workers=["0.0-1"]).result(), by_host() - before])
         """,
     ) == [[1, 2], 16 * (protocol == "tls")]
 

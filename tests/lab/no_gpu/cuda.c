@@ -87,6 +87,7 @@ int cuDeviceGetCount(int *count) {
 int cuDeviceGet(int *device, int index) { *device = 0; return index ? INVALID : OK; }
 int cuDeviceGetName(char *name, int size, int device) { strcpy(name, "Stand-in"); return OK; }
 int cuDeviceGetUuid_v2(char *uuid, int device) { memset(uuid, 7, 16); return OK; }
+int cuDeviceGetUuid(char *uuid, int device) { return cuDeviceGetUuid_v2(uuid, device); }
 int cuDeviceTotalMem_v2(size_t *size, int device) { *size = CAPACITY; return OK; }
 int cuMemGetInfo_v2(size_t *available, size_t *total) { *available = *total = CAPACITY; return OK; }
 int cuDeviceGetAttribute(int *value, int attribute, int device) {

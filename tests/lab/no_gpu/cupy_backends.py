@@ -31,7 +31,10 @@ def _lead_to_stand_in(library):
     driver, offsets = ctypes.CDLL("libcuda.so.1"), dict(_symbols(library))
     base = ctypes.cast(ctypes.CDLL(library).PyInit_runtime, ctypes.c_void_p).value - offsets["PyInit_runtime"]
     for name, offset in offsets.items():
-        if name.startswith("cuda") and offset and hasattr(driver, name):
+        _, through_bindings, function = name.partition("cyruntime_")
+        if through_bindings and hasattr(driver, function):  # From 14.3 it keeps pointers into cuda.bindings' copy.
+            ctypes.c_void_p.from_address(base + offset).value = ctypes.cast(driver[function], ctypes.c_void_p).value
+        elif name.startswith("cuda") and offset and hasattr(driver, name):
             page = ctypes.c_void_p((base + offset) & -mmap.PAGESIZE)
             ctypes.CDLL(None).mprotect(page, 2 * mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
             # movabs rax, FUNCTION; jmp rax
