@@ -127,7 +127,7 @@ _ibstack_judge_failure() {
 
 after_prologue() {
     _ibstack_in_prologue=false
-    set +eu
+    set +aeu
     unset IFS
     _ibstack_environment=$(command env -0 | command base64)
     # shellcheck disable=SC2046
