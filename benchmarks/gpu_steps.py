@@ -153,6 +153,8 @@ async def check(run, network, gpus):
             print(
                 f"{record.spec.protocol:8} {step.__name__:8} {verdict} ({time.monotonic() - start:.0f} s)", flush=True
             )
+        if passed:  # Known before the closing, in which ucxx has been seen to crash.
+            Path(f"{record.spec.protocol}.passed").touch()
         await client.close()
         for node in nodes:
             node.wind_down()

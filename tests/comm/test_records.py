@@ -75,7 +75,7 @@ def test_noise_is_refused(noise):
         (records.MESSAGE, 0, b""),
         (records.MESSAGE, 2, bytes(8)),
         (records.MESSAGE, 1, struct.pack("<Q", 5) + b"four"),
-        (records.MESSAGE, 1, struct.pack("<Q", 3 << 62 | 5)),
+        (records.MESSAGE, 1, struct.pack("<Q", 2 << 62)),
         (records.MESSAGE, 1, struct.pack("<Q", 2 << 62 | 2**50)),
         (records.HELLO, 0, bytes(24)),
         (records.HELLO, 1, bytes(40)),
