@@ -40,9 +40,10 @@ class _Departure(NamedTuple):
 
     @staticmethod
     def of(worker: WorkerState) -> "_Departure":
-        # A task may kill its worker before a heartbeat has told of it.
-        running = worker.executing.keys() & worker.processing or worker.processing
-        task = min(running, key=lambda task: task.priority or (), default=None)
+        # A task may kill its worker before a heartbeat has told of it. Then one that has seen other deaths is likeliest.
+        task = min(
+            worker.processing, key=lambda t: (t not in worker.executing, -t.suspicious, t.priority or ()), default=None
+        )
         return _Departure(time.time(), str(worker.name), str(task.key)[:_LONGEST_KEY] if task else None)
 
 
