@@ -54,10 +54,9 @@ def with_slurms_word(adapter: Slurm, spec: Spec, site: Site) -> Site:
 
 
 def _knows_partition(spec: Spec, site: Site) -> bool:
-    try:
-        return bool(find_partition(site, spec.slurm.partition, ""))
-    except IbstackError:
-        return False
+    if names := spec.slurm.partition:
+        return site.partitions.keys() >= set(names.split(","))
+    return any(partition.is_default for partition in site.partitions.values())
 
 
 def _first_jobs(spec: Spec, site: Site) -> dict[str, list[str]]:
