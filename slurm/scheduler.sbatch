@@ -64,12 +64,11 @@ watch_start() {
 }
 exec 5> >(watch_start)
 
-before_prologue
 # On the calling host it is no job: it has the caller's variables, and lacks a node's folders.
-if ${scheduler_is_here:-false}; then
-    # shellcheck disable=SC2016
-    scratch_root='$TMPDIR'
-else
+# shellcheck disable=SC2016
+if ${scheduler_is_here:-false}; then scratch_root='$TMPDIR'; fi
+before_prologue
+if ! ${scheduler_is_here:-false}; then
     # shellcheck source=/dev/null
     source "$run/slurm/prologue.sh"
 fi

@@ -1,5 +1,7 @@
 """ibstack.broadcast: one copy a node, through restarts, growth and the loss of every node that had it."""
 
+import pytest
+
 from tests.lab import environments
 
 FACTS = """
@@ -63,6 +65,7 @@ def test_each_node_holds_one_copy_that_outlives_its_workers(alice):
     assert alice.client(FACTS + code, timeout=300) == [[1, 1], True, [1, 1], 2**25, 0]
 
 
+@pytest.mark.slow
 def test_before_there_is_a_worker_on_the_oldest_dask(alice):
     alice.write(
         "late.py",

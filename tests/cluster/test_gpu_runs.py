@@ -34,6 +34,7 @@ def user(alice, cuda_settings):
     return alice
 
 
+@pytest.mark.slow
 def test_gpu_and_cpu_workers_under_a_scheduler_with_no_gpu(user, lab):
     user.write(
         "start.py",

@@ -3,9 +3,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.lab.accounts import ALICE, READY_IMAGE, REPOSITORY, as_user
 
 
+@pytest.mark.slow
 def test_an_install_from_a_git_url_builds_and_submits(alice, lab, tmp_path):
     files = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=REPOSITORY)
     subprocess.run(

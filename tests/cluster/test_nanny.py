@@ -2,6 +2,8 @@
 
 import zipfile
 
+import pytest
+
 from tests.lab import faults
 from tests.lab.cluster import eventually
 from tests.lab.faults import assert_nothing_is_left, nodes
@@ -53,6 +55,7 @@ def test_restarts_bring_new_code_and_run_teardowns(alice):
     assert sorted(servers) == [[1, 1], [2]], [p.cmdline() for p in alice.lab.processes("agent")]
 
 
+@pytest.mark.slow
 def test_plugins_and_nanny_settings_reach_workers_before_their_imports_and_later_nodes_too(alice):
     write_wheel(alice.folder / "novelty-1-py3-none-any.whl")
     alice.write("for_nanny.py", NANNY_PRELOAD)

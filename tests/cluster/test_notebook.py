@@ -5,6 +5,8 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.lab.accounts import REPOSITORY
 
 MORE_CELLS = [
@@ -20,6 +22,7 @@ MORE_CELLS = [
 ]
 
 
+@pytest.mark.slow
 def test_cells_submit_scale_and_stop(alice, lab):
     notebook = json.loads((REPOSITORY / "examples/notebook.ipynb").read_text())
     blank = notebook["cells"][1]

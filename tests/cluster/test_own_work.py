@@ -67,6 +67,7 @@ def test_in_place(project):
     assert [file.name for file in kept if b"s3cret" in file.read_bytes()] == ["client-0.log"]  # The script printed it.
 
 
+@pytest.mark.slow
 def test_inside_a_batch_script_twice(project):
     job = """#!/bin/bash
         ibstack run --here --python-env active --pass-env AWS_KEY src/analysis.py >first || exit
