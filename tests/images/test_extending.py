@@ -16,6 +16,8 @@ from ibstack.host.images.site_access import debian_mirror
 from tests.images.people import Person, files_that_mention, interrupt, make_keys
 from tests.lab import accounts
 
+pytestmark = pytest.mark.slow
+
 SECRET = "site-secret-7f3a9c"
 
 

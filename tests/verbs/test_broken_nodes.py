@@ -44,6 +44,7 @@ def test_a_run_fails_when_a_worker_node_may_lock_too_little_memory(guest):
         assert words in result.stderr
 
 
+@pytest.mark.slow
 def test_doctor_proves_a_transfer_on_a_compute_node(guest):
     report = guest.ibstack_json("doctor", "--job", "--contain")
     checks = {check["name"]: check for check in report["checks"]}
