@@ -66,6 +66,7 @@ def test_neighbours_share_a_node_and_stop_alone(alice, bob, lab):
     assert list(scratch.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_idle_timeout_starts_with_the_workers_and_waits_for_clients(alice):
     alice.ibstack("submit", "--idle-timeout", "4s", "--set", "slurm.options=--hold")
     eventually(lambda: faults.read_state(alice))

@@ -175,7 +175,7 @@ def test_status_says_why_gpu_data_goes_through_the_host(user):
     ("has_driver", "message"),
     [
         (False, "there is no working NVIDIA driver"),
-        (True, "GPU worker 0.0-0 could not start: MemoryError: out of GPU memory"),
+        pytest.param(True, "GPU worker 0.0-0 could not start: MemoryError: out of GPU memory", marks=pytest.mark.slow),
     ],
 )
 def test_a_gpu_job_that_cannot_work_fails_quickly_and_clearly(user, lab, cuda_settings, has_driver, message):

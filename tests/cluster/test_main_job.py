@@ -37,7 +37,7 @@ def test_main_job(alice, lab):
     assert lab.processes("ibstack.runtime") == []
 
 
-@pytest.mark.parametrize("protocol", ["tcp", "tls", "ucx"])
+@pytest.mark.parametrize("protocol", [pytest.param("tcp", marks=pytest.mark.slow), "tls", "ucx"])
 def test_stock_dask_joins_through_the_scheduler_file(alice, protocol):
     submitted = alice.ibstack("submit", *TWO_NODES, "--protocol", protocol, "--wait")
     assert ("no authentication" in submitted.stderr) == (protocol != "tls")
@@ -58,7 +58,7 @@ def test_stock_dask_joins_through_the_scheduler_file(alice, protocol):
     assert alice.ibstack("exec", "--", "python", "stock.py").stdout.split() == ["1000000.0", protocol]
 
 
-@pytest.mark.parametrize("contain", ["--contain", "--no-contain"])
+@pytest.mark.parametrize("contain", ["--contain", pytest.param("--no-contain", marks=pytest.mark.slow)])
 def test_workers_have_the_runs_environment_and_not_the_users(alice, lab, contain):
     data = lab.session().write("a folder, with: oddities/numbers.txt", "42").parent
     alice.write("helpers.py", "def answer(): return 42")

@@ -93,6 +93,7 @@ def test_plugins_and_nanny_settings_reach_workers_before_their_imports_and_later
     assert len(list(alice.folder.glob("nanny-gone-*"))) == 2
 
 
+@pytest.mark.slow
 def test_lifetimes_count_as_nothing(alice):
     lifetime = [
         "--dask",

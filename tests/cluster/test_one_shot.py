@@ -34,7 +34,7 @@ def test_output_is_streamed_and_the_status_is_the_scripts(alice, lab):
     assert_stopped(alice, "failed")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)])
 def test_a_signal_stops_the_client_and_the_cluster(alice, lab, number):
     alice.write("waits.py", WAITS)
     # SIGINT finds the script running, and SIGHUP the jobs still in the queue.
@@ -53,6 +53,7 @@ def test_a_signal_stops_the_client_and_the_cluster(alice, lab, number):
     assert lab.processes("waits.py") == []
 
 
+@pytest.mark.slow
 def test_several_clients_scatter_at_once(alice):
     shutil.copytree(REPOSITORY / "examples", alice.folder / "examples")
     result = alice.ibstack("run", "--workers", "4", "--clients", "3", "examples/scatter.py")
@@ -70,6 +71,7 @@ def compute_network_closed(lab):
         lab.root.run("ip", "route", "del", "prohibit", "198.19.0.0/25")
 
 
+@pytest.mark.slow
 def test_detached_clients_work_where_the_login_node_cannot_reach_the_scheduler(alice, lab):
     alice.write(
         "part.py",

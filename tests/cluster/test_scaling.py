@@ -46,6 +46,7 @@ def test_scale_grows_and_shrinks_without_losing_data(alice):
     assert alice.ibstack("logs", "--errors").stdout == ""
 
 
+@pytest.mark.slow
 def test_adapt_follows_the_load_without_flapping(alice):
     submissions = faults.recorder(alice, "sbatch")
     alice.submit("--adapt", "0:4", "--workers-per-node", "2", "--exclusive", "--set", "adapt_wait=6s")
@@ -70,6 +71,7 @@ def test_adapt_follows_the_load_without_flapping(alice):
     assert alice.status()["state"] == "running"
 
 
+@pytest.mark.slow
 def test_remote_commands_where_compute_nodes_may_not_call_slurm(alice, lab):
     """The ssh is real. The site's ban is a wrapper, since to munge the lab's nodes are all one host."""
     programs = {"submit": "sbatch", "cancel": "scancel", "queue": "squeue", "control": "scontrol", "info": "sinfo"}
@@ -93,6 +95,7 @@ def test_submitting_from_inside_a_job(alice):
     assert alice.client("answer(list(client.run(os.getenv, 'CUDA_VISIBLE_DEVICES').values()))") == [None, None]
 
 
+@pytest.mark.slow
 def test_job_of_several_nodes(alice):
     alice.submit(*nodes(2), "--nodes-per-job", "2")
     ((first, hosts),) = faults.jobs(alice, "workers").items()

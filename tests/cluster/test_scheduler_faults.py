@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from tests.lab import faults
 from tests.lab.cluster import eventually
 from tests.lab.faults import assert_nothing_is_left, nodes
@@ -36,6 +38,7 @@ def test_workers_cancel_the_pending_ones_when_the_schedulers_script_is_killed(al
     assert_failed(alice, "the scheduler's job was killed")
 
 
+@pytest.mark.slow
 def test_preempted_scheduler_is_a_failure(alice):
     alice.submit(*nodes(1))
     (node,) = faults.jobs(alice, "scheduler").values()
@@ -73,6 +76,7 @@ def test_scheduler_that_never_comes_up(alice):
     assert_failed(alice, "did not come up within 5 s (startup_timeout)")
 
 
+@pytest.mark.slow
 def test_frozen_scheduler(alice):
     submit_with_a_pending_job(alice, "--set", "scheduler.grace=10s")
     faults.runtimes(alice, "scheduler")[0].send_signal(signal.SIGSTOP)

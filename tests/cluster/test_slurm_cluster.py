@@ -109,6 +109,7 @@ def test_the_usual_program(alice, lab, python):
     assert alice.status()["state"] == "stopped"
 
 
+@pytest.mark.slow
 def test_adapting_from_none_and_back_with_await_on_the_oldest_dask(alice, lab):
     code = """
         import asyncio

@@ -23,7 +23,9 @@ ON_WORKERS = 'if [ -n "$SLURM_ARRAY_TASK_ID" ]; then {}; fi'
             "in its prologue: its script exited with status 2",
             "/absent",
         ),
-        (["--prologue", ON_WORKERS.format("echo bye; exit 0")], "in its prologue", "bye"),
+        pytest.param(
+            ["--prologue", ON_WORKERS.format("echo bye; exit 0")], "in its prologue", "bye", marks=pytest.mark.slow
+        ),
         (["--prologue", "ls /absent"], "failed in its prologue", "/absent"),
     ],
     ids=["interface", "prologue", "prologue that exits", "every prologue"],

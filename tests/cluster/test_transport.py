@@ -7,7 +7,7 @@ import pytest
 THREE_ON_TWO_NODES = ("--workers", "3", "--workers-per-node", "2", "--exclusive")
 
 
-@pytest.mark.parametrize("protocol", ["tls-ucx", "tls"])
+@pytest.mark.parametrize("protocol", ["tls-ucx", pytest.param("tls", marks=pytest.mark.slow)])
 def test_another_account_is_refused_on_every_port(alice, bob, lab, protocol):
     status = alice.submit("--workers", "1", "--protocol", protocol, "--exclusive")
     nanny = alice.start(
@@ -78,7 +78,9 @@ def test_workers_open_only_their_tls_port_and_share_memory_within_a_node(alice):
     """) == [[10**6] * 2, [["shared memory"], 1], [["in line"], 1]]
 
 
-@pytest.mark.parametrize(("protocol", "between_nodes"), [("tls-ucx", "TLS over TCP"), ("ucx", "tcp/ib0")])
+@pytest.mark.parametrize(
+    ("protocol", "between_nodes"), [("tls-ucx", "TLS over TCP"), pytest.param("ucx", "tcp/ib0", marks=pytest.mark.slow)]
+)
 def test_verify_names_the_transport_of_each_path(alice, protocol, between_nodes):
     alice.submit("--workers", "2", "--workers-per-node", "1", "--exclusive", "--protocol", protocol)
     header, *rows = alice.ibstack("verify", "--size", "1MiB").stdout.splitlines()
@@ -87,6 +89,7 @@ def test_verify_names_the_transport_of_each_path(alice, protocol, between_nodes)
     assert all(between_nodes in row and row.endswith("no") for row in rows)
 
 
+@pytest.mark.slow
 def test_containers_on_one_node_share_memory(alice):
     alice.submit("--workers", "2")
     result = alice.run("srun", "--nodelist", alice.status()["nodes"][0]["host"], "ibstack", "verify", "--json")
@@ -115,6 +118,7 @@ def test_a_low_limit_on_locked_memory_in_the_shell_is_raised_in_the_jobs(alice):
     assert [soft == hard != 2**16 for soft, hard in limits] == [True, True]
 
 
+@pytest.mark.slow
 def test_the_scheduler_outlives_more_clients_than_it_may_open_files(alice):
     alice.submit("--prologue", "ulimit -n 300")
     assert (

@@ -43,7 +43,7 @@ def test_stop_during_a_slow_sbatch_leaves_nothing_queued(alice):
     assert_nothing_is_left(alice, 10)
 
 
-@pytest.mark.parametrize("joining", ["ibstack.connect()", "distributed.Client()"])
+@pytest.mark.parametrize("joining", ["ibstack.connect()", pytest.param("distributed.Client()", marks=pytest.mark.slow)])
 def test_a_waiting_client_hears_why_its_run_has_failed(alice, joining):
     status = alice.submit("--workers", "2", "--workers-per-node", "1", "--set", "slurm.options=-wn2")
     assert [(node["host"], node["workers"]) for node in status["nodes"]] == [("n2", 2)]

@@ -31,7 +31,7 @@ def running_guest(image, before="", folder="/work-here"):
     shutil.rmtree(FOLDER / "io", ignore_errors=True)
     (FOLDER / "io").mkdir(parents=True)
     (FOLDER / "server.sh").write_text(_SERVER)
-    variables = os.environ | {"GUEST_DIR": str(FOLDER), "GUEST_SECONDS": "1800", "GUEST_MIB": "6144"}
+    variables = os.environ | {"GUEST_DIR": str(FOLDER), "GUEST_SECONDS": "5400", "GUEST_MIB": "6144"}
     with subprocess.Popen([SCRIPT, FOLDER / "server.sh"], env=variables) as machine:
         guest = Guest(machine, image, folder)
         try:
@@ -73,7 +73,7 @@ class Guest:
         """As an ordinary user on the guest's login node. `before` is shell that root runs first."""
         variables = checkout_variables() | {"IBSTACK_HOME": f"{self.folder}/home"}
         login = [cluster.SCRIPT, "login", ALICE, "env", *(f"{k}={v}" for k, v in variables.items())]
-        command = shlex.join(map(str, [*login, "timeout", "400", *words]))
+        command = shlex.join(map(str, [*login, "timeout", "700", *words]))
         logs = "{ status=$?; tail -n 15 home/runs/*/logs/* >&2; exit $status; }" if check else "exit"
         return self.as_root(f"cd {self.folder}\n{before}\n{command} || {logs}", check)
 

@@ -15,7 +15,6 @@ QUICK_PAGES = {
     "README.md": ["32 workers ready", "Sum of 8 blocks: 28000000", "Stopped run"],
     "docs/reference/settings.md": ["16GB", "ibstack.yaml, line"],
     "docs/reference/slurm.md": ["--array=0-2", "--nodes=2"],
-    "docs/how-to/migration.md": ["--array=0-9", "--cpus-per-task=8"],
 }
 
 

@@ -7,6 +7,7 @@ from tests.lab.accounts import REPOSITORY
 from tests.lab.manual import PAGES, QUICK_PAGES, blocks, follow, lab_lines
 
 SAYS = {
+    "docs/how-to/migration.md": ["--array=0-9", "--cpus-per-task=8"],
     "docs/tutorial/quickstart.md": ["32 workers ready", "1000000.0", "Sum of 8 blocks: 28000000", "Stopped run"],
     "docs/how-to/scripts.md": ["\n1000.0\n", "| 1000.0\n", "4 workers in run", "processes=4", "kernel.json"],
 }

@@ -1,7 +1,7 @@
 """ucx:// with no TCP at all, in the guest."""
 
 from tests.verbs.conftest import booted_guest, guest  # noqa: F401
-from tests.verbs.test_transfers import GIVING_WAY, SCATTER_AND_GATHER, run_and_verify
+from tests.verbs.test_transfers import GIVING_WAY, SCATTER_AND_GATHER, assert_verify_names_verbs, run_over_verbs
 
 # ruff: noqa: F811  (fixtures are imported)
 
@@ -9,5 +9,6 @@ from tests.verbs.test_transfers import GIVING_WAY, SCATTER_AND_GATHER, run_and_v
 def test_ucx_connects_through_rdmacm(guest):
     guest.as_root("echo 'ucx: {infiniband: true, rdmacm: true, tcp: false}' >>/work-here/ibstack.yaml")
     script = SCATTER_AND_GATHER + "    print(client.run_on_scheduler(lambda: __import__('os').environ['UCX_TLS']))\n"
-    output = run_and_verify(guest, script, "--protocol", "ucx", "--no-contain", *GIVING_WAY)
+    output = run_over_verbs(guest, script, "--protocol", "ucx", "--no-contain", *GIVING_WAY)
+    assert_verify_names_verbs(guest)
     assert output == ["[True, True]", "ib,sm,self"]

@@ -25,9 +25,12 @@ FAULTS = {
     "mixed libraries": (["--bind", f"{OLDER_VERBS}:/opt/ibstack/lib/libibverbs.so.1"], {}, "IBVERBS_", "bind no verbs"),
     "no RDMA transport": ([], {"UCX_TLS": "dc"}, "offers no working RDMA transport", "remove UCX_TLS"),
 }
+COMMONEST = ("device hidden", "nodev bind")
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault", [pytest.param(fault, marks=[] if fault in COMMONEST else pytest.mark.slow) for fault in FAULTS]
+)
 def test_each_fault_has_its_cause_and_its_fix(booted_guest, fault):
     options, variables, cause, fix = FAULTS[fault]
     result = booted_guest.run("apptainer", "exec", *options, booted_guest.image, "python", "-c", PREFLIGHT % variables)

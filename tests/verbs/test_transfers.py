@@ -42,24 +42,27 @@ AS_IF_LARGE = ("--set", "ucx.env=UCX_NUM_EPS=2001")
 PACKETS_OF_SCATTER_AND_GATHER = 4 * 4 * 2**20 // 4096
 
 
-def run_and_verify(guest, script, *options):
+def run_over_verbs(guest, script, *options):
     status = guest.ibstack_json("submit", "--wait", *TWO_NODES, *options)
     assert [(node["interface"], node["transport"]) for node in status["nodes"]] == [("ib0", "RDMA on rxe0:1")] * 2
     before = guest.packets()
     output = guest.run("apptainer", "exec", guest.image, "python", "-c", script).stdout.splitlines()
     assert guest.packets() - before > PACKETS_OF_SCATTER_AND_GATHER
+    return output
+
+
+def assert_verify_names_verbs(guest):
     paths = guest.ibstack_json("verify", "--size", "1MiB")["paths"]
     assert [path["path"] for path in paths] == ["client to worker", "client to scheduler", "worker to worker"]
     for path in paths:
         assert (path["rdma_expected"], path["rdma_used"]) == (True, True)
         assert {"transport": "rc_verbs", "device": "rxe0:1"} in path["transports"]
-    return output
 
 
 def test_tls_ucx_moves_data_over_rc_verbs(guest):
     lanes = "[('rc_verbs', 'rxe0:1')]"
     script = SCATTER_AND_GATHER + AND_THEIR_LANES + AND_A_SHUFFLE
-    *output, shuffle = run_and_verify(guest, script, "--rdma", "require", "--no-contain", *AS_IF_LARGE)
+    *output, shuffle = run_over_verbs(guest, script, "--rdma", "require", "--no-contain", *AS_IF_LARGE)
     assert output == ["[True, True]", lanes, "True", lanes]
     is_right, over_verbs, over_tcp = shuffle.split()
     print("Of a shuffle's bytes between nodes, over verbs and over TCP:", over_verbs, over_tcp)
@@ -67,10 +70,18 @@ def test_tls_ucx_moves_data_over_rc_verbs(guest):
 
 
 @pytest.mark.slow
+def test_verify_names_rc_verbs_on_tls_ucx(guest):
+    guest.ibstack_json("submit", "--wait", *TWO_NODES, "--rdma", "require", "--no-contain", *AS_IF_LARGE)
+    assert_verify_names_verbs(guest)
+
+
+@pytest.mark.slow
 def test_ucx_moves_data_over_rc_verbs(guest):
-    assert run_and_verify(guest, SCATTER_AND_GATHER, "--protocol", "ucx", "--contain", *GIVING_WAY) == ["[True, True]"]
+    assert run_over_verbs(guest, SCATTER_AND_GATHER, "--protocol", "ucx", "--contain", *GIVING_WAY) == ["[True, True]"]
+    assert_verify_names_verbs(guest)
 
 
+@pytest.mark.slow
 def test_kills_and_cancellations_over_rc_verbs(guest):
     result = guest.as_root(f"cd {REPOSITORY}; timeout 400 {sys.executable} -B -m tests.verbs.rough_transfers")
     assert result.stdout.split() == ["rc_verbs", "survived"]
