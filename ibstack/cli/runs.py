@@ -95,15 +95,17 @@ def _left_running_on_interrupt(run: RunDirectory) -> Iterator[None]:
 
 
 def _describe_plan(submission: Submission) -> None:
+    spec = submission.record.spec
+    lasts = " to ".join(format_duration(time) for time in (spec.min_time, spec.time) if time)
     for group in submission.resources.groups:
         nodes = sum(array.nodes for array in submission.resources.arrays if array.group == group.name)
-        kind = "GPU worker" if group.gres else "CPU worker" if submission.record.spec.gpus_per_node else "worker"
+        kind = "GPU worker" if group.gres else "CPU worker" if spec.gpus_per_node else "worker"
         print_remark(
             f"{plural(group.workers, kind)} on {plural(nodes, 'node')}, each with "
             f"{plural(group.threads, 'CPU' if group.gres else 'thread')} and {format_size(group.memory_per_worker)}, "
-            f"for {format_duration(submission.record.spec.time)}."
+            f"for {lasts}."
         )
-    if prefix := submission.record.spec.python_env:
+    if prefix := spec.python_env:
         versions = submission.record.versions
         print_remark(f"On {prefix}" + (": Python {python}, Dask {dask}.".format(**versions) if versions else "."))
     if names := submission.record.passed_names:

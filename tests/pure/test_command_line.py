@@ -50,7 +50,7 @@ def test_dry_run_needs_no_slurm_and_says_what_it_left_out(python, tmp_path):
     assert [job["role"] for job in plan["jobs"]] == ["scheduler", "workers"]
     assert {"--array=0-15", "--cpus-per-task=125"} <= set(plan["jobs"][1]["argv"])
     assert "Not checked against the cluster's limits" in result.stderr
-    assert "The image was not checked" in result.stderr
+    assert "A real submission would stop at the image" in result.stderr
     assert list(tmp_path.iterdir()) == []
 
 

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from ibstack.core.errors import InputError, suggest
@@ -123,9 +124,12 @@ class NodeFit:
         spec, fit = self._spec, self._fit(shape)
         if self._is_gpu and (most := max(map(self._gpus, self._shapes))) < workers:
             kind = f"{spec.gpu.type} GPU" if spec.gpu.type else "GPU"
+            types = sorted({name for shape in self._shapes for name in shape.gpus if name})
             return InputError(
                 f"no node of {self._where} has {plural(workers, kind)}: the most is {most}.",
-                "lower gpus_per_node, or choose a partition with GPUs; `sinfo -o '%R %G'` lists them.",
+                suggest(spec.gpu.type, types, "types")
+                if spec.gpu.type and types and not most
+                else "lower gpus_per_node, or choose a partition with GPUs; `sinfo -o '%R %G'` lists them.",
             )
         return InputError(
             f"a node with {plural(workers, 'worker')} needs {plural(workers * spec.threads, 'CPU')} and "
@@ -199,34 +203,40 @@ class NodeFit:
                 f"a job would have {min(nodes_per_job, nodes)} nodes, but {self._where} has {present}.",
                 "lower nodes_per_job, or ask for fewer workers.",
             )
-        job_memory = fullest * self.memory_per_worker + NODE_OVERHEAD
-        if self._spec.slurm.memory_request == "none" or jobs.granted_memory(self._spec.slurm.options, 1, 1):
-            job_memory = 0  # not ibstack's to count
-
-        def jobs_on(shape: NodeShape, taken: Share) -> int:
-            if self.takes_whole_nodes and taken.cpus:
-                return 0
-            counts = [
-                (shape.cpus - taken.cpus) // (fullest * self._spec.threads),
-                1 if self.takes_whole_nodes else nodes,
-            ]
-            counts += [self._gpus(shape) // fullest] if self._is_gpu else []
-            counts += [(shape.memory - taken.memory) // job_memory] if job_memory and _has_memory(shape) else []
-            return max(min(counts), 0)
-
-        empty = Share(0, 0)
-        room = sum(shape.count * jobs_on(shape, empty) for shape in self._shapes)
-        if scheduler := self._scheduler:
-            room -= min(jobs_on(shape, empty) - jobs_on(shape, scheduler) for shape in self._shapes)
-        if room * fullest < needed:
+        room = cache(lambda fullest: self._room(fullest, nodes))
+        if room(fullest) * fullest < needed:
+            # Fewer workers are spread otherwise, and may then fit more nodes.
+            fitting = ((count, self._fullest(self.workers_per_node, count)) for count in range(needed - 1, 0, -1))
+            most = next((count for count, each in fitting if room(each) * each >= count), 0)
             raise InputError(
-                f"{plural(workers, 'worker')} need {plural(nodes, 'node')} with {fullest} on each, but "
-                f"{self._where} has room for {plural(room, 'such node')}{' beside the scheduler' if scheduler else ''}.",
-                f"ask for at most {room * fullest:,}, or set min_workers to begin with those that fit."
-                if room
+                f"{plural(workers, 'worker')} need {plural(nodes, 'node')} with {fullest} on each, but {self._where} has "
+                f"room for {plural(room(fullest), 'such node')}{' beside the scheduler' if self._scheduler else ''}.",
+                f"ask for at most {most:,}, or set min_workers to begin with those that fit."
+                if room(fullest) and most
                 else "lower workers_per_node, or set scheduler.partition.",
             )
-        if nodes > nodes_per_job and max(jobs_on(shape, empty) for shape in self._shapes) > 1:
+        if nodes > nodes_per_job and max(self._jobs_on(shape, fullest, nodes) for shape in self._shapes) > 1:
             self.notes.append(
                 "Several worker jobs fit on a node, so Slurm may put them together; --exclusive parts them."
             )
+
+    def _room(self, workers: int, jobs_in_all: int) -> int:
+        """How many nodes' jobs of this many workers the empty partition holds beside the scheduler."""
+        alone = [self._jobs_on(shape, workers, jobs_in_all) for shape in self._shapes]
+        beside = [self._jobs_on(shape, workers, jobs_in_all, self._scheduler) for shape in self._shapes]
+        lost = min(before - after for before, after in zip(alone, beside, strict=True))
+        return sum(shape.count * count for shape, count in zip(self._shapes, alone, strict=True)) - lost
+
+    def _jobs_on(self, shape: NodeShape, workers: int, jobs_in_all: int, taken: Share | None = None) -> int:
+        if self.takes_whole_nodes and taken:
+            return 0
+        slurm, taken = self._spec.slurm, taken or Share(0, 0)
+        counts = [
+            (shape.cpus - taken.cpus) // (workers * self._spec.threads),
+            1 if self.takes_whole_nodes else jobs_in_all,
+        ]
+        counts += [self._gpus(shape) // workers] if self._is_gpu else []
+        # Other memory is not ibstack's to count.
+        if _has_memory(shape) and slurm.memory_request != "none" and not jobs.granted_memory(slurm.options, 1, 1):
+            counts.append((shape.memory - taken.memory) // (workers * self.memory_per_worker + NODE_OVERHEAD))
+        return max(min(counts), 0)

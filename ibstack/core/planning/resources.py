@@ -105,19 +105,27 @@ def _plan(spec: Spec, site: Site, client_jobs: int) -> Resources:
         notes += planner.fit.notes
     time = scheduler.time()
     lasts = time if spec.renew or spec.adapt else min(spec.time, time)
-    beside = scheduler.share.cpus * (spec.scheduler.where == "job") + client_jobs * (
-        spec.clients.cpus or scheduler.share.cpus
+    client = _client_job(spec, site) if client_jobs else None
+    beside = scheduler.cpus_held() * (spec.scheduler.where == "job") + (
+        client_jobs * client.cpus_held() if client else 0
     )
+    if scheduler.partition and scheduler.cpus_held() > scheduler.share.cpus:
+        notes.append(
+            f"The scheduler takes a whole node of {scheduler.partition.name}; scheduler.partition can name a shared one."
+        )
     at_stake = lasts * (beside + sum(planner.cores(group) for planner, group in zip(planners, groups, strict=True)))
-    options = scheduler.options(time), _client_options(spec, site, time) if client_jobs else ()
+    options = scheduler.options(time), _client_options(client, time) if client else ()
     return Resources(spec, tuple(groups), tuple(arrays), time, *options, tuple(dict.fromkeys(notes)), {}, at_stake)
 
 
-def _client_options(spec: Spec, site: Site, scheduler_time: int) -> tuple[str, ...]:
+def _client_job(spec: Spec, site: Site) -> "_SchedulerJob":
     """A client's job is like the scheduler's, but for what its own section says."""
     own = {name: value for name in ("cpus", "memory", "partition") if (value := getattr(spec.clients, name))}
-    job = _SchedulerJob(replace(spec, scheduler=replace(spec.scheduler, **own)), site, "clients")
-    limit = limits.time_limit(spec, job.partition, job.quotas)
+    return _SchedulerJob(replace(spec, scheduler=replace(spec.scheduler, **own)), site, "clients")
+
+
+def _client_options(job: "_SchedulerJob", scheduler_time: int) -> tuple[str, ...]:
+    limit = limits.time_limit(job.spec, job.partition, job.quotas)
     return job.options(min(scheduler_time, limit.value) if limit else scheduler_time)
 
 
@@ -193,6 +201,10 @@ class _SchedulerJob:
                 f"lower {key}.cpus or {key}.memory, or set {key}.partition.",
             )
         self.share = Share(cpus + -cpus % largest.cpus_per_core, memory)
+
+    def cpus_held(self) -> int:
+        shapes = self.partition.usable_shapes() if self.partition and self.partition.whole_nodes else []
+        return min((shape.cpus for shape in shapes if shape.cpus >= self.share.cpus), default=self.share.cpus)
 
     def time(self) -> int:
         spec = self.spec
@@ -317,7 +329,7 @@ class _GroupPlanner:
             demand.update(other.at_once())
         together = _owners(self.scheduler.quotas) == _owners(self.quotas)
         if together:
-            demand["cpu"] += self.scheduler.share.cpus
+            demand["cpu"] += self.scheduler.cpus_held()
             demand["node"] += whole_nodes
             if "mem" in demand:
                 demand["mem"] += self.scheduler.share.memory

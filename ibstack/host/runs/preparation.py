@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -32,6 +33,7 @@ from ibstack.host.slurm.site_reader import read_site
 
 _QUALITIES = "amber brisk calm deft eager fleet glad hardy keen lively merry nimble quick spry swift tidy"
 _ANIMALS = "badger crane finch gecko heron ibex koala lynx marten newt otter puffin raven stoat tern wren"
+_GPU_REQUEST = re.compile(r"--gres=(.*,)?gpu|--gpus|-G")
 
 
 def prepare(
@@ -58,7 +60,7 @@ def prepare(
         check_image(spec, site, image.manifest)
     except InputError as error:
         image_problem = error
-        notes.append(f"The image was not checked: {error.message}")
+        notes.append(f"A real submission would stop at the image: {error.message}")
     path = _runs_folder(spec) / (spec.name or _fresh_name(spec))
     spec, origin = gather_origin(spec, path, apptainer, image, client, clients, tried=not image_problem)
     # An allocation's time left counts from when Slurm was asked.
@@ -66,7 +68,8 @@ def prepare(
     if dry_run:
         verdicts = _slurms_verdicts(adapter, submission) if site.partitions and not saved_site else {}
         notes += [f"Slurm would refuse the {role} job. {v.refusal}" for role, v in verdicts.items() if v.refusal]
-        submission = replace(submission, expected_start=verdicts.get("workers", Verdict()).start or None)
+        if not any(verdict.refusal for verdict in verdicts.values()):
+            submission = replace(submission, expected_start=verdicts.get("workers", Verdict()).start or None)
     elif image_problem:  # Only now: a request that the site cannot meet is not worth building an image for.
         raise image_problem
     else:
@@ -114,6 +117,9 @@ def _remarks(spec: Spec) -> Iterator[str]:
         yield f"The prologue activates {name}, but workers run the image's Python. Set `python_env: {name}` to run on it."
     if not spec.cpu_workers and spec.cpu_options:
         yield "cpu_options is for cpu_workers, and there are none."
+    if spec.cpu_workers and spec.cpu_options is None:
+        for option in filter(_GPU_REQUEST.match, spec.slurm.options):
+            yield f"The CPU workers' jobs also get {option}. --cpu-options '[]' leaves slurm.options out of them."
     for pattern in spec.pass_env:
         if not matching(os.environ, [pattern]):
             yield f"pass_env names {pattern}, which is not set in this shell."
