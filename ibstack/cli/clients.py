@@ -102,6 +102,8 @@ def run(
     from ibstack.host.runs.preparation import prepare
 
     command = script_command(script, arguments or ())
+    if not settings.spec.python_env and any(word.partition("=")[0] == "--python-env" for word in arguments or ()):
+        print_remark(f"Note: --python-env goes to {script}. ibstack's own options come before the script.")
     submission = prepare(settings.spec, client=command, clients=clients if detach else 0)
     if detach:
         directory = runs.start(submission)

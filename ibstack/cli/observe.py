@@ -97,6 +97,7 @@ def _description(status: Status) -> str:
     facts = {
         "Run": status.name,
         "State": ": ".join(filter(None, [status.state, status.reason])),
+        "Cluster": status.cluster,
         "Workers": status.address and f"{status.workers:,} of {status.expected_workers:,}",
         "Clients": status.address and str(status.clients),
         "Scheduler": status.address,

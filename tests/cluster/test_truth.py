@@ -20,6 +20,7 @@ def test_a_script_that_raises_fails_its_run_and_leaves_its_traceback(alice):
     assert (result.returncode, result.stdout, "ValueError: bad year" in result.stderr) == (1, "172800\n", True)
     status = alice.status()
     assert (status["state"], status["reason"]) == ("failed", "client 0 exited with status 1")
+    assert any("ibstack logs --role clients" in note for note in status["notes"])
     assert "client-0| 172800\n" in alice.ibstack("logs", "--role", "clients").stdout
     errors = alice.ibstack("logs", "--errors").stdout.splitlines()
     assert errors[-1] == "client-0| ValueError: bad year"

@@ -316,3 +316,34 @@ def test_a_mistyped_cluster_is_an_error(node):
     site(node)
     node.program("scontrol", "echo \"scontrol: error: No cluster 'othr' known by database.\" >&2; exit 1")
     assert "there is no cluster othr" in node.refusal("submit", "--dry-run", "--cluster=othr")
+
+
+@pytest.mark.parametrize(
+    ("partition", "asked", "most"), [("threads", 175, 174), ("threads", 180, 174), ("whole", 150, 120)]
+)
+def test_a_refusal_names_the_most_workers_that_fit(node, partition, asked, most):
+    words = (f"--site={BUNDLES / 'slurm-24.11.json'}", f"--partition={partition}")
+    assert f"ask for at most {most}," in node.refusal("submit", "--dry-run", *words, f"--workers={asked}")
+    assert worker_jobs(node, *words, f"--workers={most}")
+
+
+def test_a_scheduler_on_an_exclusive_partition_holds_its_whole_node(node):
+    words = ("submit", "--dry-run", f"--site={BUNDLES / 'slurm-24.11.json'}", "--partition=whole", "--time=1h")
+    assert node.json(*words)["core_seconds"] == (60 + 60) * 3600
+    assert "takes a whole node of whole" in node.ibstack(*words).err
+    assert node.json(*words, "--set=scheduler.partition=threads")["core_seconds"] == (60 + 2) * 3600
+
+
+def test_a_plan_says_what_may_surprise(node):
+    site(node)
+    assert "for 5m to 10m." in node.ibstack("submit", "--dry-run", "--time=10m", "--min-time=5m").err
+    mixed = ("submit", "--dry-run", "--gpus-per-node=4", "--cpu-workers=2", "--set=slurm.options=--gres=gpu:a100:4")
+    assert "also get --gres=gpu:a100:4" in node.ibstack(*mixed).err
+    assert "also get" not in node.ibstack(*mixed, "--cpu-options=[]").err
+    assert "did you mean a100?" in node.refusal("submit", "--dry-run", "--gpus-per-node=1", "--set=gpu.type=h100")
+
+
+def test_an_environment_that_is_misplaced_or_unknown(node):
+    site(node)
+    assert "come before the script" in node.ibstack("run", node.write("a.py", ""), "--python-env", "active").err
+    assert "give its folder" in node.refusal("submit", "--dry-run", "--python-env=ocean")

@@ -227,5 +227,6 @@ def clients_ending(statuses: Sequence[int | None]) -> Ending:
                 if status and 128 < status < 160
                 else ""
             )
-            return Ending.because("client-failed", f"client {index} {how}", log=f"client-{index}.log")
+            hint = "`ibstack logs --role clients` shows all that it printed."
+            return Ending.because("client-failed", f"client {index} {how}", hint, f"client-{index}.log")
     return Ending.because("clients-finished", f"its {plural(len(statuses), 'client')} finished")

@@ -224,7 +224,9 @@ def _options(raw: Any) -> tuple[str, ...]:
             elif options and re.fullmatch(r"--[\w-]+|-\w", options[-1]):
                 options[-1] += f"={word}" if options[-1].startswith("--") else word
             else:
-                raise InputError(f"{word!r} is not an option.", "write options as --name=value.")
+                raise InputError(
+                    f"{word!r} is not an option.", "write options as --name=value, one to a flag, or [] for none."
+                )
     return tuple(options)
 
 

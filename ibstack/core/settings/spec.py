@@ -92,7 +92,7 @@ class Spec:
     dashboard: str = setting(
         k.ADDRESS,
         "127.0.0.1:8787",
-        "The dashboard's address on the scheduler's node, or off. Naming one drops its secret.",
+        "The dashboard's address on the scheduler's node, or off. Naming one drops its secret; with the secret it is :8787.",
     )
     dashboard_secret: bool | None = setting(
         k.FLAG, None, "Only the run's own link opens the dashboard.", unset="true, on :8787, unless dashboard is set"

@@ -98,7 +98,12 @@ def find_environment(reference: str) -> PythonEnv:
                 f"{folder} is not a conda or virtual environment.",
                 hint or "give the folder that holds conda-meta or pyvenv.cfg, or `active`.",
             )
-        raise InputError(f"there is no environment {reference}.", suggest(reference, named, "conda environments"))
+        hint = (
+            suggest(reference, named, "conda environments")
+            if named
+            else "give its folder, or activate it and say `active`."
+        )
+        raise InputError(f"there is no environment {reference}.", hint)
     environment = PythonEnv(prefix)
     if not environment.python.exists():
         fix = (

@@ -20,6 +20,7 @@ class Report:
     state: str
     reason: str
     reason_code: str
+    cluster: str
     jobs: list[str]
     created: float
     seconds: float
@@ -63,6 +64,7 @@ def report_of(run: RunDirectory, answer: Answer) -> Report:
         state=status.state,
         reason=status.reason,
         reason_code=status.reason_code,
+        cluster=status.cluster,
         jobs=[job for job in dict.fromkeys(ids + (history.jobs if history else [])) if int(job) < _FIRST_UNQUEUED_ID],
         created=record.created,
         seconds=round(end - record.created, 1),

@@ -44,6 +44,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
         "Run": f"{report.name}, submitted {time.strftime('%F %R', time.localtime(report.created))}",
         "State": printable(": ".join(filter(None, [report.state, report.reason]))),
         "Time": f"{format_duration(report.seconds)}: {times}",
+        "Cluster": report.cluster,
         "Jobs": ", ".join(report.jobs[:_JOBS_SHOWN]) + (f" and {more:,} more" if more > 0 else ""),
         "Cost": _cost(report)
         or "not recorded" + ": its image is of an older ibstack" * (report.working_seconds is not None),
