@@ -134,10 +134,14 @@ def test_a_healthy_run_gets_no_advice(alice):
         ),
         (
             """
-            import dask.array
+            # On two cores the workers would else be slower than the scheduler.
+            class Costly(distributed.SchedulerPlugin):
+                def transition(self, *arguments, **options):
+                    sum(range(50_000))
+            client.register_plugin(Costly())
             start = time.time()
             while time.time() - start < 40:
-                dask.array.random.random(20_000, chunks=1).sum().compute()
+                client.gather(client.map(abs, range(2000), pure=False))
             """,
             ("--workers=8",),
             ["workers"],
