@@ -3,15 +3,16 @@
 import asyncio
 import inspect
 import socket
+from contextlib import AsyncExitStack
 
 import dask.array.random
 import dask.config
 import distributed.versions
 import distributed.worker
 import pytest
-from distributed import Scheduler, Worker
+from distributed import Scheduler, SchedulerPlugin, Worker
 
-from ibstack.runtime.dask_internals import patches, worker
+from ibstack.runtime.dask_internals import patches, worker, worker_table
 from ibstack.runtime.dask_internals.fit import misfits
 from ibstack.runtime.scheduler.server import RunScheduler
 
@@ -33,19 +34,50 @@ def test_joining_workers_are_compared_with_the_first_and_not_with_all(monkeypatc
         return list(compared)
 
     monkeypatch.setattr(distributed.versions, "error_message", counting)
-    assert asyncio.run(join(Scheduler)) == [1, 2, 3, 4], "distributed has mended this: remove the patch"
-    assert asyncio.run(join(RunScheduler)) == [1]
+    assert asyncio.run(join(Scheduler)) == [1, 2, 3, 4], "distributed has mended this: remove WorkerTable.items"
+    assert asyncio.run(join(RunScheduler)) == [1, 1, 1, 1]
 
 
-def test_a_worker_with_other_versions_is_still_warned():
-    async def compare():
-        scheduler, versions = RunScheduler(dashboard=False, **ON_LOOPBACK), distributed.versions.get_versions()
-        other = versions | {"packages": versions["packages"] | {"dask": "1999.1.0"}}
-        warnings = [scheduler.compare_versions(theirs)["warning"] for theirs in (versions, other, versions)]
-        await scheduler.close()
-        return warnings
+def test_a_worker_with_other_versions_is_still_warned(monkeypatch):
+    ours, warnings = distributed.versions.get_versions(), []
+    # Dask compares numpy among workers only, so this needs the first worker's versions.
+    other = ours | {"packages": ours["packages"] | {"numpy": "1999.1.0"}}
+    monkeypatch.setattr(distributed.worker.logger, "warning", warnings.append)
 
-    assert ["1999.1.0" in warning for warning in asyncio.run(compare())] == [False, True, False]
+    async def join():
+        warned = []
+        async with AsyncExitStack() as stack:
+            scheduler = await stack.enter_async_context(RunScheduler(dashboard=False, **ON_LOOPBACK))
+            for versions in (ours, other, ours):
+                warnings.clear()
+                monkeypatch.setattr(distributed.worker, "get_versions", versions.copy)
+                await stack.enter_async_context(Worker(scheduler.address, nthreads=1, **ON_LOOPBACK))
+                warned.append(any("1999.1.0" in warning for warning in warnings))
+        return warned
+
+    assert asyncio.run(join()) == [False, True, False]
+
+
+def test_plugins_see_every_worker_while_workers_join_and_leave_together():
+    seen = []
+
+    class Counter(SchedulerPlugin):
+        def add_worker(self, scheduler, worker):
+            seen.append(len(list(scheduler.workers.items())))
+
+        async def remove_worker(self, scheduler, worker, **_):
+            seen.append(len(list(scheduler.workers)))
+
+    async def join_and_leave():
+        async with AsyncExitStack() as stack:
+            scheduler = await stack.enter_async_context(RunScheduler(dashboard=False, **ON_LOOPBACK))
+            scheduler.add_plugin(Counter())
+            for _ in range(3):
+                await stack.enter_async_context(Worker(scheduler.address, nthreads=1, **ON_LOOPBACK))
+            await scheduler.remove_together(list(scheduler.workers.values()), "test", expected=True)
+
+    asyncio.run(join_and_leave())
+    assert seen == [1, 2, 3, 2, 1, 0]
 
 
 def test_workers_look_their_versions_up_through_the_name_that_is_cached(monkeypatch):
@@ -81,6 +113,15 @@ def test_an_idle_worker_runs_no_timer_but_those_that_keep_it_connected():
 def test_the_images_test_passes_on_this_dask_and_opens_no_port(monkeypatch):
     monkeypatch.setattr(socket.socket, "listen", lambda *_: pytest.fail("it opened a port"))
     assert list(misfits(RunScheduler)) == []
+
+
+def test_the_images_test_notices_loops_over_workers_that_have_moved(monkeypatch):
+    monkeypatch.setattr(worker_table, "_ADD_WORKER", None)
+    monkeypatch.setattr(worker_table, "_REMOVE_WORKER", None)
+    assert [misfit.split()[0] for misfit in misfits(RunScheduler)] == [
+        "Scheduler.add_worker",
+        "Scheduler.remove_worker",
+    ]
 
 
 def test_the_images_test_notices_a_dask_that_has_changed(monkeypatch):

@@ -54,7 +54,7 @@ async def replicate(
 def _next_copies(
     tasks: list[TaskState], takers: set[WorkerState], served: dict[Key, set[str]], n: int | None, branching: int
 ) -> dict[str, dict[Key, list[str]]]:
-    """By taker: the keys to fetch, with their holders."""
+    """For each worker that is to fetch in this round: the keys, and the workers that hold each."""
     copies: defaultdict[str, dict[Key, list[str]]] = defaultdict(dict)
     for task in tasks:
         holders = task.who_has or set()
