@@ -13,6 +13,7 @@ import dask.config
 from dask.utils import parse_timedelta
 from distributed import Scheduler, SchedulerPlugin
 from distributed.comm import Comm, CommClosedError
+from distributed.core import Status
 from distributed.scheduler import WorkerState
 
 from ibstack.core.records import decode
@@ -31,7 +32,7 @@ class _Line:
         self._waiting: dict[int, asyncio.Future[Any]] = {}
 
     async def ask(self, message: Request) -> Any:
-        """None if the line breaks first."""
+        """Returns the agent's answer, or None if the connection breaks first."""
         number = next(self._numbers)
         answer = self._waiting[number] = asyncio.get_running_loop().create_future()
         try:
@@ -60,9 +61,9 @@ class AgentConnections(SchedulerPlugin):
     def __init__(self) -> None:
         self.connected: dict[str, _Line] = {}
         self.reports: dict[str, NodeState] = {}
-        """Of every node that has ever called in."""
-        self.workers: defaultdict[str, set[str]] = defaultdict(set)
-        """Addresses, by node."""
+        """The latest report of every node that has ever connected."""
+        self._workers: defaultdict[str, dict[str, WorkerState]] = defaultdict(dict)
+        """By node, then by address."""
         self.retired: defaultdict[str, set[str]] = defaultdict(set)
         """Names of workers that were sent away on purpose, by node."""
         self.nanny_plugins: dict[str, bytes] = {}
@@ -77,12 +78,9 @@ class AgentConnections(SchedulerPlugin):
         try:
             report = decode(NodeState, await comm.read())
             self.reports[report.node] = report
-            # In one step, so that each plugin reaches it either here or later.
-            line, welcome = (
-                self.connected.setdefault(report.node, _Line(comm)),
-                Welcome(plugins=dict(self.nanny_plugins)),
-            )
-            await comm.write(welcome)
+            # No await comes between these two, so that each plugin reaches the agent either here or later.
+            line = self.connected.setdefault(report.node, _Line(comm))
+            await comm.write(Welcome(plugins=dict(self.nanny_plugins)))
         except CommClosedError:
             self.drop(name for name, line in list(self.connected.items()) if line.comm is comm)
             return
@@ -113,25 +111,29 @@ class AgentConnections(SchedulerPlugin):
             await asyncio.wait_for(asking, 2)
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        name = scheduler.workers[worker].name
-        self.workers[node_of(name)].add(worker)
-        self.retired[node_of(name)].discard(str(name))
+        joined = scheduler.workers[worker]
+        self._workers[node_of(joined.name)][worker] = joined
+        self.retired[node_of(joined.name)].discard(str(joined.name))
 
     def add_client(self, scheduler: Scheduler, client: str) -> None:
         self.clients_seen += 1
 
     def note_departure(self, worker: WorkerState | None, *, for_good: bool) -> None:
         if worker:
-            self.workers[node_of(worker.name)].discard(worker.address)
+            self._workers[node_of(worker.name)].pop(worker.address, None)
             if for_good:
                 self.retired[node_of(worker.name)].add(str(worker.name))
 
+    def workers_on(self, nodes: Iterable[str]) -> list[WorkerState]:
+        workers = (worker for node in nodes for worker in self._workers[node].values())
+        return [worker for worker in workers if worker.status != Status.closed]
+
     def has_agent(self, worker: WorkerState) -> bool:
-        """In the place of a nanny."""
+        """Whether an agent looks after this worker, in the place of a nanny."""
         return not worker.nanny and node_of(worker.name) in self.connected
 
     async def ask(self, requests: Mapping[str, Request]) -> dict[str, Any]:
-        """By node. One that is lost meanwhile is left out."""
+        """Sends each node its request, and returns the answers by node. A node that is lost meanwhile is left out."""
         lines = {node: self.connected[node] for node in requests if node in self.connected}
         answers = await asyncio.gather(*(line.ask(requests[node]) for node, line in lines.items()))
         return {node: answer for node, answer in zip(lines, answers, strict=True) if answer is not None}

@@ -1,7 +1,5 @@
 """Restarts workers through their nodes' agents."""
 
-from __future__ import annotations
-
 import asyncio
 import importlib
 import sys
@@ -9,14 +7,12 @@ import sysconfig
 import time
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from distributed.scheduler import KilledWorker, WorkerState
 
+from ibstack.runtime.dask_internals.scheduler import ScalableScheduler
 from ibstack.runtime.messages import Request, node_of
-
-if TYPE_CHECKING:
-    from ibstack.runtime.scheduler.server import RunScheduler
+from ibstack.runtime.scheduler.agents import AgentConnections
 
 RESTART_STIMULUS = "ibstack-restart"
 NamesByNode = Mapping[str, list[str] | None]
@@ -32,14 +28,24 @@ def names_by_node(workers: Iterable[WorkerState]) -> dict[str, list[str]]:
 
 
 async def restart_on_nodes(
-    scheduler: RunScheduler, names: NamesByNode, timeout: float, *, wait: bool, refresh: bool
+    scheduler: ScalableScheduler,
+    agents: AgentConnections,
+    names: NamesByNode,
+    timeout: float,
+    *,
+    wait: bool,
+    refresh: bool,
 ) -> dict[str, str]:
-    """Dask's word for each old address: OK, or timed out."""
-    agents, deadline = scheduler.agents, time.monotonic() + timeout
+    """Returns "OK" or "timed out" for the old address of each worker, as Dask's own restart does."""
+    deadline = time.monotonic() + timeout
 
     def chosen() -> list[WorkerState]:
-        on_nodes = ((worker, some) for node, some in names.items() for worker in scheduler.workers_on([node]))
-        return [worker for worker, some in on_nodes if not worker.nanny and (some is None or worker.name in some)]
+        workers = []
+        for node, some in names.items():
+            for worker in agents.workers_on([node]):
+                if not worker.nanny and (some is None or worker.name in some):
+                    workers.append(worker)
+        return workers
 
     old, is_done = chosen(), False
     with suppress(asyncio.TimeoutError):
@@ -62,7 +68,9 @@ async def restart_on_nodes(
     return {worker.address: "OK" if is_back(worker) else "timed out" for worker in old}
 
 
-async def end_hung_workers(scheduler: RunScheduler, workers: Collection[WorkerState]) -> None:
+async def end_hung_workers(
+    scheduler: ScalableScheduler, agents: AgentConnections, workers: Collection[WorkerState]
+) -> None:
     """Their tasks are blamed, as for any death, so that one which hangs every worker comes to an end."""
     stimulus = f"ibstack-hung-{time.time()}"
     for worker in workers:
@@ -73,7 +81,7 @@ async def end_hung_workers(scheduler: RunScheduler, workers: Collection[WorkerSt
     await scheduler.remove_together(workers, stimulus, expected=False, close=False)
     requests = {node: Request(op="restart", names=names, hung=True) for node, names in names_by_node(workers).items()}
     with suppress(asyncio.TimeoutError):  # The whole node may be frozen.
-        await asyncio.wait_for(scheduler.agents.ask(requests), 5)
+        await asyncio.wait_for(agents.ask(requests), 5)
 
 
 def forget_users_modules() -> None:

@@ -45,7 +45,7 @@ class RunScheduler(ScalableScheduler):
         self.agents, self.dashboard_secret = AgentConnections(), dashboard_secret
         self.task_times = TaskTimes()
         self.on_departure: Callable[[WorkerState, bool], None] = lambda *_: None
-        """With whether it was expected."""
+        """Called with each worker that leaves, and whether that was expected."""
         super().__init__(plugins=[self.agents], **options)
         if dashboard_secret:  # The loop has not run since the port was opened, so no request has come in.
             self.http_server.request_callback = DashboardGuard(self.http_application, dashboard_secret)
@@ -54,9 +54,7 @@ class RunScheduler(ScalableScheduler):
                 self.handlers[name] = self._warning_of_no_profiler(self.handlers[name])
 
     def workers_on(self, nodes: Iterable[str]) -> list[WorkerState]:
-        return [
-            self.workers[address] for node in nodes for address in self.agents.workers[node] if address in self.workers
-        ]
+        return self.agents.workers_on(nodes)
 
     async def remove_worker(self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True) -> Any:
         at_lifetime = stimulus_id.startswith("worker-close-gracefully")
@@ -102,9 +100,9 @@ class RunScheduler(ScalableScheduler):
         names: NamesByNode = dict.fromkeys(self.agents.connected) if workers is None else names_by_node(ours)
         outcome = {}
         if options["stimulus_id"].startswith("check-worker-ttl"):
-            await end_hung_workers(self, ours)
+            await end_hung_workers(self, self.agents, ours)
         else:
-            outcome = await restart_on_nodes(self, names, timeout, wait=wait_for_workers, refresh=True)
+            outcome = await restart_on_nodes(self, self.agents, names, timeout, wait=wait_for_workers, refresh=True)
         if late := [address for address, word in outcome.items() if word != "OK" and on_error == "raise"]:
             raise TimeoutError(f"{len(late)} of {len(outcome)} workers were not back after {timeout} s.")
         if others:
@@ -132,7 +130,9 @@ class RunScheduler(ScalableScheduler):
         nodes = self.agents.connected if msg["op"].startswith("plugin") else names_by_node(ours)
         answers = await self.agents.ask(dict.fromkeys(nodes, msg))
         restarting = [node for node, answer in answers.items() if isinstance(answer, dict) and answer.pop("restart", 0)]
-        await restart_on_nodes(self, dict.fromkeys(restarting), _PLUGIN_RESTART_SECONDS, wait=True, refresh=False)
+        await restart_on_nodes(
+            self, self.agents, dict.fromkeys(restarting), _PLUGIN_RESTART_SECONDS, wait=True, refresh=False
+        )
         replies = {w.address: answers[node_of(w.name)] for w in ours if node_of(w.name) in answers}
         with_nanny = [w.address for w in chosen if w.nanny and w.address in self.workers]
         return replies | await super().broadcast(msg=msg, workers=with_nanny, nanny=True, **options)
