@@ -17,9 +17,9 @@ from ibstack.core.environments import NEWEST_TESTED_DASK, OLDEST_DASK, OLDEST_PY
 from ibstack.core.errors import InputError
 from ibstack.core.files import as_text
 from ibstack.core.settings.sections import BuildSettings
-from ibstack.host.environments.location import find_environment
+from ibstack.host.environments.location import PythonEnv, find_environment
 from ibstack.host.images.conda_entries import CONDA_LINE, DASK, IMPLIED_CHANNELS, STACK, UNDER_THE_STACK, conda_listing
-from ibstack.host.images.freezing import add_installed
+from ibstack.host.images.freezing import freeze
 from ibstack.host.images.ofed import stage_bundle
 from ibstack.host.settings import yaml_file
 
@@ -34,7 +34,7 @@ _LITTER = shutil.ignore_patterns(".*", "__pycache__", "*.sif", "*.egg-info", "no
 class Additions:
     folder: Path
     described: list[str] = field(default_factory=list)
-    """For the manifest."""
+    """What was added, as the manifest lists it."""
     python: str | None = None
     """The version that the conda packages ask for."""
     warnings: list[str] = field(default_factory=list)
@@ -54,7 +54,7 @@ class Additions:
         if settings.dask:
             self._add("dask", [self._dask_version(settings.dask)])
         if settings.from_env:
-            add_installed(self, find_environment(settings.from_env))
+            self._add_installed(find_environment(settings.from_env))
         self._add("apt", _names(settings.apt))
         for package in settings.conda:
             self.add_conda(package)
@@ -101,6 +101,17 @@ class Additions:
             self.append(f"{kind}.txt", [package])
             self.describe(kind, package)
 
+    def _add_installed(self, environment: PythonEnv) -> None:
+        frozen = freeze(environment)
+        for entry in frozen.conda:
+            self.add_conda(entry)
+        self.append("channels.txt", (name for name in frozen.channels if name not in IMPLIED_CHANNELS))
+        self.append("sources.txt", [f"{version} {self.local(source)}" for version, source in frozen.sources])
+        self.append("exact.txt", frozen.pip)
+        self.append("keep.txt", frozen.names)
+        self.warnings += frozen.warnings
+        self.describe("from-env", environment.prefix.name)
+
     def _add_environment(self, file: Path) -> None:
         if file.is_dir():
             hint = f"build with `--from-env {file}`, or run on it as it is with `ibstack submit --python-env {file}`."
@@ -132,7 +143,7 @@ class Additions:
         name, exact = match[1].lower(), re.match(r"=*\s*(\d+\.\d+(\.\d+)?)", match[2])
         if name in STACK and match[2]:
             self.warnings.append(f"{entry} is left out: the image has its own.")
-        elif exact and UNDER_THE_STACK.fullmatch(name):
+        elif exact and name in UNDER_THE_STACK:
             self.append("conda.txt", [f"{name}>={exact[1]}" if name[0] != "_" else name])
         elif exact and name in ("python", *DASK) and self._is_too_old(name, exact[1]):
             return
@@ -252,9 +263,9 @@ def _copy_project(source: Path, target: Path) -> None:
             "add one. Plain modules need no build: workers import from the folder that you submit from.",
         )
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    answer = (
-        subprocess.run(listing, cwd=source, capture_output=True, check=False).stdout if shutil.which("git") else b""
-    )
+    answer = b""
+    if shutil.which("git"):
+        answer = subprocess.run(listing, cwd=source, capture_output=True, check=False).stdout
     tracked = [Path(os.fsdecode(name)) for name in answer.split(b"\0") if name]
 
     def ignored(folder: str, names: list[str]) -> set[str]:

@@ -1,55 +1,63 @@
-"""`build --from-env`: turns what an environment has installed into additions."""
+"""`build --from-env`: lists what an environment has installed, so that a build can install the same."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from ibstack.core.environments import dotted_release
 from ibstack.core.errors import InputError
 from ibstack.core.files import read_json
 from ibstack.host.environments.contents import conda_packages, path_entries, python_packages
 from ibstack.host.environments.location import PythonEnv
-from ibstack.host.images.conda_entries import DASK, IMPLIED_CHANNELS, STACK
-
-if TYPE_CHECKING:
-    from ibstack.host.images.additions import Additions
+from ibstack.host.images.conda_entries import DASK, STACK
 
 
-def add_installed(additions: Additions, environment: PythonEnv) -> None:
-    """Each package as it is, whatever the others declare. A local one is built from its source as that is now."""
-    packages = [package for package in python_packages(environment) if package.name not in STACK]
+@dataclass
+class FrozenEnvironment:
+    conda: list[str] = field(default_factory=list)
+    """Match specs. Those of Python and Dask are here whoever installed them."""
+    channels: list[str] = field(default_factory=list)
+    pip: list[str] = field(default_factory=list)
+    """Exact requirements."""
+    sources: list[tuple[str, Path]] = field(default_factory=list)
+    """The version and the source of each package that was installed from this host."""
+    names: list[str] = field(default_factory=list)
+    """The names of all its Python packages."""
+    warnings: list[str] = field(default_factory=list)
+
+
+def freeze(environment: PythonEnv) -> FrozenEnvironment:
+    """Takes each package as it is, whatever the others declare. A local one is built from its source as that is now."""
+    frozen = FrozenEnvironment()
     for package in conda_packages(environment):
-        # Anaconda's builds have other names than conda-forge's.
-        additions.add_conda(
-            f"{package.name}=={package.version}" + f"={package.build}" * (package.channel != "defaults")
-        )
-    channels = dict.fromkeys(package.channel for package in conda_packages(environment))
-    additions.append("channels.txt", (name for name in channels if name not in IMPLIED_CHANNELS))
+        if package.channel == "defaults":  # Anaconda's builds have other names than conda-forge's.
+            frozen.conda.append(f"{package.name}=={package.version}")
+        else:
+            frozen.conda.append(f"{package.name}=={package.version}={package.build}")
+        if package.channel not in frozen.channels:
+            frozen.channels.append(package.channel)
     if not environment.is_conda:
-        additions.add_conda(f"python={dotted_release(environment.python_release)}")
+        frozen.conda.append(f"python={dotted_release(environment.python_release)}")
+
+    packages = [package for package in python_packages(environment) if package.name not in STACK]
     for found in packages:
+        frozen.names.append(found.name)
         if found.name in DASK:
-            additions.add_conda(f"{found.name}=={found.version}")
+            frozen.conda.append(f"{found.name}=={found.version}")
         elif found.name.startswith("libucx-"):
-            additions.warnings.append(f"{found.name} is left out: its UCX has no verbs.")
+            frozen.warnings.append(f"{found.name} is left out: its UCX has no verbs.")
         elif found.source and found.source.exists():
-            additions.append("sources.txt", [f"{found.version} {additions.local(found.source)}"])
+            frozen.sources.append((found.version, found.source))
         elif found.is_editable:
             raise InputError(
                 f"the source of {found.name}, {found.source}, is gone.", "install it again, or uninstall it."
             )
         elif not found.by_conda:
-            additions.append(
-                "exact.txt",
-                [f"{found.name} @ {found.address}" if found.address else f"{found.name}=={found.version}"],
-            )
-    additions.append("keep.txt", (found.name for found in packages))
+            frozen.pip.append(f"{found.name} @ {found.address}" if found.address else f"{found.name}=={found.version}")
+
     sources = [package.source for package in packages if package.source]
     for folder in path_entries(environment):
         if not any(map(folder.is_relative_to, sources)):
-            additions.warnings.append(
-                f"{folder} is on the environment's path, but is no package: add it with --project."
-            )
+            frozen.warnings.append(f"{folder} is on the environment's path, but is no package: add it with --project.")
     if names := read_json(environment.prefix / "conda-meta/state").get("env_vars"):
-        additions.warnings.append(f"An image holds no variables, so set these under env: {', '.join(names)}.")
-    additions.describe("from-env", environment.prefix.name)
+        frozen.warnings.append(f"An image holds no variables, so set these under env: {', '.join(names)}.")
+    return frozen
