@@ -36,6 +36,16 @@ def test_a_long_text_that_is_aliased_many_times_is_refused(node):
     assert "expands to over 1 MB of text" in node.refusal("config")
 
 
+def test_aliases_count_towards_the_depth(node):
+    node.write("ibstack.yaml", f"env: &a {'[' * 15}x{']' * 15}\ndask: {'[' * 15}*a{']' * 15}")
+    assert "line 2: values are nested over 20 deep" in node.refusal("config")
+
+
+def test_an_anchors_name_may_be_used_again(node):
+    node.write("ibstack.yaml", "env: {A: &x one, B: *x, C: &x two, D: *x}")
+    assert node.json("config")["env"] == {"A": "one", "B": "one", "C": "two", "D": "two"}
+
+
 def test_a_jobqueue_list_in_braces_is_converted(node):
     node.write("jobqueue.yaml", "jobqueue:\n  slurm:\n    job-extra: {--qos=long, -C big}\n")
     assert node.ibstack("init", "--from-jobqueue", "jobqueue.yaml").status == 0

@@ -61,13 +61,17 @@ def _syntax_error(error: yaml.YAMLError, text: str, path: Path) -> InputError:
 
 
 class _Reader:
+    """Builds values from the parser's events.
+
+    `yaml.compose` would build the whole tree before any limit applies, and refuses an anchor's name that is used again.
+    """
+
     def __init__(self, text: str, path: Path, sets: bool):
         self._events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         self._path, self._sets = path, sets
         self._lines = re.split("[\n\x85\u2028\u2029]", text)
-        self._anchors: dict[str, tuple[Any, int, int, int]] = {}
+        self._anchors: dict[str, Any] = {}
         self._values = self._characters = 0
-        self._deepest = 0
 
     def documents(self) -> list[Any]:
         starts = (event for event in self._events if isinstance(event, yaml.DocumentStartEvent))
@@ -78,12 +82,10 @@ class _Reader:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise InputError(f"{place}: *{event.anchor} refers to nothing.", "put quotes around text with a *.")
-            value, weight, characters, height = self._anchors[event.anchor]
-            self._spend(weight, characters, depth + height, place)
-            return value
-        before, deepest_outside, self._deepest = self._values, self._deepest, depth
-        characters_before = self._characters
-        self._spend(1, len(getattr(event, "value", "")), depth, place)
+            self._count_expanded(self._anchors[event.anchor], depth, place)
+            return self._anchors[event.anchor]
+        self._count(getattr(event, "value", ""), depth, place)
+        value: Any
         if event.tag and event.tag.rpartition(":")[2] not in ("str", "int", "float", "bool", "map", "seq"):
             raise InputError(f"{place}: the tag {event.tag} means nothing here.", "put quotes around text with a !.")
         if isinstance(event, yaml.ScalarEvent):
@@ -95,19 +97,21 @@ class _Reader:
         else:
             value = self._mapping(depth, place)
         if event.anchor:
-            self._anchors[event.anchor] = (
-                value,
-                self._values - before,
-                self._characters - characters_before,
-                self._deepest - depth,
-            )
-        self._deepest = max(self._deepest, deepest_outside)
+            self._anchors[event.anchor] = value
         return value
 
-    def _spend(self, weight: int, characters: int, depth: int, place: str) -> None:
-        self._values += weight
-        self._characters += characters
-        self._deepest = max(self._deepest, depth)
+    def _count_expanded(self, value: Any, depth: int, place: str) -> None:
+        """An alias costs as much as what it stands for, since later steps walk every copy."""
+        self._count(value if isinstance(value, str) else "", depth, place)
+        if isinstance(value, dict):
+            value = [*value, *value.values()]
+        if isinstance(value, list):
+            for item in value:
+                self._count_expanded(item, depth + 1, place)
+
+    def _count(self, text: str, depth: int, place: str) -> None:
+        self._values += 1
+        self._characters += len(text)
         if self._characters > _MOST_BYTES:
             raise InputError(f"{place}: the file expands to over 1 MB of text.", "check its aliases.")
         if self._values > _MOST_VALUES:
@@ -150,7 +154,9 @@ class _Reader:
         if strays and (own or merged or not self._sets):
             hint = "put quotes around a value with a comma."
             raise InputError(f"{strays[0].place}: {strays[0]} stands alone after a comma.", hint)
-        return strays or {key: value for key, value in merged.items() if key not in own} | own
+        if strays:
+            return strays
+        return {key: value for key, value in merged.items() if key not in own} | own
 
 
 def duplicate(key: str, first: str) -> InputError:
