@@ -45,6 +45,7 @@ _NO_COUNTERPART = {
 # job-directives-skip drops each of these lines that holds one of its words.
 _HEADER_LINES = {"-n 1": "--ntasks", "--cpus-per-task=": "--cpus-per-task", "--mem=": "--mem", "-t ": "--time"}
 _SCHEDULER_OPTIONS = ("dashboard_address", "idle_timeout", "interface")
+_SET_BY_PROTOCOL = ("tls", "require_encryption", "default_scheme", "ucx")
 HOST_SOFTWARE = re.compile(r"\bmodule +(load|add)\b|\bexport +\w*PATH=")
 
 
@@ -145,9 +146,10 @@ class Conversion:
                 "labextension", "start runs with `ibstack submit`; `ibstack exec --install-kernel` serves Jupyter"
             )
         values = kinds.FREE_FORM.read({key: value for key, value in content.items() if value})
-        comm = values.get("distributed", {}).get("comm") if isinstance(values.get("distributed"), dict) else None
-        for key in list(comm) if isinstance(comm, dict) else ():
-            if comm and layers.normal(key) in ("tls", "require_encryption", "default_scheme", "ucx"):
+        distributed = values.get("distributed")
+        comm = distributed.get("comm") if isinstance(distributed, dict) else None
+        if isinstance(comm, dict):
+            for key in [key for key in comm if layers.normal(key) in _SET_BY_PROTOCOL]:
                 del comm[key]
                 self.drop(f"distributed.comm.{key}", "the protocol setting decides this")
         if values:
@@ -180,7 +182,9 @@ class Conversion:
 
     def _workers(self) -> None:
         cores = self._take("cores", kinds.count().read)
-        processes = self._take("processes", kinds.count().read) or (cores and default_processes(cores))
+        processes = self._take("processes", kinds.count().read)
+        if cores and not processes:
+            processes = default_processes(cores)
         if processes:
             self.settings |= {"workers": processes, "workers_per_node": processes}
             self.notes.append(
@@ -237,7 +241,10 @@ class Conversion:
         for word in kinds.PATHS.read(raw):
             dropped = [option for line, option in _HEADER_LINES.items() if word in f"#SBATCH {line}"]
             for option in dropped:
-                self._set("slurm.memory_request", "none") if option == "--mem" else self._add("slurm.omit", option)
+                if option == "--mem":
+                    self._set("slurm.memory_request", "none")
+                else:
+                    self._add("slurm.omit", option)
             if not dropped:
                 self.drop(f"the skipped directive {word}", "slurm.omit drops sbatch options by their long names")
 

@@ -12,7 +12,7 @@ _LITTLE_SHARED = 128 * 2**20
 
 
 class MemoryGauge:
-    """It is read ten times a second, so it keeps its file open."""
+    """It is read ten times a second, so it keeps its file open. psutil takes ten times as long, and has no RssShmem."""
 
     def __init__(self, pid: int, workers_on_node: int):
         self._pid, self._workers_on_node = pid, workers_on_node
@@ -33,5 +33,5 @@ class MemoryGauge:
 
 
 def oom_kills() -> int:
-    """On this node since it booted, in any cgroup."""
+    """How many processes the kernel has killed for memory since this node booted, in any cgroup."""
     return sum(map(int, re.findall(r"(?m)^oom_kill (\d+)", read_line(Path("/proc/vmstat")))))

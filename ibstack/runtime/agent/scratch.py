@@ -9,11 +9,19 @@ _IN_MEMORY = ("tmpfs", "ramfs")
 
 
 def scratch_warning(scratch: Path, mounts: Path = Path("/proc/self/mounts")) -> list[str]:
-    entries = [line.split() for line in read_line(mounts).splitlines()]
-    holders = [(point, kind) for _, point, kind, *_ in entries if scratch.is_relative_to(point.replace("\\040", " "))]
-    kind = max(reversed(holders), key=lambda holder: len(holder[0]), default=("", ""))[1]
+    kind = _file_system_of(scratch, mounts)
     if kind in _IN_MEMORY:
         return [f"The scratch folder is in memory ({kind}), so spilling frees none. Set `scratch` to a local disk."]
     if re.fullmatch(NETWORK_FILE_SYSTEMS, kind):
         return [f"The scratch folder is on a network file system ({kind}). Set `scratch` to a local disk."]
     return []
+
+
+def _file_system_of(folder: Path, mounts: Path) -> str:
+    """The type of the deepest mount that holds the folder. Of two at one place, the later hides the earlier."""
+    deepest, found = "", ""
+    for line in read_line(mounts).splitlines():
+        _, point, kind, *_ = line.split()
+        if folder.is_relative_to(point.replace("\\040", " ")) and len(point) >= len(deepest):
+            deepest, found = point, kind
+    return found
