@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ibstack.host.runs.status import Status
     from ibstack.local_cuda import local_cuda_cluster
     from ibstack.runtime.client.broadcast import broadcast
-    from ibstack.runtime.client.connection import connect
+    from ibstack.runtime.client.joining import connect
 
 _EXPORTS = {
     "Cluster": "ibstack.deploy.cluster",
@@ -22,7 +22,7 @@ _EXPORTS = {
     "SLURMCluster": "ibstack.deploy.slurm_cluster",
     "Status": "ibstack.host.runs.status",
     "broadcast": "ibstack.runtime.client.broadcast",
-    "connect": "ibstack.runtime.client.connection",
+    "connect": "ibstack.runtime.client.joining",
     "local_cuda_cluster": "ibstack.local_cuda",
 }
 __all__ = ["Cluster", "IbstackError", "InputError", "Status", "__version__", "connect", "local_cuda_cluster"]

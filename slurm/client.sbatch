@@ -15,11 +15,12 @@ finish() {
 trap finish EXIT
 trap 'finish_cancelled 143' TERM
 if has end.json; then exit 1; fi
+export IBSTACK_HINTS=6
 
 before_prologue
 # shellcheck source=/dev/null
 source "$run/slurm/prologue.sh"
 after_prologue
 exec 6> >("$BASH" "$run/slurm/hints.sh")
-"${container[@]}" "$image" env IBSTACK_HINTS=6 "$python" -I -m ibstack.runtime exec "$run" "$scratch" "$index/$count" "${client[@]}" &
+start_role exec "$index/$count" "${client[@]}" &
 wait $!

@@ -4,9 +4,12 @@
 
 started=$(date +%s.%N)
 host=${SLURMD_NODENAME:-$HOSTNAME}
-stage=prologue scratch='' cancelled=false runtime='' disk_full=false
+export IBSTACK_JOB_STARTED=$started IBSTACK_HOST=$host
+stage=prologue scratch='' cancelled=false runtime_pid='' disk_full=false
 # shellcheck source=slurm/settings.example.sh
 source "${run:?}/slurm/settings.sh"
+# shellcheck source=slurm/container.sh
+source "$run/slurm/container.sh"
 
 echo "Job ${SLURM_JOB_ID:-(local)} starts on $host"
 
@@ -73,6 +76,9 @@ record_exit() {
     publish "$run/exits/$1.json" "{\"status\": $2, \"stage\": \"$stage\", \"cancelled\": $cancelled, \"host\": \"$host\"}"
 }
 
+# has_jobs STATES LISTING: whether the lines of a list command show a job in one of these states.
+has_jobs() { grep -qE "^[0-9]+\|[^|]*\|($1)\|" <<<"$2"; }
+
 # Keeps trying while slurmctld is down, for two minutes in all: the job holds its node meanwhile.
 call_slurm_with_retries() {
     until call_slurm "$@"; do
@@ -102,7 +108,8 @@ before_prologue() {
         say "the folder that the run was submitted from is not on $host"
         exit 1
     fi
-    environment_before=$(env -0 | base64) path_before=$PATH
+    path_before=$PATH
+    unset "${thread_counts[@]}"
     # The prologue shares this shell, and a start-up file may use any of these names, or change an option.
     local name declaration
     _ibstack_state=$(declare -f; trap -p; set +o; shopt -p; declare -p IFS | sed 1s/--/-g/)
@@ -129,38 +136,20 @@ after_prologue() {
     _ibstack_in_prologue=false
     set +aeu
     unset IFS
-    _ibstack_environment=$(command env -0 | command base64)
+    keep_variables
     # shellcheck disable=SC2046
     unset -f $(compgen -A function)
     eval "$_ibstack_state"
-    local root devices folders=() word
+    local root
     PATH=$PATH:$path_before # /etc/profile starts it anew, and Apptainer needs its helpers.
     oom_kills_before=$(oom_kills)
     stage=scratch
     root=$(TMPDIR=${TMPDIR:-/tmp} expand "$scratch_root") && mkdir -p "$root" && scratch=$(mktemp -d "$root/ibstack.XXXXXX") || exit 1
-    # The container starts with a clean environment, and takes from these what it needs.
-    (
-        umask 077
-        base64 -d <<<"$environment_before" >"$scratch/environment.before"
-        base64 -d <<<"$_ibstack_environment" >"$scratch/environment"
-        printf '%s\0' "IBSTACK_JOB_STARTED=$started" "IBSTACK_HOST=$host" >>"$scratch/environment"
-    )
     stage=container
     if $copy_image; then
         cp "$image" "$scratch/image.sif" || exit 1
         image=$scratch/image.sif
     fi
-    if [ ! -x "${container[0]}" ]; then container[0]=${container[0]##*/}; fi
-    case $scratch in
-    *[:,\"]*) container+=(--mount "type=bind,\"source=${scratch//\"/\"\"}\",\"destination=${scratch//\"/\"\"}\"") ;;
-    *) container+=(--bind "$scratch") ;;
-    esac
-    IFS=$' \n' read -rd '' -a devices < <("$BASH" "$run/slurm/devices.sh" "$contain" "$gpu_image" "${group:-}")
-    if ! $contain; then
-        while IFS= read -r -d '' word; do folders+=("$word"); done < <("$BASH" "$run/slurm/folders.sh" "${folder_query[@]}")
-    fi
-    # Right after `exec`, so that the other binds lie on top of these.
-    container=("${container[@]:0:3}" "${folders[@]}" "${container[@]:3}" "${devices[@]}")
 }
 
 # Starts the runtime. It reads lines from descriptor 3, and ends when that closes; it answers on 4.
@@ -171,7 +160,7 @@ start_runtime() {
         trap - EXIT
         trap 'kill $! 2>/dev/null' TERM
         exec <"$scratch/to-runtime" 3>&-
-        "${container[@]}" "$image" "$python" -I -m ibstack.runtime "$1" "$run" "$scratch" "${@:2}" <&0 4>&- 5>&- &
+        start_role "$@" <&0 4>&- 5>&- &
         wait $! 2>/dev/null
         status=$?
         if kill -0 $! 2>/dev/null; then wait $! 2>/dev/null; fi
@@ -180,17 +169,26 @@ start_runtime() {
         if ! kill -0 $$ 2>/dev/null; then clear_container; fi
         exit $status
     ) &
-    runtime=$!
+    runtime_pid=$!
 }
 
-runtime_is_running() { [ -n "$runtime" ] && kill -0 "$runtime" 2>/dev/null; }
+runtime_is_running() { [ -n "$runtime_pid" ] && kill -0 "$runtime_pid" 2>/dev/null; }
 
-# Slurm without cgroups loses a process that has left its parent. But only the container has the scratch folder mounted.
+# Prints a file in /proc for each process of the role. Only those have the scratch folder mounted, or as their TMPDIR.
+role_processes() {
+    if [ ${#apptainer[@]} = 0 ]; then
+        grep -lszxF "TMPDIR=$scratch" /proc/[0-9]*/environ
+    elif ! grep -qsF "/${scratch##*/} " /proc/self/mountinfo; then
+        grep -lsF "/${scratch##*/} " /proc/[0-9]*/mountinfo
+    fi
+}
+
+# Slurm without cgroups loses a process that has left its parent.
 clear_container() {
     local pids _
     for _ in 1 2 3; do
-        pids=$(grep -lsF "/${scratch##*/} " /proc/[0-9]*/mountinfo | cut -d/ -f3)
-        if [ -z "$pids" ] || grep -qsF "/${scratch##*/} " /proc/self/mountinfo; then break; fi
+        pids=$(role_processes | cut -d/ -f3)
+        if [ -z "$pids" ]; then break; fi
         # shellcheck disable=SC2086
         kill -KILL $pids 2>/dev/null
         sleep 0.05
@@ -202,7 +200,7 @@ remove_scratch() {
     local _
     exec 3>&-
     # A runtime that is still there could write to the folder again.
-    if runtime_is_running; then kill "$runtime"; fi
+    if runtime_is_running; then kill "$runtime_pid"; fi
     for _ in {1..10}; do
         if runtime_is_running; then sleep 0.1; fi
     done

@@ -32,7 +32,7 @@ finish() {
     if [ "$status" = 0 ] && ! $cancelled; then
         for _ in 1 2 3 4 5; do
             sleep 1
-            if ! call_slurm "${list_workers[@]}" --all | grep -qx '[0-9]\+'; then break; fi
+            if ! has_jobs RUNNING "$(call_slurm "${list_workers[@]}")"; then break; fi
         done
     fi
     call_slurm_with_retries "${cancel_workers[@]}"
@@ -47,7 +47,7 @@ if has end.json; then exit 0; fi
 # A dependency that the user has set stays.
 release_waiting_jobs() {
     local job dependency
-    call_slurm "${list_waiting[@]}" --all --format=%F,%E | grep '^[0-9]*,' | sort -u | while IFS=, read -r job dependency; do
+    call_slurm "${list_waiting[@]}" | grep '^[0-9]*,' | sort -u | while IFS=, read -r job dependency; do
         if [[ $dependency =~ ^(after:$SLURM_JOB_ID(\([a-z]+\))?|\(null\))?$ ]]; then
             call_slurm "${release[@]}" "JobId=$job" Dependency=
         fi
@@ -66,9 +66,9 @@ exec 5> >(watch_start)
 
 # On the calling host it is no job: it has the caller's variables, and lacks a node's folders.
 # shellcheck disable=SC2016
-if ${scheduler_is_here:-false}; then scratch_root='$TMPDIR'; fi
+if ! $scheduler_is_on_a_node; then scratch_root='$TMPDIR'; fi
 before_prologue
-if ! ${scheduler_is_here:-false}; then
+if $scheduler_is_on_a_node; then
     # shellcheck source=/dev/null
     source "$run/slurm/prologue.sh"
 fi

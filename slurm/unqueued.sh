@@ -1,7 +1,9 @@
 #!/bin/bash
-# unqueued.sh RUN sbatch|squeue|scancel ARGUMENT...: those commands, for a run with jobs that do not go through the queue.
-# Such a job is a step of the current allocation, or the scheduler on the calling host. The others are passed on to Slurm.
-# Each has a folder in RUN/unqueued, through which any host can see it and cancel it.
+# Jobs that do not go through the queue: steps of the current allocation, and processes on the calling host.
+#   unqueued.sh RUN start step|process NAME LOG TASKS WORKER_CPUS SCRIPT ARGUMENT...    prints the job's id
+#   unqueued.sh RUN list NAME...        prints ID|TASK|STATE|TIME LEFT|START|HOST|NAME|REASON for each task
+#   unqueued.sh RUN cancel NAME|ID...
+# Each task has a folder in RUN/unqueued, through which any host can see it and cancel it.
 run=$1 verb=$2
 shift 2
 # shellcheck source=slurm/settings.example.sh
@@ -11,14 +13,6 @@ book=$run/unqueued
 first_id=4000000001 # above any of Slurm's
 silence=90 kill_wait=20
 printf -v now '%(%s)T' -1
-
-# real VERB ARGUMENT...: Slurm's own, as the settings name it. ssh hands its arguments to a shell.
-real() {
-    local command=${real_commands[$1]}
-    shift
-    if [[ $command =~ (^|[ /])[sr]sh\  ]]; then set -- "${@@Q}"; fi
-    eval "$command"' "$@"'
-}
 
 # Sets name, host, cpus and state.
 look_at() {
@@ -51,41 +45,26 @@ choose_hosts() {
     done
 }
 
-submit() {
-    local given=("$@") name log last=0 cpus=1 hosts=() id=$first_id task entry start
-    for (( ; ; )); do
-        case $1 in
-        --job-name=*) name=${1#*=} ;;
-        --output=*) log=${1##*/} ;;
-        --array=*) last=${1##*-} ;;
-        --cpus-per-task=*) cpus=${1#*=} ;;
-        -*) ;;
-        *) break ;;
-        esac
-        shift
-    done
-    if [ -z "$allocation" ] && [[ $1 != */scheduler.sbatch ]]; then
-        real sbatch "${given[@]}"
-        return
-    fi
-    if [[ $1 != */workers.sbatch ]]; then
-        cpus=0 # The first node's room leaves theirs out.
-    elif ! choose_hosts $((last + 1)) "$cpus"; then
+start() {
+    local kind=$1 name=$2 log=$3 tasks=$4 cpus=$5 hosts=() id=$first_id task entry srun
+    shift 5
+    # The first node's room leaves out the CPUs of scheduler and clients.
+    if [ "$cpus" -gt 0 ] && ! choose_hosts "$tasks" "$cpus"; then
         echo "allocation $allocation has no node with $cpus free CPUs" >&2
         return 1
     fi
     mkdir -p "$book" || return
     while [ -e "$book/${id}_0" ]; do ((id++)); done
-    for ((task = 0; task <= last; task++)); do
+    for ((task = 0; task < tasks; task++)); do
         entry=$book/${id}_$task host=${hosts[task]:-${allocation_hosts[0]:-}}
         # With --overlap it starts though the calling shell is itself a step that holds all of the CPUs.
-        start=(srun "--jobid=$allocation" "--nodelist=$host" "--job-name=$name" --nodes=1 --ntasks=1 --overlap --whole
+        srun=(srun "--jobid=$allocation" "--nodelist=$host" "--job-name=$name" --nodes=1 --ntasks=1 --overlap --whole
             --mpi=none --input=none --export=ALL --propagate=NONE)
-        if $scheduler_is_here && [[ $1 = */scheduler.sbatch ]]; then start=() host=$HOSTNAME; fi
+        if [ "$kind" = process ]; then srun=() host=$HOSTNAME; fi
         mkdir "$entry" && echo "$now" >"$entry/beat" && echo "$name|$host|$cpus" >"$entry/job" || return
         # shellcheck disable=SC2016
         (cd "$run" && exec setsid --fork bash -c '"${@:2}"; [ -e "$1/state" ] || echo FAILED >"$1/state"' - "$entry" \
-            "${start[@]}" bash "$0" "$run" supervise "$entry" "$@") </dev/null >>"$run/logs/${log//%a/$task}" 2>&1
+            "${srun[@]}" bash "$0" "$run" supervise "$entry" "$@") </dev/null >>"$run/logs/${log//%a/$task}" 2>&1
     done
     echo "$id"
 }
@@ -118,52 +97,41 @@ supervise() {
     mv "$entry/ended" "$entry/state"
 }
 
-list() {
-    local word names='' states=all format='' entry id line left=$((deadline > now ? deadline - now : 0))
-    for word; do
-        case $word in
-        --name=*) names=${word#*=} ;;
-        --states=*) states=${word#*=} ;;
-        --format=*) format=${word#*=} ;;
-        esac
+# is_among WORD OTHER...
+is_among() {
+    local other
+    for other in "${@:2}"; do
+        if [ "$1" = "$other" ]; then return; fi
     done
+    return 1
+}
+
+list() {
+    local entry id left=$((deadline > now ? deadline - now : 0))
     printf -v left '%d-%02d:%02d:%02d' $((left / 86400)) $((left / 3600 % 24)) $((left / 60 % 60)) $((left % 60))
     for entry in "$book"/*_*; do
-        if look_at "$entry" && [[ ,$names, = *,$name,* && ($states = all || ,$states, = *,$state,*) ]]; then
-            id=${entry##*/} line=$format
-            for word in "F ${id%_*}" "K ${id#*_}" "T $state" "L $left" "S N/A" "N $host" "j $name" "r None" "E none"; do
-                line=${line//%${word%% *}/${word#* }}
-            done
-            echo "$line"
-        fi
+        id=${entry##*/}
+        if look_at "$entry" && is_among "$name" "$@"; then echo "${id%_*}|${id#*_}|$state|$left|N/A|$host|$name|None"; fi
     done
-    if [ -z "$allocation" ]; then real squeue "$@"; fi
 }
 
 cancel() {
-    local word entry id step doomed=() until=$((SECONDS + 10))
+    local entry id step doomed=() until=$((SECONDS + 10))
     for entry in "$book"/*_*; do
         id=${entry##*/}
-        if look_at "$entry" && [[ ! -e $entry/state && $* != *--state=PENDING* ]]; then
-            for word; do
-                if [[ $word = "--name=$name" || $word = "$id" || $word = "${id%_*}" ]]; then doomed+=("$entry"); fi
-            done
-        fi
+        if ! look_at "$entry" || [ -e "$entry/state" ]; then continue; fi
+        if is_among "$name" "$@" || is_among "$id" "$@" || is_among "${id%_*}" "$@"; then doomed+=("$entry"); fi
     done
     for entry in "${doomed[@]}"; do : >"$entry/cancel"; done
     for entry in "${doomed[@]}"; do
         while [ ! -e "$entry/state" ] && [ $SECONDS -lt $until ]; do sleep 0.1 && : <"$entry"; done
         if [ ! -e "$entry/state" ] && read -r step 2>/dev/null <"$entry/step" && [ -n "$step" ] && [ -n "$allocation" ]; then
-            real scancel "$allocation.$step" # It is frozen.
+            "${cancel_step[@]}" "$allocation.$step" # It is frozen.
             echo CANCELLED >"$entry/state"
         fi
     done
-    if [ -z "$allocation" ]; then real scancel "$@"; fi
 }
 
 case $verb in
-sbatch) submit "$@" ;;
-squeue) list "$@" ;;
-scancel) cancel "$@" ;;
-supervise) supervise "$@" ;;
+start | list | cancel | supervise) "$verb" "$@" ;;
 esac

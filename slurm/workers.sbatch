@@ -25,7 +25,7 @@ take_turn() {
 # True only if Slurm answers and has no such job.
 scheduler_is_gone() {
     local jobs
-    jobs=$(call_slurm "${list_scheduler[@]}" --all) && ! grep -qx '[0-9]\+' <<<"$jobs" || return
+    jobs=$(call_slurm "${list_scheduler[@]}") && ! has_jobs 'PENDING|RUNNING|SUSPENDED|CONFIGURING' "$jobs" || return
     : <"$run/logs"
     if has logs/scheduler.log; then
         end_run failed scheduler-failed "the scheduler's job was killed or lost its node" scheduler.log
@@ -76,4 +76,4 @@ start_runtime agent "$array" "$group" "$tasks" "$nodes_per_task" "$workers" "$no
 while ! read -r -t 4 -u 4 _ && runtime_is_running && ! has scheduler.json; do
     if has end.json || { take_turn waiting && scheduler_is_gone; }; then exit $lost_scheduler; fi
 done
-wait "$runtime"
+wait "$runtime_pid"

@@ -26,10 +26,10 @@ fail() {
 
 if [ ! -x "$micromamba" ]; then fail "containers/micromamba is missing: copy that program there before a build by hand."; fi
 
-# finish FLAVOUR: adds ibstack's runtime and the manifest, and removes what only the build needed. An extension gives "".
+# finish FLAVOUR: adds ibstack's stub and the manifest, and removes what only the build needed. An extension gives "".
 finish() {
-    step "Installing ibstack's runtime, and byte-compiling"
-    "$python" -I "$steps/install_runtime.py" "$source_dir/ibstack"
+    step "Installing ibstack's stub, and byte-compiling"
+    "$python" -I "$steps/install_stub.py" "$source_dir/runtime.zip"
     install -D -m 644 "$steps/environment.sh" "$prefix/etc/environment.sh"
     # Unchecked hashes spare a stat of every source file at import; the image cannot change.
     find "$prefix"/lib/python3.[0-9][0-9] -name '*.py' -cnewer "$source_dir/started" -print0 |
@@ -41,7 +41,7 @@ finish() {
     rm -rf /.singularity.d/{labels.json,bootstrap_history} /etc/apt/sources.list /var/log/{bootstrap.log,apt/*} \
         /var/lib/apt/lists/*_* /var/cache/apt/{archives/*.deb,*.bin}
     "$python" -I "$steps/forget_mirrors.py"
-    "$python" -I -m ibstack.runtime.diagnostics.describe_image "$source_dir" "$1" >>"${APPTAINER_LABELS:-$SINGULARITY_LABELS}"
+    "$python" -I "$steps/describe_image.py" "$source_dir" "$1" >>"${APPTAINER_LABELS:-$SINGULARITY_LABELS}"
 
     cd /
     rm -rf "$source_dir"

@@ -1,5 +1,5 @@
 #!/bin/bash
-# install.sh FLAVOUR [PYTHON]: runs in %post. Installs the locked packages of containers/FLAVOUR and ibstack's runtime.
+# install.sh FLAVOUR [PYTHON]: runs in %post. Installs the locked packages of containers/FLAVOUR and ibstack's stub.
 # shellcheck source=containers/steps/common.sh
 source "$(dirname "$0")/common.sh"
 flavour=$1

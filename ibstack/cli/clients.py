@@ -42,9 +42,10 @@ def execute(
 
     Example: ibstack exec -- python analysis.py
     """
-    from ibstack.host.container.clients import client_command, client_environment, side_channels
+    from ibstack.host.container.clients import client_variables
     from ibstack.host.container.mounts import check_sources
-    from ibstack.host.runs.attending import attend, is_kernel, run_alone, run_for_kernel
+    from ibstack.host.container.roles import printable_command, role_command
+    from ibstack.host.runs.kernels import is_kernel, run_alone, run_for_kernel, run_with_relay
     from ibstack.host.runs.lifecycle import select_run
     from ibstack.host.settings import layers
 
@@ -66,17 +67,17 @@ def execute(
         return
     if is_kernel(command) and not print_only:
         if live := run_for_kernel(run):
-            raise typer.Exit(attend(live, command, binds=binds))
+            raise typer.Exit(run_with_relay(live, command, binds=binds))
         print_remark("There is no one live run to join, so this kernel starts with none.")
         raise typer.Exit(run_alone(layers.load({"bind": binds}, origin="command line").spec, command))
     directory = select_run(run)
     if print_only:
-        print(shlex.join(client_command(directory, command, binds=binds)))
+        print(shlex.join(printable_command(directory, "exec", "", *command, binds=binds)))
         return
     directory.raise_if_ended()
-    with side_channels() as (told, _):
-        words = client_command(directory, command, binds=binds, told=told)
-        os.execve(words[0], words, client_environment())
+    words = role_command(directory, "exec", "", *command, binds=binds)
+    with client_variables(directory) as (variables, _):
+        os.execve(words[0], words, variables)
 
 
 @takes_settings(*RUN_KEYS, like=True)
@@ -93,6 +94,7 @@ def run(
 
     Example: ibstack run --workers 500 analysis.py --year 2025
     """
+    from ibstack.core.backends.choice import backend_of
     from ibstack.core.run.files import clients_ending
     from ibstack.host.container.clients import run_clients, script_command
     from ibstack.host.interrupts import Signalled, signals_as_interrupts
@@ -105,16 +107,14 @@ def run(
     if not settings.spec.python_env and any(word.partition("=")[0] == "--python-env" for word in arguments or ()):
         print_remark(f"Note: --python-env goes to {script}. ibstack's own options come before the script.")
     submission = prepare(settings.spec, client=command, clients=clients if detach else 0)
+    directory = runs.start(submission)
     if detach:
-        directory = runs.start(submission)
         print(f"Submitted run {directory.name}. It ends with its client.")
         print(f"Read the output with `ibstack logs {directory.name} --role clients --follow`.")
-        if settings.spec.here:
-            print_remark(
-                "Note: The run ends with this allocation. In a batch script, wait with that command, or drop --detach."
-            )
+        if note := backend_of(directory.record, directory.path, "clients").detach_note:
+            print_remark(f"Note: {note}")
         return
-    directory = runs.start(submission)
+
     try:
         with signals_as_interrupts():
             print_remark(f"Submitted run {directory.name}.")

@@ -72,13 +72,13 @@ def verify(
 
     Example: ibstack verify --size 256MiB
     """
-    from ibstack.host.container.clients import client_command, client_environment
+    from ibstack.host.container.roles import role_command, role_variables
     from ibstack.host.runs.lifecycle import select_run
 
     byte_count, directory = kinds.size(2**20).read(kinds.Text(size)), select_run(run)
     directory.raise_if_ended()
-    command = client_command(directory, ["python", "-P", "-m", "ibstack.runtime.verify", str(byte_count)])
-    answer = subprocess.run(command, env=client_environment(), stdout=subprocess.PIPE, text=True, check=False)
+    command = role_command(directory, "diagnostics.verify", str(byte_count))
+    answer = subprocess.run(command, env=role_variables(), stdout=subprocess.PIPE, text=True, check=False)
     results = [line for line in answer.stdout.splitlines() if line.startswith("[{")]
     for line in answer.stdout.splitlines():
         if line not in results:

@@ -103,6 +103,7 @@ def _description(status: Status) -> str:
         "Scheduler": status.address,
         "Time left": time_left_in_words(status),
         "Image": status.image,
+        "ibstack": status.version,
         "Logs": f"{status.directory}/logs",
     }
     parts = [table((name, value) for name, value in facts.items() if value)]

@@ -16,8 +16,8 @@ from ibstack.core.errors import IbstackError, InputError, OtherCluster
 from ibstack.core.units import format_duration, format_hours, format_size, plural
 
 if TYPE_CHECKING:
-    from ibstack.core.planning.submission import Submission
     from ibstack.core.run.directory import RunDirectory
+    from ibstack.core.submission import Submission
     from ibstack.host.runs.status import Status
     from ibstack.host.settings.layers import Settings
 
@@ -76,7 +76,7 @@ def submit(
     if as_json:
         print_json(status)
         return
-    if run.record.spec.python_env:
+    if run.record.spec.python_env or not run.record.spec.has_image:
         print("Connect with `ibstack exec -- python SCRIPT`.")
     else:
         print("Connect with `ibstack exec -- python SCRIPT`, or with ibstack.connect() in the image:")
@@ -107,7 +107,9 @@ def _describe_plan(submission: Submission) -> None:
         )
     if prefix := spec.python_env:
         versions = submission.record.versions
-        print_remark(f"On {prefix}" + (": Python {python}, Dask {dask}.".format(**versions) if versions else "."))
+        print_remark(
+            f"On {prefix}" + (": Python {python}, Dask {dask}.".format(**versions) if "dask" in versions else ".")
+        )
     if names := submission.record.passed_names:
         print_remark(f"Passing {', '.join(names)}.")
     for note in submission.notes:

@@ -1,4 +1,4 @@
-"""Shared libraries: the image's, else those of this Python's own environment, before the system's."""
+"""Where code comes from. Shared libraries are the image's, else those of this Python's environment, else the system's."""
 
 import ctypes
 import os
@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 
 IMAGE_PREFIX = Path("/opt/ibstack")
+RUNTIME_ROOT = Path(__file__).parents[2]
+"""The entry of sys.path from which this ibstack was imported."""
 
 
 @cache
@@ -16,6 +18,12 @@ def load_library(soname: str) -> ctypes.CDLL:
     # CDLL would hold the GIL while the library starts, which takes UCX 0.4 s.
     ctypes.CDLL(None).dlopen(os.fsencode(name), os.RTLD_NOW)
     return ctypes.CDLL(name, use_errno=True)
+
+
+def own_module(name: str) -> list[str]:
+    """As `python -m`, for this very ibstack, and safe from a stray random.py in the working folder."""
+    path = f"sys.path[:] = [{str(RUNTIME_ROOT)!r}, *filter(None, sys.path)]"
+    return [sys.executable, "-c", f"import sys; {path}; import runpy; runpy.run_module({name!r}, run_name='__main__')"]
 
 
 def memory_file(name: str) -> int:

@@ -13,8 +13,6 @@ from ibstack.core.records import decode, encode, read_record
 MANIFEST_FORMAT = 1
 MANIFEST_LABEL = "org.ibstack.manifest"
 IMAGE_PYTHON = str(IMAGE_PREFIX / "bin/python")
-RUNTIME_ALONE = IMAGE_PREFIX / "share/runtime"
-"""Holds links to ibstack and its entry point, and nothing else, for the path of a user's own Python."""
 MANIFEST_FILE = IMAGE_PREFIX / "manifest.json"
 
 
@@ -30,6 +28,7 @@ class Manifest:
     additions: tuple[str, ...] = ()
     """What was asked for on top of the locks, such as "pip xarray"."""
     run_formats: tuple[int, ...] = ()
+    """Those that a client under a bare `apptainer exec` can join."""
     versions: dict[str, str] = field(default_factory=dict)
     verbs_stack: str = "rdma-core"
     transports: tuple[str, ...] = ()
@@ -40,8 +39,6 @@ class Manifest:
     """What its dask-cuda accepts."""
     packages: dict[str, dict[str, str]] = field(default_factory=dict)
     """Name and version, under apt, conda, pip and, with a vendor's stack, ofed."""
-    setting_keys: tuple[str, ...] = ()
-    """The settings that its runtime knows. The first release lists none."""
 
     def to_label(self) -> str:
         # Label values pass through a shell and a line parser.
@@ -59,6 +56,10 @@ class BuildNote:
     recipe: str = ""
     parent: str = ""
     additions: tuple[str, ...] = ()
+
+
+def is_in_image() -> bool:
+    return MANIFEST_FILE.exists()
 
 
 def own_manifest() -> Manifest:

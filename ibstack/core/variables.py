@@ -1,37 +1,111 @@
-"""Which variables must not pass from one environment into another. Bash reads these patterns too."""
+"""The one rule for variables, which is sbatch's: a role has those of the shell that started it.
+
+The exceptions are the variables that are not the shell's to pass on. Each has an owner, and stays behind where it
+would leave that owner's reach.
+"""
 
 import re
 from collections.abc import Collection, Mapping
+from enum import Enum
 from fnmatch import fnmatchcase
 
-INTO_CONTAINER = "(APPTAINER|SINGULARITY)ENV_.*"
-"""Apptainer would set these in the container, even with --cleanenv."""
-INTO_SLURM = f"(SBATCH|SQUEUE|SCANCEL|SINFO|SCONTROL|SRUN|SLURM).+|{INTO_CONTAINER}"
-"""These would add options and filters in silence, or carry an enclosing job's shape into a new one."""
-FROM_JOB_INTO_SLURM = f"{INTO_SLURM}|CUDA_VISIBLE_DEVICES|SHELLOPTS|BASHOPTS"
-"""Slurm sets the GPUs' variable for jobs that have some, and leaves it alone in others."""
-SLURM_NEEDS = "SLURM_CONF|SLURM_CONF_SERVER|SLURM_JWT|SBATCH_WCKEY"
-_OF_HOST_SOFTWARE = (
-    "_.*|(LD|BASH|MAMBA|PIXI)_.*|(UCX|LMOD|CONDA|VIRTUAL_ENV|APPTAINER|SINGULARITY).*|MODULE(S|PATH|_VERSION|RCFILE).*"
-    "|LOADEDMODULES|PYTHON(HOME|USERBASE)|(OLD)?PWD|SHLVL"
-)
-FROM_PROLOGUE = f"{_OF_HOST_SOFTWARE}|.*PATH"
-"""What `module load` and activation set for the host's programs, and what only the run may decide."""
-FROM_SHELL = f"{FROM_PROLOGUE}|(DASK_|PYTHON|LC_).*|LANG|HOME|(SHELL|BASH)OPTS"
-"""A shell's settings for Dask and Python were not made for the run, and the image has one locale."""
-NEVER_PASSED = f"{_OF_HOST_SOFTWARE}|(PYTHON)?PATH|DASK_SCHEDULER_ADDRESS|IBSTACK_RUN"
+THREAD_COUNTS = tuple(f"{pool}_NUM_THREADS" for pool in ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA", "BLIS"))
+"""A job forgets the shell's before its prologue: they were meant for a whole node, not for each of its workers."""
+
+SLURM_NEEDS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SBATCH_WCKEY")
+"""Slurm's commands cannot do without these, so they always pass."""
+
+
+SET_ASIDE = "IBSTACK_SHELL_"
+"""Leads the name of a shell's variable on its way through job scripts that have one of the same name."""
+
+
+class Owner(Enum):
+    """The values are patterns of names, as a shell would write them."""
+
+    RUN = (
+        "APPTAINERENV_*",
+        "SINGULARITYENV_*",
+        "DASK_DISTRIBUTED__CLIENT__SECURITY_LOADER",
+        "DASK_INTERNAL_INHERIT_CONFIG",
+        "DASK_SCHEDULER_ADDRESS",
+        "IBSTACK_CLIENT_*",
+        "IBSTACK_HINTS",
+        "IBSTACK_JOINED",
+        "IBSTACK_RELAY",
+        "IBSTACK_RUN",
+    )
+    """They would reach into the container, or lead the new run's roles to an earlier run."""
+
+    SLURM = (
+        "SBATCH?*",
+        "SCANCEL?*",
+        "SCONTROL?*",
+        "SINFO?*",
+        "SLURM?*",
+        "SQUEUE?*",
+        "SRUN?*",
+        "CUDA_VISIBLE_DEVICES",
+        "BASHOPTS",
+        "SHELLOPTS",
+    )
+    """They would add options to Slurm's commands in silence, or carry an enclosing job's shape into a new one."""
+
+    NODE = ("UCX*", "HOSTNAME", "BASHOPTS", "SHELLOPTS", "OLDPWD", "PWD", "SHLVL", "_")
+    """Each node has its own."""
+
+    HOST_SOFTWARE = (
+        "PATH",
+        "LD_*",
+        "PYTHONHOME",
+        "PYTHONNOUSERSITE",
+        "PYTHONPATH",
+        "PYTHONPYCACHEPREFIX",
+        "PYTHONUSERBASE",
+        "APPTAINER*",
+        "SINGULARITY*",
+        "BASH_*",
+        "CONDA*",
+        "MAMBA_*",
+        "PIXI_*",
+        "VIRTUAL_ENV*",
+        "LMOD*",
+        "LOADEDMODULES",
+        "MODULEPATH*",
+        "MODULERCFILE",
+        "MODULES*",
+        "MODULE_VERSION*",
+        "_*",
+    )
+    """They lead to the host's programs and libraries, which an image lacks or must not load."""
+
+    HOST_ACCOUNT = ("HOME", "LANG", "LANGUAGE", "LC_*")
+    """Apptainer decides on the home folder, and an image has only one locale."""
+
+
+NEVER_PASSED = (Owner.RUN, Owner.NODE, Owner.HOST_SOFTWARE)
 """Not even where pass_env names them."""
 
 
-def without(variables: Mapping[str, str], unwanted: str) -> dict[str, str]:
-    return {k: v for k, v in variables.items() if re.fullmatch(SLURM_NEEDS, k) or not re.fullmatch(unwanted, k)}
+def pattern_of(*owners: Owner) -> str:
+    """A regular expression for their names, which bash reads too."""
+    names = (name for owner in owners for name in owner.value)
+    return "|".join(name.replace("?", ".").replace("*", ".*") for name in names)
 
 
-def of_shell(variables: Mapping[str, str]) -> dict[str, str]:
-    """What a client's command sees. Activation, as of PROJ_DATA, points into an environment that may not be there."""
-    prefix = variables.get("CONDA_PREFIX")
-    return {k: v for k, v in without(variables, FROM_SHELL).items() if not (prefix and v.startswith(f"{prefix}/"))}
+def is_owned(name: str, *owners: Owner) -> bool:
+    return name not in SLURM_NEEDS and re.fullmatch(pattern_of(*owners), name) is not None
+
+
+def without(variables: Mapping[str, str], *owners: Owner) -> dict[str, str]:
+    kept = {name: value for name, value in variables.items() if not is_owned(name, *owners)}
+    if Owner.HOST_SOFTWARE in owners and (prefix := variables.get("CONDA_PREFIX")):
+        # Activation sets variables such as PROJ_DATA, which point into the host's environment.
+        return {name: value for name, value in kept.items() if not value.startswith(f"{prefix}/")}
+    return kept
 
 
 def matching(variables: Mapping[str, str], patterns: Collection[str]) -> dict[str, str]:
-    return {k: v for k, v in without(variables, NEVER_PASSED).items() if any(fnmatchcase(k, p) for p in patterns)}
+    """Those that pass_env names."""
+    named = (name for name in variables if any(fnmatchcase(name, pattern) for pattern in patterns))
+    return {name: variables[name] for name in named if not is_owned(name, *NEVER_PASSED)}

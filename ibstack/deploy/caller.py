@@ -1,4 +1,4 @@
-"""What workers take over from the calling Python: its environment, folders, variables and Dask configuration."""
+"""What workers take over from the calling Python: its environment, folders and Dask configuration."""
 
 import json
 import os
@@ -10,17 +10,11 @@ from typing import Any
 
 import dask.config
 
-from ibstack.core.libraries import IMAGE_PREFIX
-from ibstack.core.manifest import MANIFEST_FILE
+from ibstack.core.libraries import IMAGE_PREFIX, RUNTIME_ROOT
+from ibstack.core.manifest import is_in_image
 from ibstack.core.settings.dask_keys import DaskConfig, dotted
-from ibstack.core.variables import NEVER_PASSED, matching
 from ibstack.host.container.mounts import is_the_images
 
-# These describe the caller's own host, job or run. Dask's come as configuration.
-_NOT_INHERITED = (
-    f"{NEVER_PASSED}|(DASK|SLURM|SBATCH|IBSTACK|LC)_.*|CUDA_VISIBLE_DEVICES|HOME|HOSTNAME|LANG|TMPDIR|XDG_RUNTIME_DIR"
-    "|(SHELL|BASH)OPTS|PYTHONNOUSERSITE"
-)
 # Other sections are the client's own, and may hold tokens.
 _CARRIED = re.compile(r"(distributed|array|dataframe|optimization|tokenize|logging)(\.|$)")
 _DECIDED_BY_THE_RUN = re.compile(r"distributed\.(client\.|comm\.(tls|ucx|require.encryption|default.scheme)|logging)")
@@ -30,21 +24,17 @@ def callers_settings() -> dict[str, Any]:
     folders = _own_folders()
     searched = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), site.getusersitepackages()]
     on_path = [folder for folder in map(os.path.abspath, filter(None, searched)) if folder in folders]
-    # What points into the image, the image sets again.
-    own = [name for name, value in matching(os.environ, ["*"]).items() if not value.startswith(f"{IMAGE_PREFIX}/")]
-    names = [name for name in own if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)]
     return {
         "python_env": "" if Path(sys.prefix) == IMAGE_PREFIX else sys.prefix,
         "image": _own_image(),
         "bind": folders,
         "env": {"PYTHONPATH": os.pathsep.join(on_path)} if on_path else {},
-        "pass_env": [name for name in names if not re.fullmatch(_NOT_INHERITED, name)],
         "dask": _changed_configuration(),
     }
 
 
 def _own_image() -> str | None:
-    if not MANIFEST_FILE.exists():
+    if not is_in_image():
         return None
     return os.environ.get("APPTAINER_CONTAINER") or os.environ.get("SINGULARITY_CONTAINER")
 
@@ -53,6 +43,8 @@ def _own_folders() -> list[str]:
     """Of its path, apart from the environment's."""
     prefixes = [Path(prefix) for prefix in (sys.prefix, sys.base_prefix)]
     folders = [Path(os.path.abspath(entry)) for entry in sys.path if os.path.isdir(entry)]
+    if (RUNTIME_ROOT / "__main__.py").exists():  # It is another run's runtime, and the new run brings its own.
+        prefixes.append(RUNTIME_ROOT)
     return [str(f) for f in folders if not is_the_images(f) and not any(map(f.is_relative_to, prefixes))]
 
 

@@ -6,23 +6,18 @@ import asyncio
 import html
 import math
 import os
-import sys
-import warnings
 from collections.abc import Awaitable, Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ibstack
-from ibstack.core.run.dashboard_link import plain_link
-from ibstack.core.run.directory import RunDirectory, find_run
+from ibstack.core.run.directory import find_run
 from ibstack.core.run.versions import check_versions
 from ibstack.core.units import parse_duration
-from ibstack.deploy.by_address import let_clients_join_by_address
-from ibstack.host.runs import lifecycle
-from ibstack.host.runs.dashboard import configured_link
-from ibstack.host.runs.orders import Order, place
-from ibstack.host.runs.readiness import wait_for_scheduler, wait_until_ready
-from ibstack.host.runs.scaling import adapt_request, request_adapt, request_size
+from ibstack.deploy.handle import RunHandle
+from ibstack.host.runs.orders import Order
+from ibstack.host.runs.readiness import wait_until_ready
+from ibstack.host.runs.scaling import adapt_request
 from ibstack.host.runs.status import Status, current_status, status_of, time_left_in_words
 
 if TYPE_CHECKING:
@@ -46,75 +41,65 @@ class Cluster:
     """
 
     def __init__(self, *, config: str | os.PathLike[str] | None = None, profile: str | None = None, **settings: Any):
-        receipt = place(Order(settings, os.fspath(config) if config else None, profile))
-        for note in receipt.notes:
-            warnings.warn(note, stacklevel=2)
-        self._run = RunDirectory(Path(receipt.path))
+        self._run = RunHandle.submit(Order(settings, os.fspath(config) if config else None, profile))
         self._owned = True
 
     @classmethod
     def attach(cls, name: str | os.PathLike[str] | None = None) -> Cluster:
         """A handle on an existing run; by default IBSTACK_RUN, else the only live one, else the latest."""
         cluster = cls.__new__(cls)
-        cluster._run, cluster._owned = find_run(name), False  # noqa: SLF001
+        cluster._run, cluster._owned = RunHandle(find_run(name)), False  # noqa: SLF001
         return cluster
 
     @property
     def name(self) -> str:
         """The run's name, which commands take."""
-        return self._run.name
+        return self._run.directory.name
 
     @property
     def directory(self) -> Path:
         """The run's directory, which holds its logs."""
-        return self._run.path
+        return self._run.directory.path
 
     @property
     def scheduler_address(self) -> str:
         """It waits for the scheduler. `Client(address)` then works in this process and its children."""
-        let_clients_join_by_address()
-        return wait_for_scheduler(self._run).address
+        return self._run.address()
 
     @property
     def security(self) -> Security:
         """The run's certificate, as `Client(cluster)` asks for it."""
-        check_versions(self._run.record)
-        from ibstack.runtime.client.admission import admit
-
-        return admit(self._run, wait_for_scheduler(self._run))
+        return self._run.join()
 
     @property
     def dashboard_link(self) -> str:
         """With the run's secret, and as distributed.dashboard.link says. Empty if the dashboard is off."""
-        state = wait_for_scheduler(self._run)
-        if "distributed" in sys.modules:
-            from ibstack.runtime.dask_internals.dashboard_links import dashboard_link
-
-            return dashboard_link(state)
-        return configured_link(self._run.record.spec, state) or plain_link(state)
+        self._run.directory.raise_if_ended()
+        return self._run.dashboard_link()
 
     def wait(self, workers: int | None = None, *, timeout: float | str | None = None) -> Status:
         """Until that many workers are connected; by default all, or min_workers.
 
         `timeout` is in seconds or like "2h"; by default there is none. Raises IbstackError after it, or if the run ends.
         """
-        return wait_until_ready(self._run, workers, parse_duration(timeout) if isinstance(timeout, str) else timeout)
+        seconds = parse_duration(timeout) if isinstance(timeout, str) else timeout
+        return wait_until_ready(self._run.directory, workers, seconds)
 
     def scale(self, workers: int) -> None:
         """Grow by new jobs, or shrink by retiring nodes with their data moved first. It does not wait for the workers."""
-        request_size(self._run, workers)
+        self._run.scale(workers)
 
     def adapt(self, minimum: int = 0, maximum: float = math.inf) -> None:
         """Follow the load between these numbers of workers, as the adapt setting does, until the next `scale`."""
-        request_adapt(self._run, adapt_request(minimum, maximum, self._run.record.spec.adapt_wait))
+        self._run.adapt(adapt_request(minimum, maximum, self._run.directory.record.spec.adapt_wait))
 
     def status(self) -> Status:
         """The run as it is now."""
-        return current_status(self._run)
+        return current_status(self._run.directory)
 
     def stop(self) -> None:
         """End the run, and give its nodes back."""
-        lifecycle.stop(self._run)
+        self._run.stop()
 
     def close(self) -> Awaitable[None] | None:
         """As `stop`, by Dask's name for it."""
@@ -126,8 +111,8 @@ class Cluster:
         return _Done()  # Client.shutdown() awaits it.
 
     def connect(self, *, timeout: float | str | None = None, **client_options: Any) -> Client:
-        """Wait for the workers, and return a Client. This Python needs the image's versions of Python and Dask."""
-        check_versions(self._run.record)
+        """Wait for the workers, and return a Client. This Python needs the run's versions of Python and Dask."""
+        check_versions(self._run.directory.record)
         self.wait(timeout=timeout)
         return ibstack.connect(self.directory, **client_options)
 
@@ -144,7 +129,7 @@ class Cluster:
             self.stop()
 
     def __repr__(self) -> str:
-        status = status_of(self._run, [])
+        status = status_of(self._run.directory, [])
         return f"<ibstack.Cluster {self.name}: {status.state}, {status.workers} of {status.expected_workers} workers>"
 
     def _repr_html_(self) -> str:

@@ -14,7 +14,6 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import dask.config
@@ -25,18 +24,14 @@ from tornado.ioloop import PeriodicCallback
 
 from ibstack.core.errors import IbstackError, InputError, suggest
 from ibstack.core.run.directory import RunDirectory
-from ibstack.core.run.files import RunState
 from ibstack.deploy import job_script
-from ibstack.deploy.by_address import let_clients_join_by_address
 from ibstack.deploy.caller import callers_settings
+from ibstack.deploy.handle import RunHandle
 from ibstack.deploy.jobqueue_arguments import ARGUMENT_NAMES, read_arguments
-from ibstack.host.runs import lifecycle, scaling
-from ibstack.host.runs.orders import Order, place
-from ibstack.host.runs.readiness import wait_for_scheduler
+from ibstack.host.runs.orders import Order
+from ibstack.host.runs.scaling import adapt_request
 from ibstack.host.settings.layers import laid_over
-from ibstack.runtime.client.admission import admit
 from ibstack.runtime.dask_internals.cluster import RemoteCluster
-from ibstack.runtime.dask_internals.dashboard_links import dashboard_link, mend_links_to
 
 logger = logging.getLogger("ibstack")
 _NOTES_SECONDS = 2
@@ -99,8 +94,7 @@ class SLURMCluster(RemoteCluster):
             warnings.warn(warning, stacklevel=2)
         self._job, self._first_size = reading.job, n_workers
         self._order = _order(reading.settings, settings or {}, arguments.get("job_name") or name or self._job.name)
-        self._run: RunDirectory | None = None
-        self._state: RunState | None = None
+        self._run: RunHandle | None = None
         self._adaptation: Adaptation | None = None
         self._adapt_options: dict[str, Any] = {}
         self._noted: set[str] = set()
@@ -121,24 +115,18 @@ class SLURMCluster(RemoteCluster):
 
     def _submit(self) -> None:
         try:
-            receipt = place(self._order)
+            self._run = RunHandle.submit(self._order)
         except InputError as error:
             raise _in_jobqueues_words(error) from None
-        self._run = RunDirectory(Path(receipt.path))
-        for note in receipt.notes:
-            warnings.warn(note, stacklevel=3)
-        self._state = wait_for_scheduler(self._run)
-        admit(self._run, self._state)
-        mend_links_to(self._state)
-        let_clients_join_by_address()
-        self.log(f"ibstack run {self._run.name}, with its logs in {self._run.logs}")
+        self._run.join()
+        self.log(f"ibstack run {self.run_name}, with its logs in {self._directory().logs}")
         if self._first_size:
             self._request_jobs(math.ceil(self._first_size / self._job.processes))
 
     async def launch(self) -> tuple[str, Security]:
         if self.is_awaited:
             await asyncio.wrap_future(self._submitted)
-        return self._started().address, self.security
+        return self._handle().address(), self.security
 
     def release(self) -> None:
         if os.getpid() != self._order.owner:  # a forked child
@@ -147,18 +135,18 @@ class SLURMCluster(RemoteCluster):
         atexit.unregister(self.release)
         self.status = Status.closed
         if self._run:
-            lifecycle.stop(self._run)
+            self._run.stop()
 
     def check(self) -> None:
         self._directory().raise_if_ended()
 
-    def _directory(self) -> RunDirectory:
+    def _handle(self) -> RunHandle:
         if not self._run:
             raise RuntimeError("the cluster has not started: await it first")
         return self._run
 
-    def _started(self) -> RunState:
-        return self._state or wait_for_scheduler(self._directory())
+    def _directory(self) -> RunDirectory:
+        return self._handle().directory
 
     def _pass_on_notes(self) -> None:
         """Of lost jobs and the like, which the user would otherwise see only in `ibstack status`."""
@@ -182,7 +170,7 @@ class SLURMCluster(RemoteCluster):
 
     def _request_jobs(self, jobs: int) -> None:
         try:
-            scaling.request_size(self._directory(), jobs * self._job.processes, drops_data=not jobs)
+            self._handle().scale(jobs * self._job.processes, drops_data=not jobs)
         except IbstackError as error:
             raise _in_jobqueues_words(error) from None
 
@@ -213,14 +201,14 @@ class SLURMCluster(RemoteCluster):
 
         wait = math.ceil(parse_timedelta(setting("interval"), "seconds") * setting("wait_count"))
         whole_jobs = math.ceil(minimum / self._job.processes) * self._job.processes
-        wish = scaling.adapt_request(
+        wish = adapt_request(
             max(minimum, min(whole_jobs, maximum)), maximum, wait, parse_timedelta(setting("target_duration"))
         )
         for name in unread:
             warnings.warn(
                 f"ibstack does not honour adapt's {name}: the run's scheduler does the adapting.", stacklevel=2
             )
-        self._in_turn(lambda: scaling.request_adapt(self._directory(), wish))
+        self._in_turn(lambda: self._handle().adapt(wish))
         self._adapt_options = {
             name: value for name, value in options.items() if name not in unread and "mum" not in name
         }
@@ -243,7 +231,7 @@ class SLURMCluster(RemoteCluster):
     def _stop_adapting(self) -> Awaitable[Any] | None:
         was_adapting, self._adaptation = self._adaptation, None
         is_needed = was_adapting and self.status == Status.running
-        return self._in_turn(lambda: scaling.stop_adapting(self._directory())) if is_needed else None
+        return self._in_turn(self._handle().stop_adapting) if is_needed else None
 
     def describe_scaling(self) -> str:
         state, mode = self._directory().state(), "Adaptive" if self._adaptation else "Manual"
@@ -272,14 +260,14 @@ class SLURMCluster(RemoteCluster):
     @property
     def dashboard_link(self) -> str:
         """With the run's secret, and as distributed.dashboard.link says."""
-        return dashboard_link(self._state) if self._state else ""
+        return self._handle().dashboard_link() if self.scheduler_comm else ""
 
     @property
     def security(self) -> Security:
         """The run's certificate."""
-        if self.is_awaited and not self._state:  # A Client asks before it awaits the cluster.
+        if self.is_awaited:  # A Client asks before it awaits the cluster.
             self._submitted.result()
-        return admit(self._directory(), self._started())
+        return self._handle().join()
 
     @property
     def scheduler(self) -> SchedulerElsewhere:

@@ -4,37 +4,36 @@ import json
 import os
 import shlex
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from ibstack.core.backends.queue import Queue
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.checks import FAILED, OK, SKIPPED, Check
 from ibstack.core.fabric.node_report import NodeReport, examine
 from ibstack.core.fabric.ports import SYSFS
 from ibstack.core.files import ibstack_home, tail
-from ibstack.core.manifest import IMAGE_PYTHON
-from ibstack.core.planning.image_fit import check_image
 from ibstack.core.planning.resources import Resources, plan_resources
-from ibstack.core.records import decode, encode, read_record
+from ibstack.core.records import decode, read_record
+from ibstack.core.run.files import RunRecord
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm import jobs
 from ibstack.core.slurm.commands import mark_lasting, user_name
 from ibstack.core.slurm.jobs import Group
 from ibstack.core.slurm.site import Site
 from ibstack.core.units import plural
-from ibstack.host.container.apptainer import Apptainer, device_query
-from ibstack.host.container.clients import client_environment
-from ibstack.host.container.mounts import parse_binds
+from ibstack.host.container.apptainer import Apptainer
+from ibstack.host.container.roles import role_command, role_variables
 from ibstack.host.images.signing import trusted_image
-from ibstack.host.images.store import Image
 from ibstack.host.interrupts import signals_as_interrupts
+from ibstack.host.runs.drafting import new_record, with_image, without_jobs
 from ibstack.host.slurm.adapter import Slurm
 from ibstack.host.slurm.rehearsal import with_slurms_word
 from ibstack.host.slurm.site_reader import read_site
 
+_ROLE = "diagnostics.doctor"
 _CONTAINER_SECONDS = 180
 _JOB_MEMORY = 2**30
 
@@ -51,41 +50,48 @@ def examine_sysfs(spec: Spec, sysfs: Path) -> NodeReport:
 
 
 def examine_here(spec: Spec) -> NodeReport:
-    tools, _, image = _check_tools(spec)
+    tools, _, record = _check_tools(spec)
     report = None
-    if image:
-        try:
-            answer = subprocess.run(
-                ["bash", "-c", _container_script(spec, image)],
-                env=client_environment(),
-                capture_output=True,
-                text=True,
-                timeout=_CONTAINER_SECONDS,
-                check=False,
-            )
-            report, errors = _parse(answer.stdout.strip().rpartition("\n")[2]), answer.stderr.strip()
-        except subprocess.TimeoutExpired:
-            errors = "it timed out"
+    if record:
+        report, errors = _report_from_inside(record)
         if not report:
             tools.append(
                 Check("container", FAILED, f"it does not run: {errors[-500:]}", "check `bind` and your Apptainer.")
             )
     if not report:
-        report = examine(spec, image.manifest if image else None, SYSFS)
+        report = examine(spec, None, SYSFS)
         report.checks.append(Check("devices", SKIPPED, "they are tried from inside the image"))
     report.checks[:0] = tools
     return report
 
 
+def _report_from_inside(record: RunRecord) -> tuple[NodeReport | None, str]:
+    """And what the role wrote to stderr."""
+    with without_jobs(record) as run:
+        try:
+            answer = subprocess.run(
+                role_command(run, _ROLE),
+                env=role_variables(),
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=_CONTAINER_SECONDS,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            return None, "it timed out"
+    return _parse(answer.stdout.strip().rpartition("\n")[2]), answer.stderr.strip()
+
+
 def examine_in_job(spec: Spec, waiting: Callable[[str], None]) -> NodeReport:
-    tools, resources, image = _check_tools(spec)
-    if not image or not resources:
+    tools, resources, record = _check_tools(spec)
+    if not record or not resources:
         return NodeReport("", [], tools)
     ibstack_home().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="doctor-", dir=ibstack_home()) as name:
-        folder = Path(name)
-        (folder / "logs").mkdir()
-        body = f"{{ {_container_script(spec, image, 'job')}\n}} >{shlex.quote(name)}/report.json"
+    with without_jobs(record, ibstack_home()) as run:
+        folder = run.path
+        run.logs.mkdir()
+        body = f"{shlex.join(role_command(run, _ROLE, 'job'))} >{shlex.quote(str(folder))}/report.json"
         (folder / "job.sh").write_text(f"#!/bin/bash\n{spec.prologue}\n{body}\n")
         ending = _run_job(spec, resources.groups[0], folder, waiting)
         report = read_record(folder / "report.json", NodeReport)
@@ -97,7 +103,7 @@ def examine_in_job(spec: Spec, waiting: Callable[[str], None]) -> NodeReport:
     return report
 
 
-def _check_tools(spec: Spec) -> tuple[list[Check], Resources | None, Image | None]:
+def _check_tools(spec: Spec) -> tuple[list[Check], Resources | None, RunRecord | None]:
     site, resources, stage = Site(), None, "Apptainer"
     try:
         queued = replace(spec, workers=spec.workers or 1)
@@ -108,22 +114,14 @@ def _check_tools(spec: Spec) -> tuple[list[Check], Resources | None, Image | Non
     except IbstackError as error:
         found = [Check("Slurm", FAILED, error.message, error.hint)]
     try:
-        apptainer = Apptainer.find()
-        found.append(Check(stage, OK, str(apptainer)))
+        if spec.has_image:
+            found.append(Check(stage, OK, str(Apptainer.find())))
         stage = "image"
-        image = trusted_image(spec, apptainer)
-        check_image(spec, site, image.manifest)
+        record = with_image(new_record(spec, "doctor"), site)
     except IbstackError as error:
         return [*found, Check(stage, FAILED, error.message, error.hint)], resources, None
-    versions = "Dask {dask}, UCX {ucx}".format(**image.manifest.versions)
-    return [*found, Check(stage, OK, f"{spec.image}: {versions}")], resources, image
-
-
-def _container_script(spec: Spec, image: Image, *arguments: str) -> str:
-    container = shlex.join(Apptainer.find().exec_command(parse_binds(spec.bind, Path.cwd()), contain=spec.contain))
-    devices = shlex.join(device_query(contain=spec.contain, gpu=image.manifest.flavour != "cpu"))
-    runtime = shlex.join([str(image.path), IMAGE_PYTHON, "-I", "-m", "ibstack.runtime.checks", *arguments])
-    return f"{container} $({devices}) {runtime} <<<{shlex.quote(json.dumps(encode(spec)))}"
+    versions = "Dask {dask}, UCX {ucx}".format(**record.versions) if spec.has_image else f"roles run on {record.python}"
+    return [*found, Check(stage, OK, f"{spec.image}: {versions}")], resources, record
 
 
 def _parse(text: str) -> NodeReport | None:
@@ -136,6 +134,7 @@ def _parse(text: str) -> NodeReport | None:
 def _run_job(spec: Spec, group: Group, folder: Path, waiting: Callable[[str], None]) -> str:
     """Where workers would run. Returns how the job ended."""
     adapter, user, name = Slurm(spec.slurm), user_name(), f"doctor.{os.urandom(4).hex()}"
+    queue = Queue(adapter.settings, user)
     own = [f"--job-name={name}", f"--chdir={folder}", jobs.log_option(folder, "doctor.log"), "--time=5"]
     own += jobs.size_options(spec.slurm, 1, 1)
     own += [option for option in group.options if not option.startswith(("--time", "--exclusive"))]
@@ -147,7 +146,7 @@ def _run_job(spec: Spec, group: Group, folder: Path, waiting: Callable[[str], No
             job_id = adapter.submit(jobs.sbatch(adapter.settings, own, spec.slurm.options, [str(folder / "job.sh")]))
             while True:
                 time.sleep(min(1 + (time.monotonic() - start) / 5, 30))
-                row = next(iter(mark_lasting(adapter.queue(user, [name]), reasons, time.monotonic())), None)
+                row = next(iter(mark_lasting(adapter.jobs(queue, [name]), reasons, time.monotonic())), None)
                 if not row or row.ended:
                     return row.ending() if row else "ended"
                 if row.hopeless:
@@ -155,4 +154,4 @@ def _run_job(spec: Spec, group: Group, folder: Path, waiting: Callable[[str], No
                 if row.pending and row.why() != said:
                     waiting(f"Job {job_id} is pending: {(said := row.why())}.")
         finally:
-            adapter.cancel(user, name)
+            adapter.call(queue.cancel_command(name), attempts=3)

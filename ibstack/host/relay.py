@@ -16,8 +16,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ibstack.core.libraries import own_module
 from ibstack.core.records import decode, encode
-from ibstack.core.variables import of_shell
+from ibstack.core.variables import Owner, is_owned, without
 
 RELAY_VARIABLE = "IBSTACK_RELAY"
 _NOT_FOUND = 127
@@ -25,19 +26,12 @@ _NOT_FOUND = 127
 
 @dataclass(frozen=True)
 class Call:
-    """It comes with the caller's three streams, and the answer is the exit status. Both ends may be of any version."""
+    """It comes with the caller's three streams, and the answer is the exit status."""
 
     words: tuple[str, ...]
     """`python -m MODULE` means the host's ibstack."""
     folder: str
     variables: dict[str, str]
-
-
-def own_module(name: str) -> list[str]:
-    """As `python -m`, for this very ibstack, and safe from a stray random.py in the working folder."""
-    root = str(Path(__file__).parents[2])
-    code = f"import sys; del sys.path[0]; sys.path.append({root!r}); import runpy; runpy.run_module({name!r}, run_name='__main__')"
-    return [sys.executable, "-c", code]
 
 
 def is_there() -> bool:
@@ -83,9 +77,11 @@ def _answer(line: socket.socket) -> None:
 def _start(call: Call, streams: Sequence[int]) -> subprocess.Popen[bytes] | None:
     words = [*own_module(call.words[2]), *call.words[3:]] if call.words[:2] == ("python", "-m") else call.words
     # The host's own PATH and the like, and the rest as the caller has it now.
-    shared = of_shell(os.environ)
-    variables = {name: value for name, value in os.environ.items() if name not in shared} | of_shell(call.variables)
-    variables.pop(RELAY_VARIABLE, None)
+    hosts = (Owner.NODE, Owner.HOST_SOFTWARE, Owner.HOST_ACCOUNT)
+    variables = {name: value for name, value in os.environ.items() if is_owned(name, *hosts)}
+    variables |= without(call.variables, Owner.RUN, *hosts)
+    if run := call.variables.get("IBSTACK_RUN"):  # The kernel's run is the one that its commands mean.
+        variables["IBSTACK_RUN"] = run
     stdin, stdout, stderr = streams
     try:
         return subprocess.Popen(words, stdin=stdin, stdout=stdout, stderr=stderr, cwd=call.folder, env=variables)

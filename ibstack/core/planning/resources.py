@@ -106,9 +106,7 @@ def _plan(spec: Spec, site: Site, client_jobs: int) -> Resources:
     time = scheduler.time()
     lasts = time if spec.renew or spec.adapt else min(spec.time, time)
     client = _client_job(spec, site) if client_jobs else None
-    beside = scheduler.cpus_held() * (spec.scheduler.where == "job") + (
-        client_jobs * client.cpus_held() if client else 0
-    )
+    beside = scheduler.cpus_held() + (client_jobs * client.cpus_held() if client else 0)
     if scheduler.partition and scheduler.cpus_held() > scheduler.share.cpus:
         notes.append(
             f"The scheduler takes a whole node of {scheduler.partition.name}; scheduler.partition can name a shared one."
@@ -171,7 +169,7 @@ class _SchedulerJob:
         if spec.cpu_constraint and self.partition_names == spec.for_cpu_workers().slurm.partition:
             inherited = spec.for_cpu_workers().slurm.constraint
         self.constraint = spec.scheduler.constraint or inherited
-        is_a_job = section != "scheduler" or spec.scheduler.where == "job"
+        self._is_a_job = is_a_job = section != "scheduler" or spec.scheduler.where == "job"
         self.partition = limits.find_partition(site, self.partition_names, section) if is_a_job else None
         self.quotas = site.quotas(self.partition, spec.slurm.account, self.qos) if is_a_job else []
         self.share = Share(spec.scheduler.cpus, spec.scheduler.memory or 4 * GIB + 2 * MIB * spec.most_workers)
@@ -203,6 +201,8 @@ class _SchedulerJob:
         self.share = Share(cpus + -cpus % largest.cpus_per_core, memory)
 
     def cpus_held(self) -> int:
+        if not self._is_a_job:
+            return 0
         shapes = self.partition.usable_shapes() if self.partition and self.partition.whole_nodes else []
         return min((shape.cpus for shape in shapes if shape.cpus >= self.share.cpus), default=self.share.cpus)
 
@@ -214,7 +214,7 @@ class _SchedulerJob:
             "scheduler.time" if spec.scheduler.time else "min_time" if spec.min_time else "time", least, limit
         )
         open_ended = spec.renew or spec.adapt or spec.starts_empty
-        longest = _LONGEST_SCHEDULER if spec.scheduler.where == "job" else _LONGEST_SCHEDULER_HERE
+        longest = _LONGEST_SCHEDULER if self._is_a_job else _LONGEST_SCHEDULER_HERE
         wish = max(longest, spec.time) if open_ended else spec.time + max(spec.time, 3600)
         return spec.scheduler.time or min(wish, limit.value if limit else wish)
 

@@ -19,7 +19,7 @@ from ibstack.core.records import decode, encode, read_record
 from ibstack.core.run.files import RUN_FORMAT, Ending, RunRecord, RunState
 from ibstack.core.settings.spec import Spec
 
-FOLDERS = ("empty", "exits", "logs", "nodes", "requests", "slurm")
+FOLDERS = ("exits", "logs", "nodes", "requests", "slurm")
 # The scheduler rewrites its state at least this often.
 STATE_INTERVAL = 10
 
@@ -29,6 +29,7 @@ class RunDirectory:
         look_again(path.parent)  # The name may have been another run's.
         self.path = path
         self.record_file = path / "run.json"
+        self.runtime_file = path / "runtime.zip"
         self.site_file = path / "site.json"
         self.variables_file = path / "variables.json"
         self.jobs_file = path / "jobs.json"
@@ -59,7 +60,7 @@ class RunDirectory:
         if values.get("format", RUN_FORMAT) != RUN_FORMAT:
             raise IbstackError(
                 f"run {self.name} has format {values['format']}, and this ibstack reads format {RUN_FORMAT}.",
-                "upgrade ibstack, or rebuild the image.",
+                "upgrade ibstack.",
             )
         try:
             return decode(RunRecord, values)

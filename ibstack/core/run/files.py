@@ -1,17 +1,20 @@
-"""What each file of a run directory holds. Other versions read and write them too, so a new field needs a default."""
+"""What each file of a run directory holds. Stored runs must still open, so a new field needs a default."""
 
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypedDict, get_args
+from typing import Literal, TypedDict, get_args
 
 from ibstack.core.errors import IbstackError
+from ibstack.core.manifest import IMAGE_PYTHON
 from ibstack.core.run.reasons import EndCode, StopCode
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm.jobs import Array, Group
 from ibstack.core.units import plural
 
 RUN_FORMAT = 1
+ROLES = ("scheduler", "workers", "clients")
+BackendName = Literal["queue", "allocation", "host"]
 NO_RUN = "none"
 """In the place of a client's INDEX/COUNT, for a command that joins no run."""
 
@@ -40,8 +43,13 @@ class RunRecord:
     """What pass_env has matched."""
     room: dict[str, int] = field(default_factory=dict)
     """In an allocation, the CPUs that each host has for workers."""
-    can_adapt_later: bool = False
-    """Whether its scheduler knows a request's `adapt`."""
+    backends: dict[str, BackendName] = field(default_factory=dict)
+    """Where each role's jobs go. By default, to the queue."""
+    python: str = IMAGE_PYTHON
+    """Starts each role."""
+    is_gpu_image: bool = False
+    can_adapt_later: bool = True
+    """Part of format 1: the clients inside stored images ask for it."""
     cluster: str = ""
     image_stamp: str = ""
     asked: Spec | None = None
@@ -53,7 +61,7 @@ class RunRecord:
 
     @property
     def job_names(self) -> list[str]:
-        return [self.job_name(role) for role in ("scheduler", "workers", "clients")]
+        return [self.job_name(role) for role in ROLES]
 
     def group(self, name: str) -> Group:
         return next(group for group in self.groups if group.name == name)
@@ -61,11 +69,9 @@ class RunRecord:
 
 @dataclass(frozen=True)
 class Variables:
-    """variables.json. They are often tokens, so it goes when the run ends."""
+    """variables.json: those that pass_env names. They are often tokens, so it goes when the run ends."""
 
     passed: dict[str, str] = field(default_factory=dict, repr=False)
-    shell: dict[str, str] = field(default_factory=dict, repr=False)
-    """For the command of client jobs."""
 
 
 @dataclass(frozen=True)
@@ -76,11 +82,7 @@ class QueuedJobs:
     arrays: tuple[Array, ...]
 
 
-class _OfNewerImages(TypedDict, total=False):
-    why_host_memory: str
-
-
-class GpuWorker(_OfNewerImages):
+class GpuWorker(TypedDict):
     """What holds now, not what was asked for. Programs get it as a mapping."""
 
     name: str
@@ -95,6 +97,7 @@ class GpuWorker(_OfNewerImages):
     ucx_tls: str | None
     ucx_net_devices: str | None
     sends_gpu_memory: bool
+    why_host_memory: str
 
 
 @dataclass(frozen=True)
@@ -137,7 +140,8 @@ class RunState:
     notes: tuple[str, ...] = ()
     nodes: tuple[NodeState, ...] = ()
     retirement_is_stuck: bool = False
-    takes_code_folders: bool = False
+    takes_code_folders: bool = True
+    """Part of format 1: the clients inside stored images ask for it."""
     grown_to: int = 0
     """The most workers that `scale` or adapt has asked for."""
     dashboard_secret: str = field(default="", repr=False)

@@ -19,7 +19,6 @@ EndCode = StopCode | FailureCode
 LiveCode = Literal["", "submitting", "queued", "starting", "retiring", "retirement-stuck"]
 
 RETIREMENT_IS_STUCK = "Some workers that are to retire stay for now: no other worker can take over from them."
-ALLOCATION_ENDED = "its allocation ended or was cancelled"
 SETUP_STAGES = ("prologue", "scratch")
 OOM_KILLER = "the kernel's OOM killer"
 NEVER_BEGAN = "ended before its script began, as when the site's Prolog fails"

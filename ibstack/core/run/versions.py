@@ -9,7 +9,7 @@ from ibstack.core.run.files import RunRecord
 
 def check_versions(record: RunRecord) -> None:
     """Tasks travel as pickled code, which only the same Python and the same Dask can be trusted to load."""
-    hint = "run your script in the run's image, `ibstack exec -- python SCRIPT`, or install the same versions."
+    hint = "run your script with `ibstack exec -- python SCRIPT`, or install the same versions."
     try:
         here = {name: metadata.version(name) for name in ("dask", "distributed")}
     except metadata.PackageNotFoundError as error:
@@ -19,4 +19,4 @@ def check_versions(record: RunRecord) -> None:
     there["python"] = there["python"].rpartition(".")[0]
     differences = [f"{name} {here[name]} here, {there[name]} there" for name in here if here[name] != there[name]]
     if differences:
-        raise IbstackError(f"versions differ from the image of run {record.name}: {'; '.join(differences)}.", hint)
+        raise IbstackError(f"versions differ from those of run {record.name}: {'; '.join(differences)}.", hint)

@@ -1,6 +1,7 @@
-"""Waits for a run by its files alone, as a client in a container has to."""
+"""Waits for a run by its files, which is all that a client in a container has."""
 
 import time
+from collections.abc import Callable
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.run.directory import RunDirectory
@@ -8,7 +9,9 @@ from ibstack.core.run.files import RunState
 from ibstack.core.units import format_duration
 
 
-def wait_for_state(run: RunDirectory, timeout: float | None, *, ready: bool) -> RunState:
+def wait_for_state(
+    run: RunDirectory, timeout: float | None, *, ready: bool, meanwhile: Callable[[], object] = lambda: None
+) -> RunState:
     """Until the scheduler is up, or the workers are `ready` too."""
     start = time.monotonic()
     while True:
@@ -22,6 +25,7 @@ def wait_for_state(run: RunDirectory, timeout: float | None, *, ready: bool) -> 
             )
         if state and (state.ready or not ready):
             return state
+        meanwhile()
         run.mark_awaited()
         waited = time.monotonic() - start
         if timeout is not None and waited >= timeout:
@@ -30,4 +34,4 @@ def wait_for_state(run: RunDirectory, timeout: float | None, *, ready: bool) -> 
                 f"run {run.name} is not ready after {format_duration(timeout)}: {stage}.",
                 "`ibstack status` says why. Allow more time with connect(timeout=...).",
             )
-        time.sleep(min(0.1 + waited / 50, 2))
+        time.sleep(min(0.05 + waited / 50, 2))

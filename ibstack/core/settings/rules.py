@@ -11,7 +11,7 @@ from ibstack.core.settings.schema import value_of
 from ibstack.core.settings.sections import GpuSettings
 from ibstack.core.settings.spec import KEYS, UNAUTHENTICATED, Spec
 from ibstack.core.units import format_duration
-from ibstack.core.variables import NEVER_PASSED
+from ibstack.core.variables import NEVER_PASSED, is_owned
 
 # sbatch options that a run depends on, and what to use in their place.
 _RESERVED = {
@@ -56,9 +56,20 @@ def setting_for_option(name: str) -> str | None:
 def conflicts(spec: Spec) -> Iterator[Conflict]:
     yield from _size_conflicts(spec)
     yield from _slurm_conflicts(spec)
+    yield from _no_image_conflicts(spec)
     yield from _transport_conflicts(spec)
     yield from _gpu_conflicts(spec)
     yield from _logging_conflicts(spec)
+
+
+def _no_image_conflicts(spec: Spec) -> Iterator[Conflict]:
+    if spec.has_image:
+        return
+    if spec.trusted_keys:
+        message = "only signed images may run, and this run would have no image."
+        yield Conflict(("image", "trusted_keys"), message, "name a signed image.")
+    if spec.contain:
+        yield Conflict(("image", "contain"), "only a container can hide folders.", "name an image, or remove contain.")
 
 
 def _logging_conflicts(spec: Spec) -> Iterator[Conflict]:
@@ -158,7 +169,7 @@ def _transport_conflicts(spec: Spec) -> Iterator[Conflict]:
         yield Conflict(("env",), f"{name} would bypass the run's UCX policy.", "move it under ucx.env.")
     for name in (name for name in spec.env if name in ("IBSTACK_RUN", "DASK_SCHEDULER_ADDRESS", "PYTHONHOME")):
         yield Conflict(("env",), f"the run itself decides {name}.", "remove it.")
-    for name in (name for name in spec.pass_env if re.fullmatch(NEVER_PASSED, name) and name.isidentifier()):
+    for name in (name for name in spec.pass_env if is_owned(name, *NEVER_PASSED) and name.isidentifier()):
         yield Conflict(
             ("pass_env",), f"the shell's {name} would break the container.", "remove it, or set it under env."
         )

@@ -9,9 +9,9 @@ from ibstack.core.records import key_name
 from ibstack.core.settings.kinds import Kind
 
 
-def setting(kind: Kind, default: Any, help: str, *, unset: str = "", host_only: bool = False) -> Any:
-    """`unset` says in words what a default of None leads to. An image need not know a new key that is `host_only`."""
-    metadata = {"kind": kind, "help": help, "unset": unset, "host_only": host_only}
+def setting(kind: Kind, default: Any, help: str, *, unset: str = "") -> Any:
+    """`unset` says in words what a default of None leads to."""
+    metadata = {"kind": kind, "help": help, "unset": unset}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=dict, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -28,7 +28,6 @@ class Key:
     default: Any
     help: str
     unset: str
-    host_only: bool
 
 
 def keys(cls: type[Any], prefix: str = "") -> dict[str, Key]:
@@ -40,7 +39,7 @@ def keys(cls: type[Any], prefix: str = "") -> dict[str, Key]:
             found |= keys(meta["section"], path + ".")
         else:
             default = {} if field.default is dataclasses.MISSING else field.default
-            found[path] = Key(path, meta["kind"], default, meta["help"], meta["unset"], meta["host_only"])
+            found[path] = Key(path, meta["kind"], default, meta["help"], meta["unset"])
     return found
 
 

@@ -9,7 +9,7 @@ from ibstack.core.units import MIB
 
 @dataclass(frozen=True)
 class SlurmSettings:
-    cluster: str | None = setting(k.CLUSTER, None, "One of a site's clusters.", unset="this one", host_only=True)
+    cluster: str | None = setting(k.CLUSTER, None, "One of a site's clusters.", unset="this one")
     partition: str | None = setting(k.PARTITIONS, None, "Slurm partition.", unset="the site's default")
     account: str | None = setting(k.WORD, None, "Account to charge.")
     qos: str | None = setting(k.WORD, None, "Quality of service.")
@@ -31,7 +31,7 @@ class SlurmSettings:
     accounting_command: tuple[str, ...] = setting(k.COMMAND, ("sacctmgr",), "Likewise for sacctmgr.")
 
     def addressed(self) -> "SlurmSettings":
-        """With `cluster` in each command, where job scripts and images of any version find it."""
+        """With `cluster` in each command, for the login node, the job scripts and the scheduler alike."""
         word = f"--clusters={self.cluster}"
         if not self.cluster or word in self.info_command:
             return self
@@ -60,18 +60,18 @@ class SchedulerSettings:
     options: tuple[str, ...] = setting(k.OPTIONS, (), "More sbatch options for it.")
     port: int = setting(k.count(0, 65535), 0, "Port to try first; 0 takes any free one.")
     grace: int = setting(k.duration(10), 300, "How long it may be unresponsive before the run fails.")
-    where: str = setting(k.choice("job", "here"), "job", "In a job of its own, or on the calling host.", host_only=True)
+    where: str = setting(k.choice("job", "here"), "job", "In a job of its own, or on the calling host.")
 
 
 @dataclass(frozen=True)
 class ClientSettings:
     cpus: int | None = setting(
-        k.count(1, 4096), None, "CPUs of each client job of `run --detach`.", unset="scheduler.cpus", host_only=True
+        k.count(1, 4096), None, "CPUs of each client job of `run --detach`.", unset="scheduler.cpus"
     )
-    memory: int | None = setting(k.size(256 * MIB), None, "Its memory.", unset="scheduler.memory", host_only=True)
-    partition: str | None = setting(k.PARTITIONS, None, "Its partition.", unset="scheduler.partition", host_only=True)
+    memory: int | None = setting(k.size(256 * MIB), None, "Its memory.", unset="scheduler.memory")
+    partition: str | None = setting(k.PARTITIONS, None, "Its partition.", unset="scheduler.partition")
     options: tuple[str, ...] | None = setting(
-        k.OPTIONS, None, "More sbatch options for it; [] for none.", unset="scheduler.options", host_only=True
+        k.OPTIONS, None, "More sbatch options for it; [] for none.", unset="scheduler.options"
     )
 
 

@@ -19,17 +19,17 @@ SETTINGS_FORMAT = 1
 # These may be written without "slurm.", and have flags.
 PLAIN_SLURM_KEYS = ("cluster", "partition", "account", "qos", "constraint", "reservation", "exclusive")
 UNAUTHENTICATED = ("ucx", "tcp")
-GUARDED_DASHBOARD = ":8787"
+NO_IMAGE = "none"
 
 
 @dataclass(frozen=True)
 class Spec:
     name: str | None = setting(k.NAME, None, "Name of the run.", unset="made up")
-    image: str = setting(k.PATH, "default", "A name in an image store, or a .sif file.")
+    image: str = setting(k.PATH, "default", "A name in an image store, a .sif file, or none for no container.")
     python_env: str | None = setting(
         k.PATH, None, "Run on this conda or virtual environment: its folder or name, or `active`.", unset="the image's"
     )
-    here: bool = setting(k.FLAG, False, "Use the nodes of the current allocation, and queue nothing.", host_only=True)
+    here: bool = setting(k.FLAG, False, "Use the nodes of the current allocation, and queue nothing.")
     workers: int = setting(k.WORKERS, 1, "Worker processes, exactly. With `here`, by default all that fit.")
     workers_per_node: int | None = setting(k.count(1, 65536), None, "At most this many a node.", unset="what fits")
     threads: int = setting(k.count(1, 4096), 1, "Threads, and so CPUs, of each worker.")
@@ -40,14 +40,12 @@ class Spec:
     min_time: int | None = setting(
         k.duration(60), None, "Let Slurm cut that limit down to this, to start a job sooner.", unset="time"
     )
-    check: bool = setting(
-        k.FLAG, True, "Refuse what is over the site's limits, or leave that to Slurm.", host_only=True
-    )
+    check: bool = setting(k.FLAG, True, "Refuse what is over the site's limits, or leave that to Slurm.")
     protocol: str = setting(
         k.choice("tls-ucx", "ucx", "tls", "tcp"), "tls-ucx", "How data travels. With GPUs the default is ucx."
     )
     require_authentication: bool = setting(
-        k.FLAG, False, "Refuse the protocols ucx and tcp, and default to tls-ucx with GPUs too.", host_only=True
+        k.FLAG, False, "Refuse the protocols ucx and tcp, and default to tls-ucx with GPUs too."
     )
     rdma: str = setting(
         k.choice("auto", "require", "off", no="off"), "auto", "auto uses RDMA where a node has an active port."
@@ -79,7 +77,9 @@ class Spec:
     contain: bool = setting(k.FLAG, False, "Hide the home folder and /tmp from the containers.")
     env: dict[str, str] = setting(k.ENVIRONMENT, {}, "Variables for scheduler, workers and clients.")
     pass_env: tuple[str, ...] = setting(
-        k.VARIABLE_NAMES, (), "Variables of this shell for every role: names, or patterns such as AWS_*."
+        k.VARIABLE_NAMES,
+        (),
+        "Variables for every role where sbatch carries none: names, or patterns such as AWS_*.",
     )
     prologue: str = setting(k.SCRIPT, "", "Bash that each job runs first. The only setting that is shell.")
     scratch: str = setting(k.PATH, "$TMPDIR", "Node-local folder. Variables are expanded on the node.")
@@ -89,14 +89,8 @@ class Spec:
     )
     resources: dict[str, float] = setting(k.AMOUNTS, {}, "Dask resources of each worker.")
     dask: dict[str, Any] = setting(k.FREE_FORM, {}, "Dask configuration for every role.")
-    dashboard: str = setting(
-        k.ADDRESS,
-        "127.0.0.1:8787",
-        "The dashboard's address on the scheduler's node, or off. Naming one drops its secret; with the secret it is :8787.",
-    )
-    dashboard_secret: bool | None = setting(
-        k.FLAG, None, "Only the run's own link opens the dashboard.", unset="true, on :8787, unless dashboard is set"
-    )
+    dashboard: str = setting(k.ADDRESS, ":8787", "The dashboard's address on the scheduler's node, or off.")
+    dashboard_secret: bool = setting(k.FLAG, True, "Only the run's own link opens the dashboard.")
     copy_image: bool = setting(k.FLAG, False, "Copy the image to each node's scratch folder first.")
     image_stores: tuple[str, ...] = setting(k.PATHS, (), "Stores to search after IBSTACK_IMAGES.")
     trusted_keys: tuple[str, ...] = setting(k.PATHS, (), "Run only images signed with one of these PEM keys.")
@@ -112,8 +106,8 @@ class Spec:
         return self.protocol in ("tls-ucx", "ucx")
 
     @property
-    def has_unqueued_jobs(self) -> bool:
-        return self.here or self.scheduler.where == "here"
+    def has_image(self) -> bool:
+        return self.image != NO_IMAGE
 
     @property
     def most_workers(self) -> int:

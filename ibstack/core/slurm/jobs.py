@@ -66,6 +66,22 @@ class Array:
         return f"workers-{self.number}-{task}.log"
 
 
+@dataclass(frozen=True)
+class JobRequest:
+    """A job, or an array of them, as any back end needs to know it."""
+
+    name: str
+    log: str
+    """A file in the run's logs, with %a for the task's number."""
+    tasks: int
+    worker_cpus: int
+    """What the workers of each task take. 0 for other roles."""
+    script: tuple[str, ...]
+    """With its arguments."""
+    sbatch: tuple[str, ...]
+    """The command that would queue it."""
+
+
 def split(group: Group, workers: int, first_number: int) -> list[Array]:
     """Exactly `workers` on the fewest nodes, in as few arrays as the site allows."""
     nodes = math.ceil(workers / group.workers_per_node)
@@ -176,17 +192,18 @@ def sbatch(settings: SlurmSettings, own: Iterable[str], extra: Sequence[str], sc
     return slurm_command(settings.submit_command, [*options, *extra, *script])
 
 
-def array_command(
+def array_request(
     settings: SlurmSettings, run_path: Path, job_name: str, group: Group, array: Array, after: str = ""
-) -> list[str]:
+) -> JobRequest:
     most = array.workers_on(0)
     gpus, threads = most if group.gres else 0, most * group.threads
     # Slurm rounds up to whole cores, and would then multiply --mem-per-cpu by more.
     cpus = granted_cpus(settings.options, threads + -threads % group.cpus_per_core, gpus)
+    log = array.log_name("%a" if group.array_limit else 0)
     own = [
         f"--job-name={job_name}",
         f"--chdir={run_path}",
-        log_option(run_path, array.log_name("%a" if group.array_limit else 0)),
+        log_option(run_path, log),
         *([f"--array=0-{array.tasks - 1}"] if group.array_limit else []),
         *size_options(settings, array.nodes_per_task, cpus),
         *memory_options(settings.memory_request, most * group.memory_per_worker + NODE_OVERHEAD, cpus, gpus),
@@ -195,5 +212,5 @@ def array_command(
         *([f"--dependency=after:{after}"] if after else []),
     ]
     shape = (array.number, group.name, array.tasks, array.nodes_per_task, array.workers)
-    script = [str(run_path / "slurm/workers.sbatch"), str(run_path), *map(str, shape)]
-    return sbatch(settings, own, settings.options, script)
+    script = (str(run_path / "slurm/workers.sbatch"), str(run_path), *map(str, shape))
+    return JobRequest(job_name, log, array.tasks, cpus, script, tuple(sbatch(settings, own, settings.options, script)))

@@ -116,6 +116,8 @@ class Allocation:
     job_id: str
     nodes: tuple[AllocatedNode, ...]
     seconds_left: int
+    read_at: float = 0
+    """When Slurm said so."""
 
 
 @dataclass(frozen=True)

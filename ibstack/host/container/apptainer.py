@@ -13,12 +13,12 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.files import read_line
-from ibstack.host.assets import asset
 
 _CAP_SYS_RESOURCE = 24
 _DRIVER = Path(__file__).with_name("spython_driver.py")
@@ -44,15 +44,6 @@ class Bind:
         return ["--mount", ",".join(["type=bind", *quoted, *(["ro"] if self.read_only else [])])]
 
 
-def script_call(name: str) -> list[str]:
-    return ["/bin/bash", "-c", (asset("slurm") / name).read_text(), name]
-
-
-def device_query(*, contain: bool, gpu: bool) -> list[str]:
-    """A command that prints the options which pass in the devices of the host where it runs."""
-    return [*script_call("devices.sh"), str(contain).lower(), str(gpu).lower()]
-
-
 def is_limited_root() -> bool:
     """Root without CAP_SYS_RESOURCE, as in many VMs and containers, cannot start a container the plain way."""
     bounding = re.search(r"CapBnd:\s*(\w+)", read_line(Path("/proc/self/status")))
@@ -74,12 +65,7 @@ class Apptainer:
                 "neither apptainer nor singularity is on your PATH.",
                 "try `module load apptainer`, or install it: `micromamba install -c conda-forge apptainer`.",
             )
-        try:
-            answer = subprocess.run([program, "--version"], capture_output=True, text=True, timeout=60, check=True)
-        except (OSError, subprocess.SubprocessError) as error:
-            raise IbstackError(f"{program} does not run: {error}", "check its installation.") from error
-        version = tuple(map(int, re.findall(r"\d+", answer.stdout)[:2]))
-        return cls(os.path.abspath(program), "apptainer" if "apptainer" in answer.stdout else "singularity", version)
+        return _identify(os.path.abspath(program))
 
     def __str__(self) -> str:
         return f"{self.flavour} {'.'.join(map(str, self.version))}"
@@ -88,13 +74,12 @@ class Apptainer:
         needed = apptainer if self.flavour == "apptainer" else singularity
         return needed is not None and self.version >= needed
 
-    def exec_command(self, binds: Iterable[Bind], *, contain: bool = False) -> list[str]:
-        """Up to the image, which the caller adds. No value goes through --env, which a shell would evaluate."""
+    def exec_command(self, *, contain: bool = False) -> list[str]:
+        """Up to the binds and the image. No value goes through --env, which a shell would evaluate."""
         command = [self.program, "--quiet", "exec", "--cleanenv"]
         command += ["--no-eval"] if self.at_least(apptainer=(1, 1), singularity=(3, 10)) else []
         command += ["--no-privs"] if is_limited_root() else []
-        command += ["--contain"] if contain else []
-        return command + [argument for bind in dict.fromkeys(binds) for argument in bind.arguments()]
+        return [*command, "--contain"] if contain else command
 
     def labels(self, image: Path) -> dict[str, str]:
         with self._spython(["inspect", str(image)], stderr=subprocess.PIPE) as process:
@@ -156,6 +141,16 @@ class Apptainer:
                 finally:
                     if process.poll() is None:
                         _end_group(process)
+
+
+@cache
+def _identify(program: str) -> Apptainer:
+    try:
+        answer = subprocess.run([program, "--version"], capture_output=True, text=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError) as error:
+        raise IbstackError(f"{program} does not run: {error}", "check its installation.") from error
+    version = tuple(map(int, re.findall(r"\d+", answer.stdout)[:2]))
+    return Apptainer(program, "apptainer" if "apptainer" in answer.stdout else "singularity", version)
 
 
 def _end_group(process: subprocess.Popen[str]) -> None:

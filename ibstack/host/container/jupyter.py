@@ -6,12 +6,10 @@ from pathlib import Path
 
 from ibstack.core.files import write_json
 from ibstack.core.settings.kinds import NAME
-from ibstack.host.container.apptainer import Apptainer
 
 
 def install_kernel(run: str | None) -> Path:
     """Without a name, each start of the kernel takes the run that is live then, if there is one."""
-    Apptainer.find()
     name = run and NAME.read(Path(run).name)
     data = os.environ.get("JUPYTER_DATA_DIR") or Path(
         os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "jupyter"

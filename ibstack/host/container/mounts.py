@@ -7,14 +7,13 @@ from itertools import islice
 from pathlib import Path
 
 from ibstack.core.errors import InputError
-from ibstack.core.files import NETWORK_FILE_SYSTEMS
 from ibstack.core.manifest import IMAGE_PREFIX
 from ibstack.core.settings.spec import Spec
 from ibstack.host.container.apptainer import Bind
 
 _SYSTEM_FOLDERS = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/sbin", "/sys", "/usr", "/usr/lib", "/var")
 # No automatic bind goes here. Bash reads the pattern too.
-_RESERVED = (
+RESERVED = (
     "/(opt|run|usr|usr/local|var|var/lib)?"
     "|/(bin|boot|dev|etc|lib[^/]*|proc|sbin|sys|opt/ibstack|usr/(bin|include|lib[^/]*|sbin|share))(/.*)?"
 )
@@ -72,11 +71,10 @@ def run_binds(
     return sorted(by_target.values(), key=lambda bind: bind.target.count("/"))
 
 
-def folder_query(spec: Spec, *workdirs: Path) -> list[str]:
-    """The arguments of slurm/folders.sh, which decides on each host what else its container sees."""
-    targets = [bind.target for bind in parse_binds(spec.bind, workdirs[0])]
+def linked_folders(*workdirs: Path) -> list[str]:
+    """Those that the working folders' links lead to. Each host binds those that it has."""
     linked = dict.fromkeys(folder for workdir in dict.fromkeys(workdirs) for folder in _link_targets(workdir))
-    return [NETWORK_FILE_SYSTEMS, _RESERVED, *targets, "--", *list(linked)[:_MOST_LINKS]]
+    return list(linked)[:_MOST_LINKS]
 
 
 def _link_targets(workdir: Path) -> Iterator[str]:
@@ -87,7 +85,7 @@ def _link_targets(workdir: Path) -> Iterator[str]:
     for link in (Path(entry.path) for entry in entries if entry.is_symlink()):
         for target in (Path(os.path.realpath(link)), Path(os.path.normpath(link.parent / link.readlink()))):
             if os.path.exists(target) and not target.is_relative_to(workdir):
-                is_whole = os.path.isdir(target) or re.fullmatch(_RESERVED, str(target.parent))
+                is_whole = os.path.isdir(target) or re.fullmatch(RESERVED, str(target.parent))
                 yield str(target if is_whole else target.parent)
 
 
@@ -111,6 +109,8 @@ def check_sources(spec: Spec, workdir: Path) -> None:
     for bind in parse_binds(spec.bind, workdir):
         if not os.path.exists(bind.source):
             raise InputError(f"the bind {bind.source} does not exist.", "create it, or correct `bind`.")
+        if not spec.has_image and (bind.source != bind.target or bind.read_only):
+            raise InputError(f"the bind {bind.text()} needs a container.", "name an image, or remove the bind.")
     for name in spec.preload:
         if name.endswith(".py") and not (workdir / name).exists():
             raise InputError(f"the preload script {name} does not exist.", "give its path from the current folder.")

@@ -1,18 +1,18 @@
-"""Finds out, before anything is queued, whether an environment can run in an image."""
+"""Finds out, before anything is queued, whether the runtime works on a run's Python and Dask."""
 
 import json
 import shlex
 import subprocess
-from collections.abc import Sequence
+import sys
 from pathlib import Path
 
 from ibstack.core.environments import NEWEST_TESTED_DASK, OLDEST_DASK, OLDEST_PYTHON, Trial, dotted_release
 from ibstack.core.errors import InputError
-from ibstack.core.manifest import IMAGE_PYTHON
 from ibstack.core.records import decode
+from ibstack.core.run.directory import RunDirectory
 from ibstack.core.settings.spec import Spec
-from ibstack.host.container.clients import client_environment
 from ibstack.host.container.mounts import is_the_images
+from ibstack.host.container.roles import role_command, role_variables
 from ibstack.host.environments.location import PythonEnv
 
 _SECONDS = 300
@@ -35,6 +35,8 @@ def check_files(environment: PythonEnv, spec: Spec) -> None:
         )
         has = dotted_release(environment.python_release)
         raise InputError(f"the environment {prefix} has Python {has}, and ibstack needs {oldest} or later.", fix)
+    if not spec.has_image:
+        return
     if base := next(filter(is_the_images, environment.interpreter_prefixes), None):
         raise InputError(
             f"the environment {prefix} runs on the host's own Python, in {base}, which needs the host's libraries.",
@@ -47,20 +49,15 @@ def check_files(environment: PythonEnv, spec: Spec) -> None:
         )
 
 
-def try_in_image(environment: PythonEnv, spec: Spec, container: Sequence[str], image: Path) -> dict[str, str]:
-    """Returns its versions."""
-    needs = [
-        "dask",
-        "distributed",
-        *["distributed_ucxx"] * (spec.protocol == "ucx"),
-        *["dask_cuda"] * bool(spec.gpus_per_node),
-    ]
-    module = [IMAGE_PYTHON, "-I", "-m", "ibstack.runtime.diagnostics.trial", str(environment.prefix), spec.protocol]
-    prefix, command = environment.prefix, [*container, "--pwd", "/", str(image), *module, *needs]
+def run_trial(run: RunDirectory) -> dict[str, str]:
+    """Returns the versions that the run's roles would have."""
+    spec = run.record.spec
+    subject = f"the environment {spec.python_env or sys.prefix}"
+    environment = PythonEnv(Path(spec.python_env or sys.prefix))
     try:
         answer = subprocess.run(
-            command,
-            env=client_environment(),
+            role_command(run, "diagnostics.trial"),
+            env=role_variables(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -68,24 +65,23 @@ def try_in_image(environment: PythonEnv, spec: Spec, container: Sequence[str], i
             timeout=_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise InputError(
-            f"the environment {prefix} did not import Dask in {_SECONDS} s.", _freezing(environment)
-        ) from None
+        raise InputError(f"{subject} did not import Dask in {_SECONDS} s.", _freezing(environment)) from None
     last_line = answer.stdout.strip().rpartition("\n")[2]
     trial = decode(Trial, json.loads(last_line)) if last_line.startswith('{"problem"') else Trial("broken")
-    in_range = f"distributed>={dotted_release(OLDEST_DASK)},<={dotted_release(NEWEST_TESTED_DASK)}.99"
+    if not trial.problem:
+        return trial.versions
+
+    said = trial.detail or "\n".join(answer.stderr.strip().splitlines()[-3:])
+    if spec.has_image and not spec.python_env:
+        hint = f"give it another Dask: `ibstack build --from {shlex.quote(spec.image)} --dask VERSION`."
+        raise InputError(f"this ibstack does not run on the Dask of image {spec.image}.", hint, excerpt=said)
+    oldest = f"distributed>={dotted_release(OLDEST_DASK)}"
     if trial.problem == "missing":
-        package = (
-            in_range.partition(",")[0] if trial.detail in ("dask", "distributed") else trial.detail.replace("_", "-")
-        )
-        raise InputError(
-            f"the environment {prefix} has no {trial.detail}.", f"run `{environment.install_command(package)}`."
-        )
+        package = oldest if trial.detail in ("dask", "distributed") else trial.detail.replace("_", "-")
+        raise InputError(f"{subject} has no {trial.detail}.", f"run `{environment.install_command(package)}`.")
     if trial.problem == "unfit":
-        raise InputError(
-            f"the environment {prefix} has {trial.detail}.", f"run `{environment.install_command(in_range)}`."
-        )
-    if trial.problem:
-        said = trial.detail or "\n".join(answer.stderr.strip().splitlines()[-3:])
-        raise InputError(f"the environment {prefix} does not run in the image.", _freezing(environment), excerpt=said)
-    return trial.versions
+        in_range = f"{oldest},<={dotted_release(NEWEST_TESTED_DASK)}.99"
+        raise InputError(f"{subject} has {trial.detail}.", f"run `{environment.install_command(in_range)}`.")
+    if not spec.has_image:
+        raise InputError(f"ibstack does not run on {subject}.", "it needs Python 3.11 or later.", excerpt=said)
+    raise InputError(f"{subject} does not run in the image.", _freezing(environment), excerpt=said)

@@ -21,6 +21,7 @@ class Report:
     reason: str
     reason_code: str
     cluster: str
+    version: str
     jobs: list[str]
     created: float
     seconds: float
@@ -65,6 +66,7 @@ def report_of(run: RunDirectory, answer: Answer) -> Report:
         reason=status.reason,
         reason_code=status.reason_code,
         cluster=status.cluster,
+        version=status.version,
         jobs=[job for job in dict.fromkeys(ids + (history.jobs if history else [])) if int(job) < _FIRST_UNQUEUED_ID],
         created=record.created,
         seconds=round(end - record.created, 1),

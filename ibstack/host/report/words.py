@@ -42,6 +42,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
     more, slow = len(report.jobs) - _JOBS_SHOWN, report.slow_node
     known = {
         "Run": f"{report.name}, submitted {time.strftime('%F %R', time.localtime(report.created))}",
+        "ibstack": report.version,
         "State": printable(": ".join(filter(None, [report.state, report.reason]))),
         "Time": f"{format_duration(report.seconds)}: {times}",
         "Cluster": report.cluster,

@@ -18,9 +18,10 @@ def settings_of(name: str, *, needs_image: bool) -> Layer:
     run = find_run(name)
     record, state = run.record, run.state()
     spec = replace(record.asked or record.spec, name=None, image=record.image)
+    spec = replace(spec, dashboard_secret=spec.dashboard_secret is not False)  # A stored run may have null.
     if spec.starts_empty:  # Only a program can ask for that.
         spec = replace(spec, workers=max(state.grown_to if state else 0, 1))
-    if needs_image:
+    if needs_image and spec.has_image:
         _check_image(run)
     values = {path: value_of(spec, path) for path in KEYS if not path.startswith("build.")}
     kept = (path for path, value in values.items() if value != KEYS[path].default or path in _ALWAYS)

@@ -9,14 +9,15 @@ from dataclasses import replace
 
 from ibstack.core.errors import IbstackError, InputError, SlurmDown
 from ibstack.core.files import write_text
-from ibstack.core.planning.submission import Submission
 from ibstack.core.records import write_record
 from ibstack.core.run.directory import FOLDERS, RunDirectory, runs_index
 from ibstack.core.run.files import QueuedJobs
 from ibstack.core.slurm.jobs import SCHEDULER_ID
+from ibstack.core.submission import Submission
 from ibstack.host.interrupts import handling_interrupts
 from ibstack.host.runs import lifecycle
 from ibstack.host.runs.run_files import run_files
+from ibstack.host.runtime_archive import make_archive
 from ibstack.host.slurm.adapter import Slurm
 
 _DEPENDENCY = "--dependency=after:"
@@ -45,7 +46,7 @@ def launch(submission: Submission) -> RunDirectory:
         except BaseException as error:
             # Ctrl-C also reaches an ssh, whose sbatch may go on.
             unsure = isinstance(error, SlurmDown) or bool(interrupted and isinstance(error, IbstackError))
-            withdrawn = _withdraw(run, adapter, certain=not unsure)
+            withdrawn = _withdraw(run, certain=not unsure)
             if not withdrawn and ids:
                 raise IbstackError(
                     f"run {run.name} was not submitted in full, and its queued jobs could not be cancelled.",
@@ -59,7 +60,7 @@ def launch(submission: Submission) -> RunDirectory:
                 raise InputError(error.message, hint) from error
             raise
         if ending := run.ending():  # A `stop` could not cancel what sbatch had yet to queue.
-            lifecycle.cancel_all(run, adapter)
+            lifecycle.cancel_all(run)
             raise run.error_for(
                 replace(ending, reason=f"{ending.reason.rstrip('.')}, before all of its jobs were queued")
             )
@@ -67,7 +68,7 @@ def launch(submission: Submission) -> RunDirectory:
 
 
 def _create_directory(submission: Submission) -> RunDirectory:
-    path, link = submission.origin.path, runs_index().resolve() / submission.record.name
+    path, link = submission.draft.path, runs_index().resolve() / submission.record.name
     for taken in dict.fromkeys([path, link]):
         if os.path.lexists(taken):
             with suppress(FileNotFoundError):  # Another submission has moved it.
@@ -82,6 +83,7 @@ def _create_directory(submission: Submission) -> RunDirectory:
             (partial / folder).mkdir()
         for name, text in run_files(submission).items():
             write_text(partial / name, text)
+        RunDirectory(partial).runtime_file.write_bytes(make_archive())
         write_text(RunDirectory(partial).reserve_file, os.urandom(_RESERVE_BYTES // 2).hex())
         partial = partial.rename(path)
         if link != path:
@@ -114,11 +116,11 @@ def _set_aside(old: RunDirectory) -> None:
         (runs_index() / kept.name).symlink_to(kept)
 
 
-def _withdraw(run: RunDirectory, adapter: Slurm, *, certain: bool) -> bool:
+def _withdraw(run: RunDirectory, *, certain: bool) -> bool:
     """Unless it is certain that no job is left, the directory stays, so that a later command can cancel it."""
     run.end(lifecycle.NOT_SUBMITTED)
     try:
-        lifecycle.cancel_all(run, adapter)
+        lifecycle.cancel_all(run)
     except IbstackError:
         return False
     if certain:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ibstack.core.backends.backend import Backend
+from ibstack.core.backends.choice import backend_of, job_names_by_backend
 from ibstack.core.errors import IbstackError, OtherCluster, SlurmDown
 from ibstack.core.files import read_json, write_json
 from ibstack.core.run.directory import RunDirectory, all_runs, find_run, runs_index
@@ -29,6 +31,11 @@ def adapter_for(run: RunDirectory) -> Slurm:
     return Slurm(run.record.spec.slurm)
 
 
+def list_jobs(run: RunDirectory) -> list[QueueRow]:
+    backends = job_names_by_backend(run.record, run.path)
+    return [row for backend, names in backends.items() for row in adapter_for(run).jobs(backend, names)]
+
+
 def is_elsewhere(run: RunDirectory) -> bool:
     """Whether its commands reach another cluster from here than from where it was submitted."""
     return bool(run.record.cluster) and adapter_for(run).cluster_name() not in ("", run.record.cluster)
@@ -46,7 +53,7 @@ def poll(run: RunDirectory) -> list[QueueRow]:
     if run.swept_file.exists():
         return []
     submitted = run.has(run.jobs_file)
-    rows = adapter_for(run).queue(run.record.user, run.record.job_names)
+    rows = list_jobs(run)
     reconcile(run, rows, submitted=submitted)
     return rows
 
@@ -88,7 +95,7 @@ def reconcile(run: RunDirectory, rows: Sequence[QueueRow], *, submitted: bool) -
         if scheduler and scheduler.ended:
             run.end(scheduler_failed(f"the scheduler's job {_how_it_ended(run, scheduler)}"))
         elif not scheduler and run.shows_life():
-            return  # A run of the first release does not say which cluster it is on.
+            return  # It is on another cluster, though its record names none.
         elif abandoned and not run.jobs_file.exists() and not run.state_file.exists():
             run.end(NOT_SUBMITTED)
         elif not scheduler and (submitted or abandoned):
@@ -107,7 +114,7 @@ def reconcile(run: RunDirectory, rows: Sequence[QueueRow], *, submitted: bool) -
         recent = ending and time.time() - ending.time < _GRACEFUL_SECONDS
         in_hand = recent and scheduler and scheduler.state == "RUNNING"
         if not in_hand and any(row.holds_on for row in live):
-            cancel_all(run, adapter_for(run))
+            cancel_all(run)
 
 
 def _how_it_ended(run: RunDirectory, row: QueueRow) -> str:
@@ -128,33 +135,46 @@ def _hopeless(run: RunDirectory, rows: Sequence[QueueRow]) -> QueueRow | None:
     return next((row for row in rows if row.hopeless), None)
 
 
-def cancel_all(run: RunDirectory, adapter: Slurm) -> None:
+def cancel_all(run: RunDirectory) -> None:
     # Workers first: cancelling a pending scheduler would release them.
     for role in ("workers", "clients", "scheduler"):
-        adapter.cancel(run.record.user, run.record.job_name(role))
+        command = backend_of(run.record, run.path, role).cancel_command(run.record.job_name(role))
+        adapter_for(run).call(command, attempts=3)
 
 
 def sweep() -> dict[Path, Answer]:
     """Cancel what failed runs have left in the queue. One call to squeue serves all that share their commands."""
-    by_commands: dict[tuple[tuple[str, ...], str], list[RunDirectory]] = {}
+    runs, answers = _unswept_runs(), dict[Path, Answer]()
+    submitted = {run.path: run.jobs_file.exists() for run in runs}
+    # Back ends are alike if they would give the same command for the same names.
+    askers: dict[tuple[str, ...], list[tuple[RunDirectory, Backend, list[str]]]] = {}
+    for run in runs:
+        for backend, names in job_names_by_backend(run.record, run.path).items():
+            askers.setdefault(tuple(backend.list_command([])), []).append((run, backend, names))
+    rows: list[QueueRow] = []
+    for alike in askers.values():
+        first_run, backend, _ = alike[0]
+        try:
+            rows += adapter_for(first_run).jobs(backend, [name for _, _, names in alike for name in names])
+        except IbstackError as error:
+            answers |= {run.path: error for run, _, _ in alike}
+    for run in (run for run in runs if run.path not in answers):
+        answers[run.path] = own = [row for row in rows if row.name in run.record.job_names]
+        try:
+            reconcile(run, own, submitted=submitted[run.path])
+        except IbstackError as error:
+            answers[run.path] = error
+    return answers
+
+
+def _unswept_runs() -> list[RunDirectory]:
+    """But for those whose record cannot be read."""
+    runs = []
     for run in all_runs():
         with suppress(IbstackError):
-            if not run.swept_file.exists():
-                by_commands.setdefault((run.record.spec.slurm.queue_command, run.record.user), []).append(run)
-    answers: dict[Path, Answer] = {}
-    for (_, user), runs in by_commands.items():
-        try:
-            submitted = [run.jobs_file.exists() for run in runs]
-            rows = adapter_for(runs[0]).queue(user, [name for run in runs for name in run.record.job_names])
-            for run, done in zip(runs, submitted, strict=True):
-                answers[run.path] = own = [row for row in rows if row.name in run.record.job_names]
-                try:
-                    reconcile(run, own, submitted=done)
-                except OtherCluster as error:
-                    answers[run.path] = error
-        except IbstackError as error:
-            answers |= {run.path: error for run in runs}
-    return answers
+            if not run.swept_file.exists() and run.record:
+                runs.append(run)
+    return runs
 
 
 def is_over(run: RunDirectory) -> bool:
@@ -188,22 +208,22 @@ def stop(run: RunDirectory, why: Ending = _STOPPED) -> None:
         ) from None
     try:
         if adapter.is_installed or not told:
-            _see_out(run, adapter, graceful=told and run.scheduler_file.exists())
+            _see_out(run, graceful=told and run.scheduler_file.exists())
     except SlurmDown as error:
         if told:
             error.hint = f"run {run.name} has been told to end. When `sinfo` works, `ibstack stop` checks that it has."
         raise
 
 
-def _see_out(run: RunDirectory, adapter: Slurm, *, graceful: bool) -> None:
+def _see_out(run: RunDirectory, *, graceful: bool) -> None:
     record, start, cancelled = run.record, time.monotonic(), False
     while True:
         waited = time.monotonic() - start
         if not cancelled and (not graceful or waited > _GRACEFUL_SECONDS):
-            cancel_all(run, adapter)
+            cancel_all(run)
             cancelled = True
         time.sleep(min(0.3 + waited / 4, 3))
-        rows = adapter.queue(record.user, record.job_names)
+        rows = list_jobs(run)
         if all(row.ended for row in rows):
             reconcile(run, rows, submitted=run.jobs_file.exists())
             return

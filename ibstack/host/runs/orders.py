@@ -12,7 +12,6 @@ from typing import Any
 from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.records import decode, encode
 from ibstack.core.settings.spec import Spec
-from ibstack.core.variables import matching
 from ibstack.host import relay
 from ibstack.host.container.apptainer import Apptainer
 from ibstack.host.environments.location import find_environment
@@ -27,7 +26,7 @@ from ibstack.host.settings import layers
 
 @dataclass(frozen=True)
 class Order:
-    """An image's ibstack sends it to the host's, so a new field needs a default."""
+    """A kernel sends it to the host through the relay."""
 
     settings: dict[str, Any]
     config: str | None = None
@@ -40,8 +39,6 @@ class Order:
     """The process with which the run ends."""
     may_run_frozen: bool = False
     """If python_env cannot run in place, an image that was built from it serves."""
-    variables: dict[str, str] = field(default_factory=dict)
-    """Those that the program's pass_env names. The relay alone would drop any that looks like a search path."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +54,7 @@ class Receipt:
 def place(order: Order) -> Receipt:
     if not relay.is_there():
         return _place_here(order)
-    named = order.settings.get("pass_env") or ()
-    variables = matching(os.environ, [named] if isinstance(named, str) else list(map(str, named)))
-    question = json.dumps(encode(replace(order, variables=variables)), default=_as_plain_value)
+    question = json.dumps(encode(order), default=_as_plain_value)
     answer = subprocess.run(
         relay.on_host(["python", "-m", __name__]), input=question, stdout=subprocess.PIPE, text=True
     )
@@ -114,7 +109,6 @@ def _must_run_frozen(spec: Spec, python_env: str) -> bool:
 
 def _serve_a_container() -> None:
     order = decode(Order, json.load(sys.stdin))
-    os.environ.update(order.variables)
     try:
         receipt = _place_here(order)
     except IbstackError as error:

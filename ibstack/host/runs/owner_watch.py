@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.files import read_line
+from ibstack.core.libraries import own_module
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import Ending
-from ibstack.host.relay import own_module
 from ibstack.host.runs import lifecycle
 
 _LOOK_SECONDS = 2

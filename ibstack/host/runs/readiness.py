@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.run.directory import RunDirectory
-from ibstack.core.run.files import RunState
 from ibstack.core.units import format_duration, plural
 from ibstack.host.runs import lifecycle
 from ibstack.host.runs.status import Status, status_of
@@ -51,18 +50,6 @@ def wait_until_ready(
             )
         run.mark_awaited()
         time.sleep(min(0.05 + waited / 100, 1))
-
-
-def wait_for_scheduler(run: RunDirectory) -> RunState:
-    """For as long as its job is queued."""
-    start, queue = time.monotonic(), None
-    while not (state := run.state()) and not run.ending():
-        queue = queue or lifecycle.QueueWatch(run)
-        queue.latest()  # Only Slurm knows of a job that can never start.
-        time.sleep(min(0.05 + (time.monotonic() - start) / 100, 1))
-    run.raise_if_ended()
-    assert state
-    return state
 
 
 def startup_times(run: RunDirectory) -> dict[str, float]:

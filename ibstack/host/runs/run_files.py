@@ -1,24 +1,28 @@
-"""The files that a new run directory starts with."""
+"""The files that a new run directory starts with, beside its runtime."""
 
 import json
 import os
 import shlex
 from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
 
-from ibstack.core.manifest import IMAGE_PYTHON
-from ibstack.core.planning.submission import Job, Submission
+from ibstack.core.backends.choice import backend_of
 from ibstack.core.records import encode
-from ibstack.core.run.files import Variables
-from ibstack.core.run.reasons import ALLOCATION_ENDED, LOGGED_CAUSES, exit_words
+from ibstack.core.run.directory import RunDirectory
+from ibstack.core.run.files import ROLES, Variables
+from ibstack.core.run.reasons import LOGGED_CAUSES, exit_words
 from ibstack.core.slurm.commands import slurm_command
 from ibstack.core.slurm.jobs import SCHEDULER_ID
-from ibstack.core.variables import FROM_JOB_INTO_SLURM, SLURM_NEEDS
+from ibstack.core.submission import Job, Submission
+from ibstack.core.variables import SLURM_NEEDS, THREAD_COUNTS, Owner, pattern_of
 from ibstack.host.assets import asset
+from ibstack.host.container.roles import container_for
+from ibstack.host.shell import BashValue, assignments
 
 _SCRIPTS = (
     "common.sh",
-    "devices.sh",
-    "folders.sh",
+    "container.sh",
     "hints.sh",
     "unqueued.sh",
     "scheduler.sbatch",
@@ -34,90 +38,74 @@ _CANCELLED_SCHEDULER = {
     "PREEMPTED": "failed scheduler-failed the scheduler's job on HOST was pre-empted",
     "NODE_FAIL": "failed scheduler-failed the scheduler's job lost its node, HOST",
     "TIMEOUT": "stopped time-limit the scheduler's job reached its time limit",
-    "CANCELLED": "stopped cancelled the scheduler's job was cancelled",
 }
-_BashValue = str | int | bool | list[str] | dict[str, str]
 
 
 def run_files(submission: Submission) -> dict[str, str]:
+    record, draft = submission.record, submission.draft
+    container = container_for(
+        record, draft.path, RunDirectory(draft.path).runtime_file, Path(record.workdir), draft.client
+    )
+    values = {**asdict(container), **_job_values(submission), **_commands(submission), **_unqueued_values(submission)}
+
     files = {f"slurm/{name}": (asset("slurm") / name).read_text() for name in _SCRIPTS}
-    files["slurm/settings.sh"] = "".join(_assignment(*pair) + "\n" for pair in _script_settings(submission).items())
-    files["slurm/prologue.sh"] = submission.record.spec.prologue + "\n"
+    files["slurm/settings.sh"] = assignments(values)
+    files["slurm/prologue.sh"] = record.spec.prologue + "\n"
     files["slurm/submit.sh"] = _replay_script(submission.jobs)
-    files["run.json"] = json.dumps(encode(submission.record), indent=1) + "\n"
-    if submission.origin.variables != Variables():
-        files["variables.json"] = json.dumps(encode(submission.origin.variables))
-    # The first release's scheduler does not plan, and so gets no facts.
-    if submission.manifest.setting_keys and not submission.site.allocation:
+    files["run.json"] = json.dumps(encode(record), indent=1) + "\n"
+    if draft.variables != Variables():
+        files["variables.json"] = json.dumps(encode(draft.variables))
+    if not submission.site.allocation:
         files["site.json"] = json.dumps(encode(submission.site)) + "\n"
     return files
 
 
-def _script_settings(submission: Submission) -> dict[str, _BashValue]:
-    """The names are those of slurm/settings.example.sh."""
-    record, spec, settings = submission.record, submission.record.spec, submission.record.spec.slurm
-
-    def of(role: str, program: Sequence[str], *options: str) -> list[str]:
-        names = ",".join(map(record.job_name, role.split()))
-        return slurm_command(program, [f"--user={record.user}", f"--name={names}", *options])
-
-    causes = LOGGED_CAUSES | {"other": "CANCELLED"}
-    endings = _CANCELLED_SCHEDULER | ({"CANCELLED": f"stopped cancelled {ALLOCATION_ENDED}"} if spec.here else {})
-    listing = (settings.queue_command, "--noheader", "--format=%F")
-    unqueued = _unqueued_settings(submission) if spec.has_unqueued_jobs else {}
+def _job_values(submission: Submission) -> dict[str, BashValue]:
+    """Here and below, the names are those of slurm/settings.example.sh."""
+    record, path, spec = submission.record, submission.draft.path, submission.record.spec
+    cancelled = backend_of(record, path, "workers").cancel_reason or "the scheduler's job was cancelled"
+    endings = {cause: _CANCELLED_SCHEDULER[state] for cause, state in LOGGED_CAUSES.items()}
     return {
-        "workdir": record.workdir,
-        "image": record.image,
-        "python": IMAGE_PYTHON,
         "scratch_root": os.path.expanduser(spec.scratch),
         "grace": spec.scheduler.grace,
         "startup_timeout": spec.startup_timeout,
-        "contain": spec.contain,
-        "copy_image": spec.copy_image,
-        "gpu_image": submission.manifest.flavour != "cpu",
-        "container": [*submission.origin.container, "--pwd", record.workdir],
-        "list_scheduler": of("scheduler", *listing, "--states=PENDING,RUNNING,SUSPENDED,CONFIGURING"),
-        "list_workers": of("workers", *listing, "--states=RUNNING"),
-        "list_waiting": of("workers clients", *listing, "--states=PENDING"),
-        "release": slurm_command(settings.control_command, ["update"]),
-        "cancel_pending_workers": of("workers", settings.cancel_command, "--state=PENDING"),
-        "cancel_workers": of("workers", settings.cancel_command),
-        "cancel_clients": of("clients", settings.cancel_command),
-        "cancel_scheduler": of("scheduler", settings.cancel_command),
-        "not_for_slurm": FROM_JOB_INTO_SLURM,
-        "slurm_needs": SLURM_NEEDS,
+        "copy_image": spec.copy_image and spec.has_image,
+        "scheduler_is_on_a_node": backend_of(record, path, "scheduler").is_on_a_node,
+        "not_for_slurm": pattern_of(Owner.RUN, Owner.SLURM),
+        "slurm_needs": "|".join(SLURM_NEEDS),
+        "thread_counts": THREAD_COUNTS,
         "exit_words": exit_words() | _KILLED,
-        "cancel_endings": {cause: endings[state] for cause, state in causes.items()},
-        "folder_query": list(submission.origin.folder_query),
-        **unqueued,
+        "cancel_endings": endings | {"other": f"stopped cancelled {cancelled}"},
     }
 
 
-def _unqueued_settings(submission: Submission) -> dict[str, _BashValue]:
-    record, allocation, real = submission.record, submission.site.allocation, submission.resources.spec.slurm
-    commands = {"sbatch": real.submit_command, "squeue": real.queue_command, "scancel": real.cancel_command}
+def _commands(submission: Submission) -> dict[str, BashValue]:
+    record = submission.record
+    backends = {role: backend_of(record, submission.draft.path, role) for role in ROLES}
+    return {
+        **{f"cancel_{role}": backends[role].cancel_command(record.job_name(role)) for role in ROLES},
+        "cancel_pending_workers": backends["workers"].cancel_waiting_command(record.job_name("workers")),
+        "list_scheduler": backends["scheduler"].list_command([record.job_name("scheduler")]),
+        "list_workers": backends["workers"].list_command([record.job_name("workers")]),
+        # Only a scheduler in the queue has jobs that depend on it.
+        "list_waiting": backends["scheduler"].list_waiting_command(record.job_names[1:]),
+        "release": slurm_command(record.spec.slurm.control_command, ["update"]),
+    }
+
+
+def _unqueued_values(submission: Submission) -> dict[str, BashValue]:
+    record, allocation = submission.record, submission.site.allocation
     return {
         "allocation": allocation.job_id if allocation else "",
         "allocation_hosts": list(record.room),
         "allocation_room": list(map(str, record.room.values())),
-        "scheduler_is_here": record.spec.scheduler.where == "here",
-        "deadline": int(record.created) + record.scheduler_time,
-        "real_commands": {verb: shlex.join(command) for verb, command in commands.items()},
+        "deadline": int(allocation.read_at if allocation else record.created) + record.scheduler_time,
+        "cancel_step": record.spec.slurm.cancel_command,
     }
-
-
-def _assignment(name: str, value: _BashValue) -> str:
-    if isinstance(value, dict):
-        return f"declare -A {name}=({' '.join(f'[{shlex.quote(k)}]={shlex.quote(v)}' for k, v in value.items())})"
-    if isinstance(value, list):
-        return f"{name}=({shlex.join(value)})"
-    return f"{name}={str(value).lower() if isinstance(value, bool) else shlex.quote(str(value))}"
 
 
 def _replay_script(queued: Sequence[Job]) -> str:
     first, *rest = (shlex.join(job.argv) for job in queued)
     lines = ["#!/bin/bash", "# The commands that queued this run.", f"scheduler=$({first})"]
-    return (
-        "\n".join(lines + [line.replace(f"=after:{SCHEDULER_ID}", "=after:'\"${scheduler%;*}\"'", 1) for line in rest])
-        + "\n"
-    )
+    lines += [line.replace(f"=after:{SCHEDULER_ID}", "=after:'\"${scheduler%;*}\"'", 1) for line in rest]
+    return "\n".join(lines) + "\n"

@@ -12,7 +12,7 @@ from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import AdaptRequest, Failure, ScaleDone, ScaleRequest
 from ibstack.core.settings.kinds import MAX_WORKERS, SPAN, count
 from ibstack.core.slurm.site import Site
-from ibstack.host.runs.lifecycle import adapter_for, is_elsewhere
+from ibstack.host.runs.lifecycle import adapter_for, is_elsewhere, list_jobs
 from ibstack.host.slurm.site_reader import read_site
 
 _REPLY_SECONDS = 180
@@ -22,15 +22,13 @@ def _plan_request(run: RunDirectory, workers: int, *, check: bool) -> ScaleReque
     """As submit would: a slip of the finger must not fill the queue with jobs that can never all run."""
     record, adapter, state = run.record, adapter_for(run), run.state()
     group, *others = record.groups
+    then = read_record(run.site_file, Site)  # Only a run that was planned for the queue has one.
     size = state.expected - sum(other.workers for other in others) if state else group.workers
-    if not adapter.is_installed or workers <= size or record.spec.here or is_elsewhere(run):
+    if not adapter.is_installed or workers <= size or not then or is_elsewhere(run):
         return ScaleRequest(workers)
-    own = [row for row in adapter.queue(record.user, record.job_names) if not row.ended]
-    site, then = read_site(adapter, record.job_names), read_record(run.site_file, Site) or Site()
-    site = replace(site, routes=then.routes)
+    own = [row for row in list_jobs(run) if not row.ended]
+    site = replace(read_site(adapter, record.job_names), routes=then.routes)
     record = replace(record, spec=replace(record.spec, check=check and record.spec.check))
-    if not run.site_file.exists():  # Its scheduler makes all jobs as wide as the first.
-        record = replace(record, spec=replace(record.spec, nodes_per_job=group.nodes_per_job))
     held = sum(row.name == record.job_name("workers") for row in own)
     try:
         planned = plan_growth(record, site, group.name, size=size, more=workers - size, held_jobs=held)
@@ -55,11 +53,6 @@ def adapt_request(minimum: float, maximum: float, wait: int, target_duration: fl
 
 def request_adapt(run: RunDirectory, wish: AdaptRequest) -> None:
     run.raise_if_ended()
-    if not run.record.can_adapt_later:
-        raise InputError(
-            f"run {run.name} is of an older ibstack, and cannot begin to adapt.",
-            f"submit with the adapt setting, or renew the image: `ibstack build --from {run.record.spec.image}`.",
-        )
     _send(run, ScaleRequest(wish.minimum, adapt=wish))
 
 

@@ -56,6 +56,8 @@ class Status:
     reason_code: LiveCode | EndCode = ""
     """The kind of `reason`, for programs."""
     cluster: str = ""
+    version: str = ""
+    """Of the ibstack that the run carries."""
 
     def to_json(self) -> dict[str, Any]:
         """The fields as plain dicts and lists."""
@@ -107,6 +109,7 @@ def status_of(run: RunDirectory, answer: lifecycle.Answer) -> Status:
         created=record.created,
         reason_code=code,
         cluster=record.cluster,
+        version=record.versions.get("ibstack", ""),
     )
 
 

@@ -12,7 +12,7 @@ from ibstack.core.records import decode
 from ibstack.core.settings import kinds
 from ibstack.core.settings.rules import conflicts, option_name
 from ibstack.core.settings.schema import Key
-from ibstack.core.settings.spec import GUARDED_DASHBOARD, KEYS, PLAIN_SLURM_KEYS, SETTINGS_FORMAT, Spec
+from ibstack.core.settings.spec import KEYS, PLAIN_SLURM_KEYS, SETTINGS_FORMAT, Spec
 from ibstack.core.units import tidy
 from ibstack.host.settings import yaml_file
 
@@ -339,10 +339,6 @@ def _resolve(layers: list[Layer], *, expand: bool = True) -> Settings:
         values.setdefault("protocol", "tls-ucx" if values.get("require_authentication") else "ucx")
         values.setdefault("workers", values["gpus_per_node"])
         values.setdefault("image", "cuda")
-    if values.get("dashboard", "off") != "off" and values.get("dashboard_secret") is None:
-        values["dashboard_secret"] = False
-    elif values.get("dashboard_secret"):
-        values.setdefault("dashboard", GUARDED_DASHBOARD)
     if "adapt" in values and "workers" not in origins:
         values["workers"] = values["adapt"][0]
     spec = decode(Spec, nested(values))

@@ -7,8 +7,9 @@ import subprocess
 import time
 from collections.abc import Sequence
 
+from ibstack.core.backends.backend import Backend
+from ibstack.core.backends.queue import Queue
 from ibstack.core.errors import IbstackError, InputError, SlurmDown
-from ibstack.core.manifest import MANIFEST_FILE
 from ibstack.core.settings.sections import SlurmSettings
 from ibstack.core.slurm.commands import (
     QueueRow,
@@ -17,12 +18,12 @@ from ibstack.core.slurm.commands import (
     new_job_id,
     parse_job_id,
     parse_queue,
-    queue_arguments,
     slurm_command,
     user_name,
 )
-from ibstack.core.variables import FROM_JOB_INTO_SLURM, INTO_SLURM, without
+from ibstack.core.variables import Owner, without
 from ibstack.host import relay
+from ibstack.host.shell import safe_from_scripts
 
 _TIMEOUT = 120
 _cluster_names: dict[tuple[str, ...], str] = {}
@@ -39,12 +40,7 @@ class Slurm:
 
     @property
     def is_installed(self) -> bool:
-        command = self.settings.submit_command
-        if relay.is_there():
-            return True
-        if any(word.endswith("slurm/unqueued.sh") for word in command):
-            return not MANIFEST_FILE.exists()  # It needs Slurm's own, which no image has.
-        return shutil.which(command[0]) is not None
+        return relay.is_there() or shutil.which(self.settings.submit_command[0]) is not None
 
     def require(self) -> None:
         if not self.is_installed:
@@ -66,7 +62,7 @@ class Slurm:
                 # A session of its own: Ctrl-C must not cut off an sbatch whose job would then be unknown.
                 answer = subprocess.run(
                     relay.on_host(command),
-                    env=without(os.environ, FROM_JOB_INTO_SLURM if "SLURM_JOB_ID" in os.environ else INTO_SLURM),
+                    env=safe_from_scripts(without(os.environ, Owner.RUN, Owner.SLURM)),
                     stdin=subprocess.DEVNULL,
                     capture_output=True,
                     text=True,
@@ -91,9 +87,8 @@ class Slurm:
                 raise IbstackError(f"{program} failed: {said}")
         raise SlurmDown(f"Slurm does not answer {program}: {said}", "try again when `sinfo` works.")
 
-    def queue(self, user: str, job_names: Sequence[str]) -> list[QueueRow]:
-        query = queue_arguments(user, job_names)
-        return parse_queue(self.call(slurm_command(self.settings.queue_command, query)))
+    def jobs(self, backend: Backend, job_names: Sequence[str]) -> list[QueueRow]:
+        return parse_queue(self.call(backend.list_command(job_names)))
 
     def submit(self, command: Sequence[str]) -> str:
         """Never tried twice: after a time-out the first job may well be queued."""
@@ -101,7 +96,7 @@ class Slurm:
         job_id = parse_job_id(output)
         if not job_id:
             name = job_name_in(command)
-            job_id = new_job_id(self.queue(user_name(), [name]), name, self._submitted)
+            job_id = new_job_id(self.jobs(Queue(self.settings, user_name()), [name]), name, self._submitted)
         if not job_id:
             raise IbstackError(f"sbatch printed no job id: {output.strip()!r}.", "check slurm.submit_command.")
         self._submitted.append(job_id)
@@ -114,10 +109,6 @@ class Slurm:
             config = self.call(slurm_command(control, ["show", "config"]))
             _cluster_names[control] = "".join(re.findall(r"(?m)^ClusterName *= *(\S+)", config)[:1])
         return _cluster_names[control]
-
-    def cancel(self, user: str, job_name: str, *options: str) -> None:
-        arguments = [f"--user={user}", f"--name={job_name}", *options]
-        self.call(slurm_command(self.settings.cancel_command, arguments), attempts=3)
 
 
 def _missing(program: str) -> InputError:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 
 from ibstack.core.errors import IbstackError, InputError, SlurmDown
 from ibstack.core.slurm.commands import slurm_command
@@ -21,6 +22,7 @@ def read_allocation(adapter: Slurm) -> Allocation:
     def show(*arguments: str) -> str:
         return adapter.call(slurm_command(adapter.settings.control_command, ["show", *arguments]), attempts=2)
 
+    read_at = time.time()
     try:
         # The id of an array's last task also stands for all of its tasks.
         job = next(text for text in show("job", "--details", job_id).split("\n\n") if f"JobId={job_id} " in text)
@@ -38,7 +40,7 @@ def read_allocation(adapter: Slurm) -> Allocation:
         for host in (show("hostnames", hosts).split() if re.search(r"[\[,]", hosts) else [hosts])
     ]
     used, limit = (slurm_seconds(re.findall(rf"\b{name}=(\S+)", job)[0]) for name in ("RunTime", "TimeLimit"))
-    return Allocation(job_id, tuple(nodes), limit - (used or 0) if limit else _A_YEAR)
+    return Allocation(job_id, tuple(nodes), limit - (used or 0) if limit else _A_YEAR, read_at)
 
 
 def count_ids(ranges: str) -> int:

@@ -65,9 +65,8 @@ def _first_jobs(spec: Spec, site: Site) -> dict[str, list[str]]:
     commands = {"scheduler": jobs.sbatch(spec.slurm, planned.scheduler_options, spec.scheduler.options, [])}
     for array in reversed(planned.arrays):
         group = next(group for group in planned.groups if group.name == array.group)
-        commands[group.name] = jobs.array_command(
-            planned.spec.for_group(group.name).slurm, Path("/"), "trial", group, array
-        )
+        settings = planned.spec.for_group(group.name).slurm
+        commands[group.name] = list(jobs.array_request(settings, Path("/"), "trial", group, array).sbatch)
     return {role: command[skipped:] for role, command in commands.items()}
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ibstack.core.backends.choice import backend_of
 from ibstack.core.errors import IbstackError
 from ibstack.core.records import write_record
 from ibstack.core.run.directory import RunDirectory
@@ -113,6 +114,7 @@ class Agent:
         logger.info("Starting %s on %s, %s", plural(self.workers, "worker"), network.interface.ip, network.summary)
         for note in notes:
             logger.warning("%s", note)
+        backend = backend_of(self.run.record, self.run.path, "workers")
         return NodeState(
             node=self.name,
             host=os.environ["IBSTACK_HOST"],
@@ -125,7 +127,7 @@ class Agent:
             job_started=float(os.environ["IBSTACK_JOB_STARTED"]),
             entered=self.entered,
             imported=imported,
-            cpus=0 if self.spec.here else int(os.environ.get("SLURM_CPUS_ON_NODE", 0)),
+            cpus=backend.granted(os.environ, self.workers * self.group.threads).cpus,
         )
 
     async def _supervise(
@@ -186,9 +188,7 @@ class Agent:
             logger.error("Leaving: %s.", lost)
             if lost.frozen and not self.run.shows_life(within=self.spec.scheduler.grace / 2):
                 self.run.end(scheduler_failed(f"{lost} (scheduler.grace)"))
-            hint = "set `interface` to a network that all nodes share."
-            if self.spec.scheduler.where == "here":
-                hint = f"the nodes must reach {state.host}. Set scheduler.where to job, or `interface` to a network that they share."
+            hint = backend_of(self.run.record, self.run.path, "scheduler").unreachable_hint.replace("HOST", state.host)
             self.record_error(IbstackError(f"{lost}.", hint))
             return _LOST_SCHEDULER
         else:

@@ -35,10 +35,7 @@ def broadcast(obj: object, client: Client | None = None) -> Future[Any]:
 
 async def _send(client: Any, parts: list[memoryview]) -> Future[Any]:
     key, sizes = KEY_PREFIX + uuid.uuid4().hex, [len(part) for part in parts]
-    try:
-        await client.register_plugin(Origin())
-    except ModuleNotFoundError:
-        raise IbstackError("this run's ibstack has no broadcast.", "rebuild its image with `ibstack build`.") from None
+    await client.register_plugin(Origin())
     await client.register_plugin(Holder())
     try:
         await client.scheduler.ibstack_broadcast_begin(key=key, sizes=sizes, client=client.id)

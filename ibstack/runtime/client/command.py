@@ -9,9 +9,10 @@ from typing import NoReturn
 from ibstack.core.errors import InputError
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import NO_RUN
-from ibstack.runtime.client.connection import client_preloads, prepare
+from ibstack.core.run.loader import install_security_loader
+from ibstack.core.run.waiting import wait_for_state
+from ibstack.runtime.client.joining import prepare_network
 from ibstack.runtime.startup.activation import lead_path
-from ibstack.runtime.startup.dask_settings import has_own_logging, run_config
 
 _HOOK = Path(__file__).with_name("hook")
 
@@ -21,7 +22,7 @@ def execute(run: RunDirectory, place: str, command: Sequence[str]) -> NoReturn:
     if place == NO_RUN:
         del os.environ["IBSTACK_RUN"]
     else:
-        _join(run, place)
+        _lead_to(run, place)
     lead_path("PYTHONPATH", _HOOK)
     if door := os.environ.get("IBSTACK_RELAY"):  # Beside it is an `ibstack` that runs on the host.
         lead_path("PATH", Path(door).parent)
@@ -34,23 +35,37 @@ def execute(run: RunDirectory, place: str, command: Sequence[str]) -> NoReturn:
     try:
         os.execvp(command[0], list(command))
     except OSError as error:
+        if not run.record.spec.has_image:
+            raise InputError(
+                f"cannot run {command[0]}: {error.strerror}.", "for a script write `python SCRIPT`."
+            ) from error
         raise InputError(
             f"cannot run {command[0]} in the image: {error.strerror}.",
             "for a script write `python SCRIPT`; add programs with `ibstack build --from default --pip NAME`.",
         ) from error
 
 
-def _join(run: RunDirectory, place: str) -> None:
+def _lead_to(run: RunDirectory, place: str) -> None:
+    """A Client then finds the address, and asks the security loader, which joins the run."""
     if not (place or ((last := run.state()) and last.ready) or run.ending()):
         print(f"Waiting for run {run.name} to be ready.", file=sys.stderr, flush=True)
-    state = prepare(run, None if place else run.record.spec.startup_timeout, wait=True)
-    os.environ.update(DASK_SCHEDULER_ADDRESS=state.address, DASK_CONFIG=str(run.dask_config_file))
-    # Not in dask.yaml, which also serves clients that have no ibstack.
-    os.environ["DASK_DISTRIBUTED__CLIENT__PRELOAD"] = repr(
-        client_preloads(run_config(run).get("distributed.client.preload"))
-    )
-    if not has_own_logging(run.record.spec):
-        os.environ["DASK_DISTRIBUTED__LOGGING"] = repr({"distributed.preloading": "warning"})
+    state = wait_for_state(run, None if place else run.record.spec.startup_timeout, ready=True)
+    prepare_network(run, state)
+    _configure_dask(run)
+    os.environ["DASK_SCHEDULER_ADDRESS"] = state.address
+    install_security_loader()
     if place:
         os.environ["IBSTACK_CLIENT_INDEX"], os.environ["IBSTACK_CLIENT_COUNT"] = place.split("/")
         os.environ.setdefault("PYTHONUNBUFFERED", "1")  # its output is streamed, into a pipe too
+
+
+def _configure_dask(run: RunDirectory) -> None:
+    """From the command's first line, and for `dask worker` too."""
+    import dask.config
+
+    from ibstack.runtime.startup.dask_settings import nested, run_config
+
+    config = run_config(run)
+    for key in config:  # Dask would let the shell's variable win.
+        os.environ.pop("DASK_" + key.upper().replace(".", "__").replace("-", "_"), None)
+    os.environ["DASK_INTERNAL_INHERIT_CONFIG"] = dask.config.serialize(nested(config))

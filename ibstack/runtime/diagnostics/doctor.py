@@ -1,25 +1,22 @@
-"""`ibstack doctor`, inside the container."""
+"""The role of `ibstack doctor`: prints a NodeReport. Its argument is `job` on a compute node."""
 
 import json
-import os
 import sys
 from dataclasses import asdict
+from pathlib import Path
 
 from ibstack.core.fabric.checks import FAILED
 from ibstack.core.fabric.node_report import NodeReport, examine
 from ibstack.core.manifest import own_manifest
-from ibstack.core.records import decode
+from ibstack.core.run.directory import RunDirectory
 from ibstack.core.settings.spec import Spec
 from ibstack.runtime.diagnostics.gpu_checks import gpu_checks
 from ibstack.runtime.gpu.devices import image_cuda
-from ibstack.runtime.startup.environment import raise_limits
 from ibstack.runtime.startup.network import Network
 from ibstack.runtime.startup.preflight import try_devices
 
 
 def diagnose(spec: Spec, *, in_job: bool = False) -> NodeReport:
-    raise_limits()
-    os.environ.update(spec.env)
     report = examine(spec, own_manifest())
     if report.rdma_devices and not any(check.status == FAILED for check in report.checks):
         report.checks += try_devices(Network.resolve(spec, "workers"))
@@ -28,5 +25,9 @@ def diagnose(spec: Spec, *, in_job: bool = False) -> NodeReport:
     return report
 
 
-def main() -> None:
-    print(json.dumps(asdict(diagnose(decode(Spec, json.load(sys.stdin)), in_job=sys.argv[1:] == ["job"]))))
+def main(run: str, scratch: str, place: str = "") -> None:
+    print(json.dumps(asdict(diagnose(RunDirectory(Path(run)).record.spec, in_job=place == "job"))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

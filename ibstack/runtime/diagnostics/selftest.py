@@ -12,10 +12,7 @@ from ibstack.runtime.startup import ucx_library
 _PACKAGES = ("bokeh", "cryptography", "dask.dataframe", "distributed", "numpy", "pandas", "pyarrow")
 _RUNTIME = (
     "ibstack.comm.backend",
-    *(
-        f"ibstack.runtime.{name}"
-        for name in ("agent.__main__", "agent.worker", "client.connection", "scheduler.__main__")
-    ),
+    *(f"ibstack.runtime.{name}" for name in ("agent.__main__", "agent.worker", "client.joining", "scheduler.__main__")),
 )
 
 

@@ -18,7 +18,7 @@ from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.ports import discover_ports
 from ibstack.core.fabric.transfers import Lane, PathReport
 from ibstack.core.run.directory import find_run
-from ibstack.runtime.client.connection import own_network
+from ibstack.runtime.client.joining import own_network
 from ibstack.runtime.messages import node_of
 
 _ROUNDS = 3

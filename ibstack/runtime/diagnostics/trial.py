@@ -1,8 +1,7 @@
-"""`python -m ibstack.runtime.diagnostics.trial PREFIX PROTOCOL PACKAGE...`: whether the runtime works on an environment."""
+"""The role that `submit` starts first: prints whether the runtime works on this Python and its Dask."""
 
 import json
 import logging
-import os
 import platform
 import sys
 from contextlib import suppress
@@ -11,16 +10,39 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ibstack.core.environments import NEWEST_TESTED_DASK, OLDEST_DASK, Trial, dotted_release, release_of
-from ibstack.core.manifest import RUNTIME_ALONE
 from ibstack.core.records import encode
-from ibstack.runtime.startup import ucx_library
-from ibstack.runtime.startup.activation import activate, lead_path
+from ibstack.core.run.directory import RunDirectory
+from ibstack.core.settings.spec import Spec
 
 _MODULES = ("ssl", "ctypes", "distributed", "ibstack.comm.backend", "ibstack.runtime.scheduler.server")
 
 
-def try_here(protocol: str, needed: list[str]) -> Trial:
-    if missing := next((name for name in needed if not find_spec(name)), None):
+def _needed_packages(spec: Spec) -> list[str]:
+    needed = ["dask", "distributed"]
+    if not spec.has_image:  # Else the image's Python makes the run's certificate.
+        needed.append("cryptography")
+    if spec.protocol == "ucx":
+        needed.append("distributed_ucxx")
+    if spec.gpus_per_node:
+        needed.append("dask_cuda")
+    return needed
+
+
+def _load_libraries(spec: Spec) -> list[str]:
+    """An environment that was made for the host may lack a library in the image, or bring a second UCX."""
+    from ibstack.runtime.startup import ucx_library
+
+    for name in _MODULES:
+        import_module(name)
+    if find_spec("numpy"):
+        import_module("numpy")
+    if spec.uses_ucx:
+        ucx_library.load_module("ib")
+    return ucx_library.mixed_stacks()
+
+
+def try_here(spec: Spec) -> Trial:
+    if missing := next((name for name in _needed_packages(spec) if not find_spec(name)), None):
         return Trial("missing", missing)
     versions = {"python": platform.python_version()}
     for name in ("dask", "distributed", "numpy", "pandas", "pyarrow", "cloudpickle", "msgpack", "tornado"):
@@ -33,10 +55,8 @@ def try_here(protocol: str, needed: list[str]) -> Trial:
         )
     if release != release_of(versions["dask"]):
         return Trial("unfit", "dask {dask} beside distributed {distributed}".format(**versions))
-    for name in (*_MODULES, *["numpy"] * ("numpy" in versions)):
-        import_module(name)
-    if "ucx" in protocol:
-        ucx_library.load_module("ib")
+    if spec.has_image and (mixed := _load_libraries(spec)):
+        return Trial("broken", mixed[0])
     if release > NEWEST_TESTED_DASK:
         from ibstack.runtime.dask_internals.fit import misfits
         from ibstack.runtime.scheduler.server import RunScheduler
@@ -44,17 +64,12 @@ def try_here(protocol: str, needed: list[str]) -> Trial:
         logging.disable(logging.INFO)
         if misfit := next(misfits(RunScheduler), None):
             return Trial("unfit", f"Dask {versions['distributed']}, which is too new for this ibstack: {misfit}")
-    return Trial("broken", mixed[0]) if (mixed := ucx_library.mixed_stacks()) else Trial(versions=versions)
+    return Trial(versions=versions)
 
 
-def main(prefix: str, protocol: str, *needed: str) -> None:
-    if sys.flags.isolated:  # This is still the image's Python.
-        activate(Path(prefix))
-        lead_path("PYTHONPATH", RUNTIME_ALONE)
-        python = f"{prefix}/bin/python"
-        os.execv(python, [python, "-P", "-m", "ibstack.runtime.diagnostics.trial", *sys.argv[1:]])
+def main(run: str, scratch: str) -> None:
     try:
-        trial = try_here(protocol, list(needed))
+        trial = try_here(RunDirectory(Path(run)).record.spec)
     except Exception as error:
         trial = Trial("broken", f"{type(error).__name__}: {error}")
     print("\n" + json.dumps(encode(trial)))

@@ -10,6 +10,7 @@ from ibstack.core.fabric.ports import discover_ports
 from ibstack.core.fabric.ucx_policy import UcxPolicy
 from ibstack.core.planning.image_fit import check_options
 from ibstack.core.settings import gpu_options
+from ibstack.core.settings.dask_keys import dotted
 from ibstack.core.settings.spec import UNAUTHENTICATED, Spec
 from ibstack.runtime.gpu import process
 from ibstack.runtime.gpu.devices import claim_gpus, offered_options
@@ -40,7 +41,6 @@ def start_cluster(spec: Spec) -> Any:
     from dask_cuda import LocalCUDACluster
 
     from ibstack.runtime.gpu.nanny import GpuNanny, NodeLayout
-    from ibstack.runtime.startup.dask_settings import dotted
 
     dask.config.set(dotted(spec.dask))
     process.initialize(spec, gpu=True)
@@ -49,7 +49,7 @@ def start_cluster(spec: Spec) -> Any:
         protocol=spec.protocol,
         host=_HOST,
         security=spec.protocol not in UNAUTHENTICATED or None,
-        dashboard_address=spec.dashboard if ":" in spec.dashboard else None,
+        dashboard_address=_dashboard_address(spec.dashboard),
         threads_per_worker=spec.threads,
         memory_limit=spec.memory_per_worker or "auto",
         resources=gpu_options.resources(spec),
@@ -62,6 +62,12 @@ def start_cluster(spec: Spec) -> Any:
         cluster.close()
         raise failure
     return cluster
+
+
+def _dashboard_address(wanted: str) -> str | None:
+    if wanted == "off":
+        return None
+    return _HOST + wanted if wanted.startswith(":") else wanted
 
 
 def cluster_arguments(spec: Spec) -> dict[str, Any]:

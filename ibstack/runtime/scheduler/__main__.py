@@ -21,7 +21,7 @@ from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import Ending, RunState
 from ibstack.runtime.gpu.process import has_gpu, initialize
 from ibstack.runtime.job_script import JobScript
-from ibstack.runtime.startup.dask_settings import configure_job, nested_config
+from ibstack.runtime.startup.dask_settings import configure_job, nested, run_config
 from ibstack.runtime.startup.network import Network
 from ibstack.runtime.startup.preflight import preflight, stop_at_failure
 
@@ -92,13 +92,12 @@ async def serve(run: RunDirectory, network: Network, scratch: Path, notes: list[
         transport=network.summary,
         dashboard=(http.address, http.port) if ":" in spec.dashboard else None,
         dashboard_secret=scheduler.dashboard_secret,
-        takes_code_folders=True,
         started=float(os.environ["IBSTACK_JOB_STARTED"]),
     )
     monitor = RunMonitor(run, scheduler, JobScript(scratch), first_state)
     for note in notes:
         monitor.fleet.note(note)
-    write_json(run.dask_config_file, nested_config(run))
+    write_json(run.dask_config_file, nested(run_config(run)))
     monitor.publish()
     write_json(run.scheduler_file, scheduler.identity())
     logger.info("Scheduler at %s, %s", scheduler.address, network.summary)

@@ -24,8 +24,8 @@ class Usage(NamedTuple):
 
 
 class EndRules:
-    def __init__(self, idle_timeout: int, clock: float, *, in_allocation: bool = False):
-        self._in_allocation = in_allocation
+    def __init__(self, idle_timeout: int, clock: float, out_of_time: Ending):
+        self._out_of_time = out_of_time
         self._idle_timeout = idle_timeout
         self._last_used = self._directory_seen = clock
 
@@ -36,11 +36,8 @@ class EndRules:
             self._last_used = usage.clock
         if reason := usage.closing_reason:
             return Ending.because("shutdown", "a client shut it down" if reason == "client" else reason)
-        if usage.time_left < _CLOSING_SECONDS and self._in_allocation:
-            return Ending.because("time-limit", "its allocation reached its time limit")
         if usage.time_left < _CLOSING_SECONDS:
-            hint = "set scheduler.time for a longer run."
-            return Ending.because("time-limit", "the scheduler's job reached its time limit", hint)
+            return self._out_of_time
         if usage.clock - self._directory_seen > _MISSING_SECONDS:  # With it goes every way to reach or stop the run.
             return Ending.because("directory-removed", "its run directory was removed")
         if usage.client_exits:

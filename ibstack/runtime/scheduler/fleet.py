@@ -6,13 +6,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from ibstack.core.backends.backend import Backend
 from ibstack.core.errors import IbstackError, InputError, SlurmDown
-from ibstack.core.planning.allocation import grow_in_allocation
 from ibstack.core.planning.resources import plan_growth
 from ibstack.core.run.files import Ending, RunRecord
-from ibstack.core.run.reasons import ALLOCATION_ENDED
 from ibstack.core.slurm.commands import QueueRow, mark_lasting
-from ibstack.core.slurm.jobs import Array, split
+from ibstack.core.slurm.jobs import Array
 from ibstack.core.slurm.site import Site
 from ibstack.core.units import format_duration, plural
 from ibstack.runtime.scheduler.actions import Action, Cancel, PollSoon, Purpose, RetireJob, RetireWorkers, Submit
@@ -30,8 +29,8 @@ _AT_JOB_LIMIT = re.compile(r"Submit\w*Limit|job submit limit")
 
 
 class Fleet:
-    def __init__(self, record: RunRecord, site: Site | None, started: float):
-        self.record, self.spec, self.site = record, record.spec, site
+    def __init__(self, record: RunRecord, backend: Backend, site: Site | None, started: float):
+        self.record, self.spec, self.backend, self.site = record, record.spec, backend, site
         self.scheduler_deadline = started + record.scheduler_time
         self.jobs: list[WorkerJob] = []
         self.client_rows: list[QueueRow] = []
@@ -161,10 +160,8 @@ class Fleet:
             kept = self.size(name) - (0 if purpose == "grow" else workers)
             with suppress(InputError):  # The facts are old, so Slurm has the last word.
                 group = plan_growth(self.record, self.site, name, size=kept, more=workers, held_jobs=len(self.jobs))
-        arrays: Sequence[Array] = split(group, workers, self._next_array)
-        if room := self.record.room:
-            placed = [(job.row.nodes if job.row else "", job.array.workers) for job in self.jobs]
-            arrays = grow_in_allocation(room, placed, group, workers, self._next_array) or arrays
+        placed = [(job.row.nodes if job.row else "", job.array.workers) for job in self.jobs]
+        arrays = self.backend.arrays_for(group, workers, self._next_array, placed)
         self._next_array += len(arrays)
         return Submit(purpose, group, workers, arrays, renews)
 
@@ -172,8 +169,8 @@ class Fleet:
         if not self._last_loss or self.jobs or any(self._missing.values()):
             return None
         outcome, log = self._last_loss
-        if self.spec.here and outcome.kind == "cancelled":
-            return Ending.because("cancelled", ALLOCATION_ENDED)
+        if outcome.kind == "cancelled" and self.backend.cancel_reason:
+            return Ending.because("cancelled", self.backend.cancel_reason)
         outlasted = (
             ("expired", "finished", "cancelled") if self.spec.starts_empty else ("expired", "finished") * self.adapts
         )
@@ -253,7 +250,7 @@ class Fleet:
                 self.has_given_up = True
                 sequel = "not replacing it" + ("" if outcome.kind == "hopeless" else " (max_replacements)")
             self.note(f"{outcome.reason.rstrip('.')}; {sequel}.")
-        elif outcome.kind == "cancelled" and not spec.here:
+        elif outcome.kind == "cancelled" and not self.backend.cancel_reason:
             self.note("Worker jobs were cancelled with scancel, and are not replaced.")
 
     def _renewals(self, now: float) -> Iterator[Submit]:

@@ -12,12 +12,12 @@ from ibstack.core.fabric.ucx_policy import size_variables
 from ibstack.core.files import write_json
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.settings.spec import Spec
-from ibstack.runtime.startup.dask_settings import nested_config, run_config
+from ibstack.runtime.startup.dask_settings import nested, run_config
 
 
 async def adopt_size(run: RunDirectory, scheduler: Scheduler, spec: Spec) -> None:
     first = run_config(run, run.record.spec)
-    config = {key: value for key, value in run_config(run, spec).items() if value != first[key]}
+    config = {key: value for key, value in run_config(run, spec).items() if value != first.get(key)}
     variables = {name: value for name, value in size_variables(spec).items() if name not in spec.ucx.env}
 
     # Defined here, it travels by value: a stock worker may have joined, which has no ibstack.
@@ -28,6 +28,6 @@ async def adopt_size(run: RunDirectory, scheduler: Scheduler, spec: Spec) -> Non
 
     NewSize().setup(None)
     with suppress(OSError):
-        write_json(run.dask_config_file, nested_config(run, spec))
+        write_json(run.dask_config_file, nested(run_config(run, spec)))
     with suppress(OSError):  # A worker that dies meanwhile gets it when it comes back.
         await scheduler.register_worker_plugin(None, dumps(NewSize()), "ibstack-size", idempotent=False)

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from distributed.core import Status
 
+from ibstack.core.backends.choice import backend_of
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.checks import open_files
 from ibstack.core.records import read_record, write_record
@@ -40,7 +41,8 @@ _ADAPT_IS_OFF = "Scaling by hand has switched adapt off."
 class RunMonitor:
     def __init__(self, run: RunDirectory, scheduler: RunScheduler, script: JobScript, first_state: RunState):
         self.run, self.scheduler, self.script, self.spec = run, scheduler, script, run.record.spec
-        self.fleet = Fleet(run.record, read_record(run.site_file, Site), first_state.started)
+        backend = backend_of(run.record, run.path, "workers")
+        self.fleet = Fleet(run.record, backend, read_record(run.site_file, Site), first_state.started)
         long_tasks = LongTasks(scheduler, lambda: self.fleet.outlook(time.time()), self.fleet.note)
         self.slurm, self.retirements = SlurmCalls(run, script), Retirements(scheduler, long_tasks)
         self.observer = Observer(run, scheduler, self.retirements)
@@ -54,7 +56,7 @@ class RunMonitor:
     async def watch(self) -> None:
         """Returns when the run has ended."""
         managing = asyncio.create_task(self._manage())
-        rules = EndRules(self.spec.idle_timeout, time.monotonic(), in_allocation=self.spec.here)
+        rules = EndRules(self.spec.idle_timeout, time.monotonic(), self.fleet.backend.out_of_time)
         while not (ending := self.run.ending() or self.fleet.ending or rules.ending(self.observer.usage(self.fleet))):
             if managing.done():
                 managing.result()

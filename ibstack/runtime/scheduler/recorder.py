@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from distributed.scheduler import WorkerState
 
+from ibstack.core.backends.choice import backend_of
 from ibstack.core.files import read_line, write_text
 from ibstack.core.records import encode
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import NodeState
 from ibstack.core.run.history import SAVE_SECONDS, TRANSPORTS, Death, History, Sample
 from ibstack.core.run.reasons import OOM_KILLER
-from ibstack.core.units import MIB
 from ibstack.runtime.dask_internals.metering import METRIC, Meter, read_meter
 from ibstack.runtime.messages import News, node_of
 from ibstack.runtime.scheduler.fleet import Fleet
@@ -53,12 +53,8 @@ class Recorder:
     ):
         self._run, self._scheduler, self._fleet, self._retirements = run, scheduler, fleet, retirements
         self.history, self._holdings = History(time=time.time()), Holdings()
-        is_a_job = not run.record.spec.has_unqueued_jobs
-        cores = int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) if is_a_job else 0
-        self._own_hold = Hold(started, cores or run.record.spec.scheduler.cpus * run.record.spec.here)
-        if is_a_job:
-            per_cpu, per_node = (int(os.environ.get(f"SLURM_MEM_PER_{unit}", 0)) for unit in ("CPU", "NODE"))
-            self.history.scheduler_memory = (per_node or per_cpu * cores) * MIB or None
+        grant = backend_of(run.record, run.path, "scheduler").granted(os.environ, run.record.spec.scheduler.cpus)
+        self._own_hold, self.history.scheduler_memory = Hold(started, grant.cpus), grant.memory
         self._meters: dict[str, Meter] = {}
         """The last reading of each process."""
         self._departures: deque[_Departure] = deque()

@@ -1,4 +1,4 @@
-"""The limits and UCX settings of a run's processes. Nothing comes from the user's home."""
+"""The limits and UCX settings of a run's processes."""
 
 import os
 import resource

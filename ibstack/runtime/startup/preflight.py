@@ -12,6 +12,7 @@ from ibstack.core.fabric import checks
 from ibstack.core.fabric.checks import FAILED, RDMA_OFF, WARNING, Check, attempt
 from ibstack.core.fabric.driver import check_pair, host_driver
 from ibstack.core.fabric.ports import SYSFS
+from ibstack.core.libraries import own_module
 from ibstack.core.manifest import own_manifest
 from ibstack.core.records import decode
 from ibstack.runtime.startup.network import Network
@@ -45,7 +46,7 @@ def try_devices(network: Network) -> Iterator[Check]:
     devices = dict.fromkeys(port.device for port in network.policy.ports)
     # UCX would read a ucx.conf in the home or working folder.
     variables = os.environ | network.policy.variables(network.interface.name) | {"HOME": "/nonexistent"}
-    command = [sys.executable, "-m", "ibstack.runtime.startup.verbs_probe", *devices]
+    command = [*own_module("ibstack.runtime.startup.verbs_probe"), *devices]
     try:
         probe = subprocess.run(
             command, cwd="/", env=variables, capture_output=True, timeout=_PROBE_SECONDS, check=False

@@ -3,14 +3,14 @@
 import os
 import sys
 from importlib.machinery import PathFinder
-from importlib.util import find_spec, module_from_spec
+from importlib.util import module_from_spec
 
 # The environment may have one of its own.
 _others = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != os.path.dirname(__file__)])
 if _others and _others.loader:
     _others.loader.exec_module(module_from_spec(_others))
 
-if sys.version_info[:2] >= (3, 11) and find_spec("ibstack") and find_spec("ibstack.runtime.client.script"):
+if sys.version_info[:2] >= (3, 11):  # A task or a script may start any Python.
     from ibstack.runtime.client.script import watch
 
     watch()

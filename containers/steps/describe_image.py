@@ -12,7 +12,6 @@ from ibstack.core.files import read_json, read_line
 from ibstack.core.manifest import IMAGE_PREFIX, MANIFEST_FILE, MANIFEST_LABEL, BuildNote, Manifest, own_manifest
 from ibstack.core.records import read_record, write_record
 from ibstack.core.run.files import RUN_FORMAT
-from ibstack.core.settings.spec import KEYS
 from ibstack.runtime.gpu.devices import offered_options
 from ibstack.runtime.startup import ucx_library
 
@@ -66,7 +65,6 @@ def describe(flavour: str) -> Manifest:
         transports=tuple(ucx_library.modules()),
         gpu_options=offered_options(),
         packages=packages,
-        setting_keys=tuple(KEYS),
     )
 
 

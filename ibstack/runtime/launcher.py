@@ -1,7 +1,4 @@
-"""The entry point in a container: `python -I -m ibstack.runtime ROLE RUN SCRATCH ...`.
-
-It sets the environment and starts Python again, since the loader and the interpreter read theirs only at start.
-"""
+"""Gives a role its variables and starts its Python, since the loader and the interpreter read theirs only at start."""
 
 import os
 import sys
@@ -14,8 +11,8 @@ from ibstack.runtime.startup.environment import raise_limits
 from ibstack.runtime.startup.variables import enter_environment
 
 
-def main(role: str, run_path: str, scratch: str, *arguments: str) -> None:
-    run = RunDirectory(Path(run_path))
+def launch(role: str, run: RunDirectory, scratch: str, arguments: tuple[str, ...]) -> None:
+    """`role` is exec, or a module of ibstack.runtime."""
     raise_limits()
     python = enter_environment(run, role, Path(scratch) if scratch else None)
     if role == "exec":
@@ -24,12 +21,12 @@ def main(role: str, run_path: str, scratch: str, *arguments: str) -> None:
         execute(run, arguments[0], arguments[1:])
     if role == "scheduler":
         write_certificate(run.key_file)
-    os.execv(python, [python, "-P", "-m", f"ibstack.runtime.{role}", run_path, scratch, *arguments])
+    os.execv(python, [python, "-P", "-m", f"ibstack.runtime.{role}", str(run.path), scratch, *arguments])
 
 
-if __name__ == "__main__":
+def main(role: str, run_path: str, scratch: str, *arguments: str) -> None:
     try:
-        main(*sys.argv[1:])
+        launch(role, RunDirectory(Path(run_path)), scratch, arguments)
     except IbstackError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

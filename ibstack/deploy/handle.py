@@ -1,0 +1,69 @@
+"""A Python program's hold on a run. Cluster and SLURMCluster are two faces of it."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ibstack.core.run.dashboard_link import plain_link
+from ibstack.core.run.directory import RunDirectory
+from ibstack.core.run.files import AdaptRequest, RunState
+from ibstack.core.run.loader import install_security_loader
+from ibstack.core.run.waiting import wait_for_state
+from ibstack.host.runs import lifecycle, scaling
+from ibstack.host.runs.dashboard import configured_link
+from ibstack.host.runs.orders import Order, place
+
+if TYPE_CHECKING:
+    from distributed import Security
+
+
+class RunHandle:
+    def __init__(self, directory: RunDirectory):
+        self.directory = directory
+
+    @classmethod
+    def submit(cls, order: Order) -> RunHandle:
+        receipt = place(order)
+        for note in receipt.notes:
+            warnings.warn(note, stacklevel=3)
+        return cls(RunDirectory(Path(receipt.path)))
+
+    @cached_property
+    def scheduler(self) -> RunState:
+        """Its first state, for its addresses. It waits for as long as the scheduler's job is queued."""
+        queue = lifecycle.QueueWatch(self.directory)  # Only Slurm knows of a job that can never start.
+        return wait_for_state(self.directory, None, ready=False, meanwhile=queue.latest)
+
+    def address(self) -> str:
+        """`Client(address)` then works in this process and its children."""
+        self.directory.raise_if_ended()
+        install_security_loader()
+        return self.scheduler.address
+
+    def join(self) -> Security:
+        from ibstack.runtime.client.joining import join
+
+        return join(self.directory, self.scheduler)
+
+    def dashboard_link(self) -> str:
+        if "distributed" in sys.modules:
+            from ibstack.runtime.dask_internals.dashboard_links import dashboard_link
+
+            return dashboard_link(self.scheduler)
+        return configured_link(self.directory.record.spec, self.scheduler) or plain_link(self.scheduler)
+
+    def scale(self, workers: int, *, drops_data: bool = False) -> None:
+        scaling.request_size(self.directory, workers, drops_data=drops_data)
+
+    def adapt(self, wish: AdaptRequest) -> None:
+        scaling.request_adapt(self.directory, wish)
+
+    def stop_adapting(self) -> None:
+        scaling.stop_adapting(self.directory)
+
+    def stop(self) -> None:
+        lifecycle.stop(self.directory)

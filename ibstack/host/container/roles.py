@@ -1,0 +1,96 @@
+"""What a role runs in. slurm/container.sh starts every role from these values, in a job or on this host."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from ibstack.core.files import NETWORK_FILE_SYSTEMS
+from ibstack.core.run.directory import RunDirectory
+from ibstack.core.run.files import RunRecord
+from ibstack.core.variables import Owner, without
+from ibstack.host.assets import asset
+from ibstack.host.container import mounts
+from ibstack.host.container.apptainer import Apptainer, Bind
+from ibstack.host.runtime_archive import make_archive, unpacked
+from ibstack.host.shell import assignments, safe_from_scripts
+
+
+@dataclass(frozen=True)
+class Container:
+    """The names are those of slurm/settings.example.sh."""
+
+    python: str
+    runtime: str
+    workdir: str
+    image: str = ""
+    apptainer: tuple[str, ...] = ()
+    """The command, up to its binds. Empty for a role that runs on the node itself."""
+    contain: bool = False
+    gpu_image: bool = False
+    binds: tuple[str, ...] = ()
+    bind_targets: tuple[str, ...] = ()
+    """Of the user's own binds."""
+    linked_folders: tuple[str, ...] = ()
+    network_types: str = NETWORK_FILE_SYSTEMS
+    reserved_folders: str = mounts.RESERVED
+
+
+def container_for(
+    record: RunRecord, run_path: Path, runtime: Path, workdir: Path, client: Sequence[str], more: Sequence[Bind] = ()
+) -> Container:
+    """For roles that start in `workdir`. `client` is a command, whose scripts have to be seen."""
+    spec, plain = record.spec, Container(record.python, str(runtime), str(workdir))
+    if not spec.has_image:
+        return plain
+    workdirs = (Path(record.workdir), workdir)
+    writable = [*record.source_folders, *([] if runtime.is_relative_to(run_path) else [str(runtime)])]
+    automatic = [*mounts.script_binds(client, workdir), *(Bind(folder, folder) for folder in writable), *more]
+    binds = mounts.run_binds(spec, run_path, *workdirs, read_only=record.env_folders, more=automatic)
+    return replace(
+        plain,
+        image=record.image,
+        apptainer=tuple(Apptainer.find().exec_command(contain=spec.contain)),
+        contain=spec.contain,
+        gpu_image=record.is_gpu_image or bool(spec.gpus_per_node),
+        binds=tuple(word for bind in binds for word in bind.arguments()),
+        bind_targets=tuple(bind.target for bind in mounts.parse_binds(spec.bind, workdirs[0])),
+        linked_folders=tuple(mounts.linked_folders(*workdirs)),
+    )
+
+
+def runtime_of(run: RunDirectory) -> Path:
+    """The run's own. A run that has no jobs, or that was stored without one, gets this ibstack."""
+    if not run.runtime_file.exists():
+        return unpacked(make_archive())
+    with suppress(OSError):  # A full home folder only makes the client slower to start.
+        return unpacked(run.runtime_file.read_bytes())
+    return run.runtime_file
+
+
+def role_command(
+    run: RunDirectory, role: str, *arguments: str, binds: Sequence[str] = (), action: str = "start_role"
+) -> list[str]:
+    """Starts a role in the working folder, with further `binds` as the user has written them."""
+    here, spec = Path.cwd(), run.record.spec
+    own = (bind.text() for bind in mounts.parse_binds(binds, here))
+    record = replace(run.record, spec=replace(spec, bind=(*own, *spec.bind)))
+    # An unchanged script may load UCX itself, which would read these.
+    files = (os.path.abspath(os.path.expanduser(name)) for name in ("~/ucx.conf", "ucx.conf"))
+    masks = [Bind(os.devnull, file, read_only=True) for file in files if os.path.exists(file) and not spec.contain]
+    container = container_for(record, run.path, runtime_of(run), here, arguments[1:], masks)
+    values = assignments({"run": str(run.path), "scratch": "", **asdict(container)})
+    script = f'{(asset("slurm") / "container.sh").read_text()}\n{values}keep_variables\n{action} "$@"'
+    return ["/bin/bash", "-c", script, "ibstack", role, *arguments]
+
+
+def printable_command(run: RunDirectory, role: str, *arguments: str, binds: Sequence[str] = ()) -> list[str]:
+    command = role_command(run, role, *arguments, binds=binds, action="print_role")
+    return os.fsdecode(subprocess.check_output(command, env=role_variables())).split("\0")[:-1]
+
+
+def role_variables() -> dict[str, str]:
+    """For the process that runs a role_command."""
+    return safe_from_scripts(without(os.environ, Owner.RUN))
