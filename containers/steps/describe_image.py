@@ -11,7 +11,6 @@ from ibstack._version import __version__
 from ibstack.core.files import read_json, read_line
 from ibstack.core.manifest import IMAGE_PREFIX, MANIFEST_FILE, MANIFEST_LABEL, BuildNote, Manifest, own_manifest
 from ibstack.core.records import read_record, write_record
-from ibstack.core.run.files import RUN_FORMAT
 from ibstack.runtime.gpu.devices import offered_options
 from ibstack.runtime.startup import ucx_library
 
@@ -58,7 +57,6 @@ def describe(flavour: str) -> Manifest:
     return Manifest(
         flavour=flavour,
         architecture=platform.machine(),
-        run_formats=(RUN_FORMAT,),
         versions=versions,
         verbs_stack="vendor" if vendor else "rdma-core",
         unavailable_protocols={"ucx": obstacle} if obstacle else {},

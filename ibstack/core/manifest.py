@@ -28,7 +28,7 @@ class Manifest:
     additions: tuple[str, ...] = ()
     """What was asked for on top of the locks, such as "pip xarray"."""
     run_formats: tuple[int, ...] = ()
-    """Those that a client under a bare `apptainer exec` can join."""
+    """Those that it can serve with no runtime from the run. With the stub there are none."""
     versions: dict[str, str] = field(default_factory=dict)
     verbs_stack: str = "rdma-core"
     transports: tuple[str, ...] = ()
