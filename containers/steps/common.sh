@@ -29,7 +29,7 @@ if [ ! -x "$micromamba" ]; then fail "containers/micromamba is missing: copy tha
 # finish FLAVOUR: adds ibstack's stub and the manifest, and removes what only the build needed. An extension gives "".
 finish() {
     step "Installing ibstack's stub, and byte-compiling"
-    "$python" -I "$steps/install_stub.py" "$source_dir/runtime.zip"
+    PYTHONPATH=$source_dir "$python" -P -s -B "$steps/install_stub.py"
     install -D -m 644 "$steps/environment.sh" "$prefix/etc/environment.sh"
     # Unchecked hashes spare a stat of every source file at import; the image cannot change.
     find "$prefix"/lib/python3.[0-9][0-9] -name '*.py' -cnewer "$source_dir/started" -print0 |

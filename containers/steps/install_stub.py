@@ -1,4 +1,4 @@
-"""Installs stub.py as the package ibstack, in place of any other, and keeps the given runtime.zip for it."""
+"""Installs stub.py as the package ibstack, in place of any other, with a runtime.zip of the ibstack that builds the image."""
 
 import shutil
 import sys
@@ -6,7 +6,9 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
-runtime, share = Path(sys.argv[1]), Path(sys.prefix, "share")
+from ibstack.host.runtime_archive import make_archive
+
+share = Path(sys.prefix, "share")
 site_packages = Path(sysconfig.get_path("purelib"))
 for earlier in [
     *site_packages.glob("ibstack"),
@@ -17,6 +19,6 @@ for earlier in [
 
 (site_packages / "ibstack").mkdir()
 shutil.copy(Path(__file__).with_name("stub.py"), site_packages / "ibstack/__init__.py")
-shutil.copy(runtime, share / "runtime.zip")
-with zipfile.ZipFile(runtime) as archive:  # Dask finds tls-ucx:// by the entry point in these.
+(share / "runtime.zip").write_bytes(make_archive())
+with zipfile.ZipFile(share / "runtime.zip") as archive:  # Dask finds tls-ucx:// by the entry point in these.
     archive.extractall(site_packages, [name for name in archive.namelist() if ".dist-info/" in name])

@@ -11,14 +11,13 @@ from pathlib import Path
 
 from ibstack.core.errors import InputError
 from ibstack.core.settings.sections import BuildSettings
-from ibstack.host.assets import asset
+from ibstack.host.assets import PACKAGE, asset
 from ibstack.host.images.additions import Additions
 from ibstack.host.images.base import Base
 from ibstack.host.images.flavours import Flavour, choose_flavour
 from ibstack.host.images.integrity import file_hash
-from ibstack.host.runtime_archive import make_archive
 
-_LITTER = shutil.ignore_patterns("__pycache__")
+_LITTER = shutil.ignore_patterns("__pycache__", "_assets")
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,8 @@ class Recipe:
         additions = Additions.stage(settings, context / "additions")
         for folder in ("steps", flavour.name):
             shutil.copytree(asset("containers") / folder, context / "containers" / folder, ignore=_LITTER)
-        (context / "runtime.zip").write_bytes(make_archive())
+        shutil.copytree(PACKAGE, context / "ibstack", ignore=_LITTER)
+        shutil.copytree(asset("slurm"), context / "slurm")
         return cls(settings, context, flavour, _other_python(settings.python or additions.python, flavour), additions)
 
     @property
@@ -67,7 +67,7 @@ class Recipe:
         return self._hash([parent, _body("extend.def")], "additions")
 
     def _hash(self, choices: list[object], folder: str) -> str:
-        """The runtime does not count: each run brings its own, so a new ibstack needs no new image."""
+        """ibstack's own source does not count: each run brings its runtime, so a new ibstack needs no new image."""
         digest = hashlib.sha256(ascii([platform.machine(), *choices]).encode())
         for name in ("containers/steps", folder):
             for path in sorted(path for path in (self.context / name).rglob("*") if path.is_file()):
