@@ -50,6 +50,7 @@ class GpuNanny(Nanny):
         self._reports = layout.reports
         self._plugin = GpuWorkerPlugin(spec, placement.gpu, layout.reports)
         self._starts = self._failed_starts = 0
+        self._was_asked_to_end = False
         self.failure: IbstackError | None = None
         others = [plugin for plugin in plugins if not isinstance(plugin, CPUAffinity)]
         options["worker_class"] = worker_class(spec)
@@ -62,6 +63,7 @@ class GpuNanny(Nanny):
     async def instantiate(self) -> Status:
         self._plugin.restarts = self._starts
         self._starts += 1
+        self._was_asked_to_end = False
         try:
             status = await super().instantiate()
         except Exception as error:
@@ -73,10 +75,15 @@ class GpuNanny(Nanny):
             self._note_failed_start("its process died")
         return status
 
+    async def kill(self, *args: Any, **options: Any) -> None:
+        """A restart kills a worker that is slow to close, which is no death to report."""
+        self._was_asked_to_end = True
+        await super().kill(*args, **options)
+
     async def _on_worker_exit(self, exitcode: int) -> None:
         """Dask logs how the process ended only among its routine lines."""
         was_ended, self._last_ended = last_ended_for_memory(self) != self._last_ended, last_ended_for_memory(self)
-        if exitcode and self.status == Status.running:
+        if exitcode and self.status == Status.running and not self._was_asked_to_end:
             cause = "was killed because it came too near its memory limit" if was_ended else how_it_ended(exitcode)
             logger.warning("GPU worker %s %s.", self.name, cause)
             memory = int(self.memory_manager.memory_limit or 1) * was_ended
