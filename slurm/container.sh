@@ -84,7 +84,7 @@ start_role() {
     make_container
     # The role takes from these what it needs. They may be tokens, so they touch neither a disk nor a command line.
     exec {variables}< <(printf %s "$_ibstack_variables" | base64 -d)
-    exec "${container[@]}" env "IBSTACK_VARIABLES=$variables" "${role[@]}"
+    exec "${container[@]}" env "IBSTACK_VARIABLES=$variables:$!" "${role[@]}"
 }
 
 # print_role ROLE ARGUMENT...: the words of a command that would start it, each with a NUL after it.

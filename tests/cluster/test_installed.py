@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from ibstack import __version__
 from tests.lab.accounts import ALICE, READY_IMAGE, REPOSITORY, as_user
 
 
@@ -22,6 +23,9 @@ def test_an_install_from_a_git_url_builds_and_submits(alice, lab, tmp_path):
     subprocess.run([*pip, f"git+file://{tmp_path}"], check=True)
 
     program, own_code = venv / "bin/ibstack", {"PYTHONPATH": ""}
+    installed = [venv / "bin/python", "-c", "import importlib.metadata; print(importlib.metadata.version('ibstack'))"]
+    assert alice.run(*installed, env=own_code).stdout.split() == [__version__]
+    assert alice.run(program, "--version", env=own_code).stdout.split() == ["ibstack", __version__]
     if not READY_IMAGE:
         # The recipe is a hash of every file that a build uses, so this install has all that the wheel has.
         built = as_user(ALICE, program, "build", env=own_code)

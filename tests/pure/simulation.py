@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ibstack.core.backends.choice import backend_of
 from ibstack.core.errors import IbstackError
-from ibstack.core.manifest import Manifest
-from ibstack.core.planning.submission import Origin, plan_submission
-from ibstack.core.run.files import Exit
+from ibstack.core.run.files import Exit, RunRecord
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm.commands import QueueRow
 from ibstack.core.slurm.jobs import Array
 from ibstack.core.slurm.site import Site
+from ibstack.core.submission import Draft, plan_submission
 from ibstack.runtime.scheduler.actions import Cancel, RetireJob, Submit
 from ibstack.runtime.scheduler.adapt import AdaptPolicy
 from ibstack.runtime.scheduler.endings import EndRules, Usage
@@ -22,9 +22,14 @@ START = 1000.0
 JOINING_SECONDS = 2
 
 
-def planned(path=Path("/runs/trial"), site=None, workdir="/", container=("apptainer",), client_jobs=0, **settings):
-    origin = Origin(path, "token", "user", START, workdir, "image.sif", container, ("true",), client_jobs)
-    return plan_submission(Spec(**settings), site or Site(), Manifest(), origin)
+def plan(spec, path=Path("/runs/trial"), site=None, workdir="/", **facts):
+    record = RunRecord(path.name, "token", "user", START, spec.image, workdir, (), 0, {}, spec=spec, **facts)
+    return plan_submission(Draft(path, record, ("true",)), site or Site())
+
+
+def planned(path=Path("/runs/trial"), site=None, workdir="/", python="python", client_jobs=0, **settings):
+    """With no image, so that its files can be written where there is no Apptainer."""
+    return plan(Spec(image="none", **settings), path, site, workdir, python=python, client_jobs=client_jobs)
 
 
 @dataclass
@@ -53,7 +58,9 @@ class Simulation:
     def __init__(self, site=None, fate="well", **settings):
         submission = planned(site=site, **{"workers_per_node": 1} | settings)
         self.record, self.spec, self.now = submission.record, submission.record.spec, START
-        self.fleet, self.rules = Fleet(self.record, site, START), EndRules(self.spec.idle_timeout, START)
+        backend = backend_of(self.record, submission.draft.path, "workers")
+        self.fleet = Fleet(self.record, backend, site, START)
+        self.rules = EndRules(self.spec.idle_timeout, START, backend.out_of_time)
         self.adapt = self.spec.adapt and AdaptPolicy(self.spec, self.record.groups[0].workers_per_node)
         self.jobs, self.retirements, self.sizes, self.ending = [], [], [0], None
         self.fate, self.queue_seconds, self.demand, self.is_in_use = fate, 1, 0, True

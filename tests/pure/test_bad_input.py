@@ -24,8 +24,9 @@ def node(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("filler", ["x", "9", "x ", "-x,"])
-def test_no_error_echoes_a_huge_value(node, filler):
-    for line in [f"{key}: {filler * (90_000 // len(filler))}" for key in KEYS] + [f"? {filler * 30_000}\n: 1"]:
+@pytest.mark.parametrize("length", [6000, pytest.param(90_000, marks=pytest.mark.slow)])
+def test_no_error_echoes_a_huge_value(node, filler, length):
+    for line in [f"{key}: {filler * (length // len(filler))}" for key in KEYS] + [f"? {filler * (length // 3)}\n: 1"]:
         node.write("ibstack.yaml", line)
         result = node.ibstack("config", "--json")
         assert result.status in (0, 2) and len(result.err) < 1000, line[:40]

@@ -1,27 +1,19 @@
 """The dashboard's secret: on the real scheduler's routes, in links, and in what a run is planned with."""
 
 import asyncio
-from dataclasses import replace
-from pathlib import Path
+import re
 
 import pytest
 from tornado.httpclient import AsyncHTTPClient, HTTPClientError
 from tornado.websocket import websocket_connect
 
-from ibstack.core.errors import InputError
-from ibstack.core.manifest import Manifest
-from ibstack.core.planning.image_fit import check_image
-from ibstack.core.planning.submission import Origin, plan_submission
 from ibstack.core.run.dashboard_link import with_secret
-from ibstack.core.run.files import RUN_FORMAT, RunState
-from ibstack.core.settings.spec import KEYS, Spec
-from ibstack.core.slurm.site import Site
+from ibstack.core.run.files import RunState
+from ibstack.core.settings.spec import Spec
 from ibstack.host.runs.dashboard import configured_link
 from ibstack.host.settings import layers
 from ibstack.runtime.scheduler.server import RunScheduler
-
-RELEASED = Manifest(run_formats=(RUN_FORMAT,))
-CURRENT = replace(RELEASED, setting_keys=tuple(KEYS))
+from tests.pure.simulation import plan
 
 
 def test_every_route_and_websocket_needs_the_secret():
@@ -76,26 +68,18 @@ def test_the_template_is_read_from_dasks_files_with_no_dask(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("given", "manifest", "address", "is_secret", "warning"),
+    ("given", "address", "is_secret", "warnings"),
     [
-        ({}, CURRENT, ":8787", True, ""),
-        ({}, RELEASED, "127.0.0.1:8787", False, ""),
-        ({"dashboard": "127.0.0.1:8787"}, CURRENT, "127.0.0.1:8787", False, "every user of the scheduler's node"),
-        ({"dashboard": ":9000"}, RELEASED, ":9000", False, "every user of the cluster"),
-        ({"dashboard": ":9000", "dashboard_secret": True}, CURRENT, ":9000", True, ""),
-        ({"dashboard_secret": True}, CURRENT, ":8787", True, ""),
-        ({"dashboard": "off"}, RELEASED, "off", False, ""),
+        ({}, ":8787", True, []),
+        ({"dashboard": ":9000"}, ":9000", True, []),
+        ({"dashboard": "127.0.0.1:8787", "dashboard_secret": False}, "127.0.0.1:8787", False, ["the scheduler's node"]),
+        ({"dashboard_secret": False}, ":8787", False, ["the cluster"]),
+        ({"dashboard": "off", "dashboard_secret": False}, "off", False, []),
     ],
 )
-def test_only_a_runtime_that_enforces_the_secret_leaves_loopback(given, manifest, address, is_secret, warning):
-    spec = layers.check(given, "test")
-    check_image(spec, Site(), manifest)
-    plan = plan_submission(spec, Site(), manifest, Origin(Path("/runs/x"), "token", "user", 0, "/", "image", ()))
-    assert (plan.record.spec.dashboard, bool(plan.record.spec.dashboard_secret)) == (address, is_secret)
-    assert [warning in note for note in plan.notes if "dashboard" in note] == [True] * bool(warning)
-
-
-@pytest.mark.parametrize("given", [{"dashboard": ":9000", "dashboard_secret": True}, {"workers": 0}])
-def test_an_older_image_is_refused_what_it_would_get_wrong(given):
-    with pytest.raises(InputError, match="older ibstack"):
-        check_image(layers.check(given, "test"), Site(), RELEASED)
+def test_the_secret_stays_until_it_is_switched_off_and_then_a_note_says_who_gets_in(
+    given, address, is_secret, warnings
+):
+    submission = plan(layers.check(given, "test"))
+    assert (submission.record.spec.dashboard, submission.record.spec.dashboard_secret) == (address, is_secret)
+    assert re.findall(r"dashboard at \S+ is open to every user of ([^.]+)", " ".join(submission.notes)) == warnings

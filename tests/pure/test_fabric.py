@@ -14,13 +14,11 @@ from ibstack.core.fabric import checks
 from ibstack.core.fabric.ports import best_ports, discover_ports
 from ibstack.core.fabric.transfers import Lane
 from ibstack.core.fabric.ucx_policy import UcxPolicy
-from ibstack.core.manifest import Manifest
-from ibstack.core.planning.submission import Origin, plan_submission
 from ibstack.core.settings.sections import UcxSettings
 from ibstack.core.settings.spec import Spec
-from ibstack.core.slurm.site import Site
 from ibstack.runtime.diagnostics.transfers import End, Trips, judge
 from tests.lab.accounts import REPOSITORY
+from tests.pure.simulation import plan
 
 
 def add_port(sysfs, device, *, layer="InfiniBand", state="4: ACTIVE", rate=200, cpus=""):
@@ -107,7 +105,7 @@ def test_ports_on_separate_fabrics_are_not_rails_of_one(tmp_path, file, other):
 )
 def test_a_plan_that_would_fill_a_node_gets_a_warning(ucx, memory, words):
     spec = Spec(workers=2048, workers_per_node=128, memory_per_worker=memory, ucx=UcxSettings(**ucx))
-    notes = plan_submission(spec, Site(), Manifest(), Origin(REPOSITORY, "t", "u", 0, "/", "i", ())).notes
+    notes = plan(spec).notes
     assert [words in note for note in notes] == [True] * bool(words)
 
 

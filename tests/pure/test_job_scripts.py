@@ -1,4 +1,4 @@
-"""The real job scripts in bash, with stand-ins for Slurm's commands and for the container."""
+"""The real job scripts in bash, with stand-ins for Slurm's commands and for the runtime."""
 
 import json
 import subprocess
@@ -7,7 +7,6 @@ import pytest
 
 from ibstack.core.run.directory import FOLDERS, RunDirectory
 from ibstack.core.settings.sections import SchedulerSettings
-from ibstack.host.container.apptainer import device_query
 from ibstack.host.runs.run_files import run_files
 from tests.pure.login_node import LoginNode
 from tests.pure.simulation import planned
@@ -15,13 +14,13 @@ from tests.pure.simulation import planned
 
 class Node(LoginNode):
     def job(self, script, *arguments, runtime="exit 0", waiting="", **settings):
-        """`runtime` is shell in the container's place, with its scratch folder in $scratch."""
+        """`runtime` is shell in the runtime's place, with its scratch folder in $scratch."""
         run = RunDirectory(self.folder / "run")
         for name in ("scancel", "scontrol"):
             self.program(name, f'echo {name} "$@" >>{self.folder}/calls')
         self.program("squeue", f'case "$*" in *%E) printf "{waiting}" ;; esac')
-        self.program("container", f"for scratch in {self.folder}/scratch/*; do {runtime}; done")
-        place = {"workdir": str(self.folder), "container": (str(self.folder / "bin/container"),)}
+        self.program("python", f"for scratch in {self.folder}/scratch/*; do {runtime}; done")
+        place = {"workdir": str(self.folder), "python": str(self.folder / "bin/python")}
         submission = planned(run.path, **place | {"scratch": str(self.folder / "scratch")} | settings)
         for name, text in run_files(submission).items():
             self.write(f"run/{name}", text.encode())
@@ -87,19 +86,6 @@ def test_a_worker_job_records_that_its_scratch_folder_could_not_be_made(node):
 
 
 @pytest.mark.parametrize(
-    ("gpu_image", "variables", "options"),
-    [
-        (True, {"CUDA_VISIBLE_DEVICES": "0"}, ["--nv"]),
-        (True, {}, []),
-        (False, {"CUDA_VISIBLE_DEVICES": "0"}, []),
-    ],
-)
-def test_a_job_gets_the_driver_only_with_a_granted_gpu_and_a_gpu_image(gpu_image, variables, options):
-    words = device_query(contain=False, gpu=gpu_image)
-    assert subprocess.check_output(words, env={"SLURMD_NODENAME": "n1"} | variables, text=True).split() == options
-
-
-@pytest.mark.parametrize(
     ("prologue", "stage"),
     [
         ("source ./rc", "container"),
@@ -114,7 +100,7 @@ def test_a_prologue_may_source_what_a_plain_job_may(node, prologue, stage):
         "rc",
         "false\nset -Cf -- x\nrun=/x node=9 host=x IFS=:\nrm() { :; }\ntrap : EXIT\nexport SEEN=1\n[ -t 0 ] && echo",
     )
-    runtime = f"cp $scratch/environment {node.folder}; exit 0"
+    runtime = f"cat /dev/fd/${{IBSTACK_VARIABLES%:*}} >{node.folder}/environment; exit 0"
     run = node.job("workers.sbatch", "0", "cpu", "1", "1", "1", runtime=runtime, prologue=prologue)
     assert json.loads((run.exits / "0.0.json").read_text()).items() >= {"stage": stage, "host": "n1"}.items()
     assert not list(node.folder.glob("scratch/*"))

@@ -13,16 +13,14 @@ from dask_jobqueue.slurm import SLURMJob
 
 import ibstack
 from ibstack.core.errors import InputError
-from ibstack.core.manifest import Manifest
-from ibstack.core.planning.submission import Origin, plan_submission
 from ibstack.core.slurm import jobs
-from ibstack.core.slurm.site import Site
 from ibstack.core.units import slurm_bytes, slurm_seconds
 from ibstack.deploy.caller import callers_settings
 from ibstack.deploy.jobqueue_arguments import read_arguments
 from ibstack.host.settings import layers
 from tests.lab.accounts import REPOSITORY, TOOLS
 from tests.pure.login_node import LoginNode
+from tests.pure.simulation import plan
 
 SMALL = {"cores": 2, "memory": "2GB"}
 
@@ -38,8 +36,9 @@ def read(**arguments):
 
 def planned_job(settings):
     spec = layers.check(settings | {"workers": 0}, "test")
-    group = plan_submission(spec, Site(), Manifest(), Origin(Path("/r"), "t", "u", 0, "/", "i", ())).record.groups[0]
-    words = jobs.array_command(spec.slurm, Path("/r"), "x", group, jobs.split(group, group.workers_per_node, 0)[0])
+    group = plan(spec).record.groups[0]
+    (array,) = jobs.split(group, group.workers_per_node, 0)
+    words = jobs.array_request(spec.slurm, Path("/r"), "x", group, array).sbatch
     return group, dict(word.partition("=")[::2] for word in words)
 
 
@@ -160,16 +159,12 @@ def test_an_argument_beats_the_configuration_unless_it_is_none():
     assert reading.settings["slurm.options"] == ["--mem=4G"]
 
 
-def test_workers_get_the_callers_variables_and_configuration_but_not_its_job(monkeypatch, tmp_path):
-    for name in ("DATA_PATH", "SLURM_JOB_ID", "LD_LIBRARY_PATH", "DASK_SCHEDULER_ADDRESS", "BASH_FUNC_module%%"):
-        monkeypatch.setenv(name, "x")
+def test_workers_get_the_callers_folders_and_configuration_but_not_its_secrets(monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:/nowhere")
     monkeypatch.syspath_prepend(tmp_path)
     changes = {"array.chunk-size": "1MiB", "coiled.token": "hush", "distributed.comm.tls.ca-file": "/other"}
     with dask.config.set(changes):
         spec = layers.check(callers_settings(), "test")
-    inherited = {"DATA_PATH", "SLURM_JOB_ID", "LD_LIBRARY_PATH", "DASK_SCHEDULER_ADDRESS"}.intersection(spec.pass_env)
-    assert inherited == {"DATA_PATH"}
     assert (spec.env, str(tmp_path) in spec.bind) == ({"PYTHONPATH": str(tmp_path)}, True)
     assert {key: spec.dask[key] for key in changes if key in spec.dask} == {"array.chunk-size": "1MiB"}
 

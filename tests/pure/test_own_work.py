@@ -16,9 +16,6 @@ from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm.jobs import NODE_OVERHEAD
 from ibstack.core.slurm.site import AllocatedNode, Allocation
 from ibstack.core.units import GIB
-from ibstack.core.variables import matching, of_shell
-from ibstack.host.container.apptainer import script_call
-from ibstack.host.container.mounts import folder_query, run_binds
 from ibstack.host.environments.location import activated_environment, find_environment
 from ibstack.host.environments.trial import check_files
 from ibstack.host.images.additions import Additions
@@ -101,34 +98,6 @@ def test_an_environment_in_the_place_of_an_image_or_a_file_leads_to_the_command_
     prefix = conda(node, "ocean")
     assert f"--python-env {prefix}" in node.refusal("images", "inspect", prefix)
     assert f"--from-env {prefix}" in node.refusal("build", "--environment", prefix)
-
-
-def test_variables_of_the_shell_and_passed_ones(node):
-    kept = {"YEAR": "1", "SLURM_ARRAY_TASK_ID": "3", "LDAP_USER": "a", "AWS_KEY": "k"}
-    dropped = "PATH AWS_DATA_PATH LD_PRELOAD UCX_TLS DASK_X PYTHONSTARTUP LOADEDMODULES APPTAINER_BIND VIRTUAL_ENV"
-    shell = kept | dict.fromkeys(dropped.split(), "x") | {"CONDA_PREFIX": "/c", "PROJ_DATA": "/c/share/proj"}
-    assert of_shell(shell) == kept
-    assert matching(shell, ["AWS_*", "*PATH", "LD*"]).keys() == {"AWS_KEY", "AWS_DATA_PATH", "LDAP_USER"}
-    assert "s3cret" not in node.refusal("config", "--pass-env", "KEY=s3cret")
-    assert "would break the container" in node.refusal("config", "--pass-env", "LD_PRELOAD")
-
-
-def test_links_bring_their_folders_but_hide_neither_the_image_nor_an_explicit_bind(node):
-    work = node.write("work/in/x", "").parent.parent
-    targets = {
-        "a": node.write("far a/x", "").parent,
-        "in/b": node.write("b/x.nc", ""),
-        "c": node.write("c/x", "").parent,
-    }
-    for link, target in (targets | {"d": "/usr/lib", "e": "/etc/hosts", "f": "/absent"}).items():
-        (work / link).symlink_to(target)
-    spec = Spec(bind=(f"{work}/in:{targets['c']}", f"{work}/in:{work}"))
-    query = [*script_call("folders.sh"), "none", *folder_query(spec, work)[1:]]
-    words = subprocess.check_output(query, env={"PATH": os.defpath}, text=True)
-    assert [word.split('"')[1] for word in words.split("\0")[1::2]] == [
-        f"source={node.folder}/{n}" for n in ("b", "far a")
-    ]
-    assert [bind.source for bind in run_binds(spec, work / "run", work) if bind.target == str(work)] == [f"{work}/in"]
 
 
 def test_freezing_takes_each_version_and_leaves_the_stack_to_the_image(node):

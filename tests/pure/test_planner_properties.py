@@ -73,7 +73,7 @@ def test_a_plan_has_exactly_the_workers_and_keeps_to_every_limit(spec, site):
     assert spec.time <= plan.scheduler_time <= (partition.max_time or math.inf)
 
     for array in plan.arrays:
-        words = jobs.array_command(spec.slurm, Path("/run"), "name", group, array)
+        words = jobs.array_request(spec.slurm, Path("/run"), "name", group, array).sbatch
         options = dict(word.split("=") for word in words if "=" in word)
         workers, cpus = array.workers_on(0), int(options["--cpus-per-task"])
         memory = slurm_bytes(options.get("--mem", "0")) + cpus * slurm_bytes(options.get("--mem-per-cpu", "0"))

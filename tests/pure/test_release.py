@@ -1,28 +1,38 @@
-"""The two promises: what the release offered is still there, and what it stored still opens."""
+"""The two promises: what each release offered is still there, and what it stored still opens."""
 
 import json
-import re
 import shutil
-import subprocess
-import sys
 import time
 from dataclasses import asdict
-from importlib.util import find_spec
 
 import pytest
 
 import ibstack
 from ibstack.core.run.directory import RunDirectory
-from tests.lab.accounts import REPOSITORY
 from tests.pure.login_node import LoginNode
+from tests.release.checkout import RELEASES
 from tests.release.record import RECORDED, USER_FOLDER
 from tests.release.surface import fields, lost, surface
 
 RUNS = ("pending", "running", "stopped", "failed")
 
 
-def recorded(name):
-    return json.loads((RECORDED / name).read_text())
+ANNOUNCED = ("/dashboard was", "/dashboard/default was", "/dashboard_secret", "/manifest/setting_keys is gone")
+"""Changes that CHANGELOG.md explains."""
+
+
+def unannounced(released, current):
+    return [loss for loss in lost(released, current) if not any(change in loss for change in ANNOUNCED)]
+
+
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return RECORDED / request.param
+
+
+@pytest.fixture
+def recorded(release):
+    return lambda name: json.loads((release / name).read_text())
 
 
 @pytest.fixture
@@ -31,11 +41,11 @@ def node(tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture
-def released_run(node, monkeypatch):
+def released_run(node, release, recorded, monkeypatch):
     """Puts a recorded run in place, at the moment of its scheduler's last report."""
 
     def place(name):
-        path = shutil.copytree(RECORDED / "runs" / name, node.folder / "home/.ibstack/runs" / name)
+        path = shutil.copytree(release / "runs" / name, node.folder / "home/.ibstack/runs" / name)
         for folder in ("exits", "logs", "nodes", "requests"):  # git keeps no empty folder
             (path / folder).mkdir(exist_ok=True)
         record = recorded(f"runs/{name}/run.json")
@@ -48,16 +58,16 @@ def released_run(node, monkeypatch):
     return place
 
 
-def test_no_verb_flag_setting_name_or_exit_status_has_gone():
-    assert lost(recorded("surface.json"), surface()) == []
+def test_no_verb_flag_setting_name_or_exit_status_has_gone(recorded):
+    assert unannounced(recorded("surface.json"), surface()) == []
 
 
-def test_a_loss_is_noticed():
+def test_a_loss_is_noticed(recorded):
     current = surface()
     del current["verbs"]["ibstack submit"]["flags"]["--wait"]
     current["settings"]["time"]["default"] = 60
     del current["python"]["Cluster"]["wait"]["timeout"]
-    assert len(lost(recorded("surface.json"), current)) == 3
+    assert len(unannounced(recorded("surface.json"), current)) == 3
 
 
 def test_exit_statuses_and_members_of_errors(node, released_run):
@@ -75,22 +85,22 @@ def test_exit_statuses_and_members_of_errors(node, released_run):
 
 
 @pytest.mark.parametrize("name", ["init.yaml", "converted.yaml"])
-def test_settings_files_read_as_they_did(node, name):
-    current = node.settings((RECORDED / "settings" / name).read_bytes(), "--image", "default", "--scratch", "/tmp")
-    assert lost(recorded("answers.json")[name], current) == []
+def test_settings_files_read_as_they_did(node, release, recorded, name):
+    current = node.settings((release / "settings" / name).read_bytes(), "--image", "default", "--scratch", "/tmp")
+    assert unannounced(recorded("answers.json")[name], current) == []
 
 
-def test_a_store_opens_whole(node):
-    store = shutil.copytree(RECORDED / "store", node.folder / "store", symlinks=True)
+def test_a_store_opens_whole(node, release, recorded):
+    store = shutil.copytree(release / "store", node.folder / "store", symlinks=True)
     (released,), (current,) = recorded("answers.json")["store"], node.json("images", "list", "--store", store)
-    assert lost(fields(released), fields(current)) == []
+    assert unannounced(fields(released), fields(current)) == []
     lasting = {key: released[key] for key in ("names", "sha256", "size", "signed", "manifest", "problem")}
-    assert lost(lasting, current) == []
+    assert unannounced(lasting, current) == []
     assert "is intact" in node.ibstack("images", "verify", "dask:paper", "--store", store).out
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_run_directory_opens_whole(node, released_run, name):
+def test_a_run_directory_opens_whole(node, released_run, recorded, name):
     path = released_run(name)
     released, current = recorded("answers.json")[name], node.json("status", name)
     assert released.pop("directory") == f"{USER_FOLDER}/.home/runs/{name}"
@@ -103,7 +113,7 @@ def test_a_run_directory_opens_whole(node, released_run, name):
     assert sorted(line.partition("| ")[2] for line in node.ibstack("logs", name).out.splitlines()) == sorted(logged)
 
 
-def test_a_released_runs_dashboard_is_found_and_an_ended_run_is_pruned(node, released_run):
+def test_a_released_runs_dashboard_is_found_and_an_ended_run_is_pruned(node, released_run, recorded):
     released_run("running")
     released, current = recorded("answers.json")["dashboard"], node.json("dashboard")
     assert lost(fields(released), fields(current)) == []
@@ -113,12 +123,21 @@ def test_a_released_runs_dashboard_is_found_and_an_ended_run_is_pruned(node, rel
 
 
 @pytest.mark.parametrize("command", ["doctor", "submit --dry-run"])
-def test_json_fields_are_kept(node, command):
+def test_json_fields_are_kept(node, recorded, command):
     current = json.loads(node.ibstack(*command.split(), "--json").out)
     assert lost(recorded("fields.json")[command], fields(current)) == []
 
 
-def test_what_other_versions_call_by_name_is_there():
-    assert all(map(find_spec, ["ibstack.runtime.__main__", "ibstack.runtime.checks", "ibstack.runtime.verify"]))
-    assert re.search(r"class TlsUcxBackend\b", (REPOSITORY / "ibstack/comm/backend.py").read_text())
-    subprocess.run([sys.executable, "-m", "ibstack", "exec", "--help"], cwd=REPOSITORY, check=True)
+@pytest.mark.parametrize("release", [RECORDED / "57a1cb2"])
+def test_a_history_and_a_site_bundle_open_whole(node, release, released_run, recorded):
+    answers = recorded("answers.json")
+    released_run("stopped")
+    assert lost(answers["report"], node.json("report", "stopped")) == []
+    plan = node.json("submit", "--dry-run", "--site", release / "bundle.json", "--workers", "300")
+    totals = ("workers", "nodes", "core_seconds")
+    assert [plan[name] for name in totals] == [answers["bundle"][name] for name in totals]
+
+
+def test_a_stored_runs_settings_give_a_dashboard_with_a_secret(node, released_run):
+    released_run("stopped")
+    assert node.json("config", "--like", "stopped", "--image", "default")["dashboard_secret"] is True

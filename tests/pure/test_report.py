@@ -25,7 +25,9 @@ def node(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("name", ["pending", "running", "stopped", "failed"])
 def test_a_run_of_the_release_gives_what_it_has(node, name):
-    shutil.copytree(REPOSITORY / "tests/release/recorded/runs" / name, node.folder / "home/.ibstack/runs" / name)
+    shutil.copytree(
+        REPOSITORY / "tests/release/recorded/b9b57df/runs" / name, node.folder / "home/.ibstack/runs" / name
+    )
     found = node.json("report", "--html", "page.html")
     assert (found["state"], len(found["jobs"]), found["advice"]) == (name, 2, [])
     assert found["core_seconds_held"] is found["deaths"] is found["bytes_moved"] is None

@@ -7,22 +7,18 @@ from dataclasses import replace
 
 import pytest
 
-from ibstack.core.errors import IbstackError, InputError, SlurmDown
-from ibstack.core.manifest import Manifest
-from ibstack.core.planning import image_fit
+from ibstack.core.errors import IbstackError, SlurmDown
 from ibstack.core.records import write_record
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import RunState
 from ibstack.core.run.waiting import wait_for_state
 from ibstack.core.settings.sections import SchedulerSettings
-from ibstack.core.settings.spec import KEYS, Spec
 from ibstack.core.slurm.commands import QueueRow
 from ibstack.core.slurm.jobs import split
-from ibstack.core.slurm.site import Site
 from ibstack.host.runs.dashboard import find_dashboard
 from ibstack.host.runs.lifecycle import reconcile
 from ibstack.host.runs.status import status_of
-from ibstack.runtime.client import connection
+from ibstack.runtime.client import joining
 from ibstack.runtime.job_script import Answer
 from ibstack.runtime.scheduler.slurm_calls import SlurmCalls
 from tests.pure.simulation import planned
@@ -69,7 +65,7 @@ def test_login_node_that_cannot_reach_the_scheduler(run, monkeypatch):
     publish(run)
     monkeypatch.setattr(socket, "create_connection", closed_network)
     with pytest.raises(IbstackError, match="run the client as a job"):
-        connection.prepare(run, 1, wait=True)
+        joining.prepare_network(run, run.state())
     assert status_of(run, []).state == "running"
 
 
@@ -107,12 +103,3 @@ def test_dashboard_on_every_address_or_off(run):
     publish(run)
     with pytest.raises(IbstackError, match="has its dashboard off"):
         find_dashboard(run, 8787)
-
-
-def test_a_setting_that_the_image_would_ignore_is_refused():
-    older = Manifest(run_formats=(1,), setting_keys=tuple(key for key in KEYS if key != "renew"))
-    image_fit.check_image(Spec(), Site(), older)
-    with pytest.raises(InputError, match="would ignore renew") as caught:
-        image_fit.check_image(Spec(renew=True), Site(), older)
-    assert "ibstack build --from default" in caught.value.hint
-    image_fit.check_image(Spec(renew=True), Site(), Manifest(run_formats=(1,)))

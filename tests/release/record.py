@@ -1,6 +1,6 @@
-"""Has the released commit write tests/release/recorded, in the lab: `python -m tests.release.record`, as root.
+"""Has a released commit write tests/release/recorded/COMMIT, in the lab: `python -m tests.release.record COMMIT`, as root.
 
-That folder is written once a release, and never changed to make a test pass.
+That folder is written once, and never changed to make a test pass.
 """
 
 import json
@@ -17,7 +17,8 @@ from tests.release.surface import fields
 RECORDED = Path(__file__).with_name("recorded")
 USER_FOLDER = "/home/user"
 """Stands in the files for the folder that they were written in."""
-_LEFT_OUT = shutil.ignore_patterns("tls.pem", "reserve", "*.sbatch", "common.sh", ".*")
+_LEFT_OUT = shutil.ignore_patterns("tls.pem", "reserve", "*.zip", "*.sbatch", ".*")
+_KEPT_SCRIPTS = ("prologue.sh", "settings.sh", "submit.sh")
 
 JOBQUEUE = """\
 jobqueue:
@@ -44,8 +45,8 @@ small_image("{folder}", size=64, **manifest).rename("{folder}/small.sif")
 
 
 class Recorder:
-    def __init__(self, user):
-        self.user, self.answers = user, {}
+    def __init__(self, user, commit):
+        self.user, self.commit, self.folder, self.answers = user, commit, RECORDED / commit, {}
 
     def portable(self, text):
         places = {self.user.lab.image: "/shared/image.sif", accounts.TOOLS: "/shared", self.user.folder: USER_FOLDER}
@@ -54,32 +55,40 @@ class Recorder:
         return text
 
     def save(self, name, value):
-        (RECORDED / name).write_text(self.portable(json.dumps(value, indent=1)) + "\n")
+        (self.folder / name).write_text(self.portable(json.dumps(value, indent=1)) + "\n")
 
     def ask(self, *words):
         return json.loads(self.user.ibstack(*words, "--json", check=False).stdout)
 
     def settings(self):
-        (RECORDED / "settings").mkdir()
+        (self.folder / "settings").mkdir()
         self.user.write("jobqueue.yaml", JOBQUEUE)
         for name, options in {"init.yaml": [], "converted.yaml": ["--from-jobqueue", "jobqueue.yaml"]}.items():
             self.user.ibstack("init", *options)
             self.answers[name] = self.ask("config", "--image", "default", "--scratch", "/tmp")
-            shutil.move(self.user.folder / "ibstack.yaml", RECORDED / "settings" / name)
+            shutil.move(self.user.folder / "ibstack.yaml", self.folder / "settings" / name)
 
     def store(self):
-        variables = released_variables()
+        variables = released_variables(self.commit)
         code = SMALL_IMAGE.format(image=self.user.lab.image, folder=self.user.folder)
         subprocess.run([sys.executable, "-c", code], cwd=variables["PYTHONPATH"], env=variables, check=True)
         self.user.ibstack("images", "publish", "./small.sif", "--store", "store", "--name", "dask")
         self.user.ibstack("images", "tag", "dask", "dask:paper", "--store", "store")
         self.answers["store"] = self.ask("images", "list", "--store", "store")
-        shutil.copytree(self.user.folder / "store", RECORDED / "store", symlinks=True)
+        shutil.copytree(self.user.folder / "store", self.folder / "store", symlinks=True)
+
+    def bundle(self):
+        self.user.ibstack("doctor", "--bundle", "bundle.json")
+        self.answers["bundle"] = self.ask("submit", "--dry-run", "--site", "bundle.json", "--workers", "300")
+        self.save("bundle.json", json.loads((self.user.folder / "bundle.json").read_text()))
 
     def run(self, name):
         status = self.answers[name] = self.ask("status", name)
-        shutil.copytree(status["directory"], RECORDED / "runs" / name, ignore=_LEFT_OUT)
-        for file in (path for path in (RECORDED / "runs" / name).rglob("*") if path.is_file()):
+        shutil.copytree(status["directory"], self.folder / "runs" / name, ignore=_LEFT_OUT)
+        for script in (self.folder / "runs" / name / "slurm").iterdir():
+            if script.name not in _KEPT_SCRIPTS:
+                script.unlink()
+        for file in (path for path in (self.folder / "runs" / name).rglob("*") if path.is_file()):
             file.write_text(self.portable(file.read_text()))
 
     def runs(self):
@@ -93,8 +102,10 @@ class Recorder:
         printed = {" ".join(w): self.ask(*w) for w in (["verify"], ["doctor"], ["submit", "--dry-run"])}
         user.ibstack("stop")
         user.submit("--name", "stopped", *shape)
+        user.ibstack("exec", "--", "python", "-c", "import distributed; distributed.Client().submit(abs, 1).result()")
         user.ibstack("stop")
         self.run("stopped")
+        self.answers["report"] = self.ask("report", "stopped")
         user.ibstack("submit", "--name", "failed", "--interface", "ib0", "--preload", "absent")
         eventually(lambda: self.ask("status", "failed")["state"] == "failed")
         user.ibstack("stop", "failed")
@@ -103,20 +114,21 @@ class Recorder:
         self.save("fields.json", {command: fields(answer) for command, answer in printed.items()})
 
 
-def main():
-    RECORDED.mkdir()
+def main(commit):
+    (RECORDED / commit).mkdir()
     accounts.make_accounts()
-    variables = released_variables()
-    with running_cluster(released_image()) as lab:
-        recorder = Recorder(lab.session())
+    variables = released_variables(commit)
+    with running_cluster(released_image(commit)) as lab:
+        recorder = Recorder(lab.session(), commit)
         recorder.user.variables |= variables
         described = subprocess.check_output([sys.executable, "-P", RECORDED.with_name("surface.py")], env=variables)
         recorder.save("surface.json", json.loads(described))
         recorder.settings()
         recorder.store()
+        recorder.bundle()
         recorder.runs()
         recorder.save("answers.json", recorder.answers)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

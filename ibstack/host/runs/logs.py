@@ -20,8 +20,10 @@ _TROUBLE = re.compile(
     rb"\b(WARN(ING)?|ERROR|CRITICAL|FATAL|Traceback)\b|([Ee]rror|Warning):"
     rb"|^(Hint:|(ibstack|Key|Exception): )"  # Dask reports a failed task on lines of their own.
 )
-# Dask logs these as warnings in every shuffle.
-_ROUTINE = re.compile(rb" - WARNING - Shuffle \w+ (initialized by task|deactivated due to stimulus) ")
+# Dask logs these as warnings in every shuffle, and when a worker retires with a heartbeat under way.
+_ROUTINE = re.compile(
+    rb" - WARNING - (Shuffle \w+ (initialized by task|deactivated due to stimulus) |Received heartbeat from unregistered)"
+)
 _INDENTED_LINES = re.compile(rb"(?: .*\n?)*")
 # Each job script opens its log with this line.
 _HOST = re.compile(rb"(?m)^Job \S+ starts on (\S+)$")

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from ibstack.core.libraries import IMAGE_PREFIX, RUNTIME_ROOT
@@ -49,7 +50,8 @@ def enter_environment(run: RunDirectory, role: str, scratch: Path | None) -> str
 
 def _take_inherited(spec: Spec) -> dict[str, str]:
     """Those of the job or the shell that has started this role. See slurm/container.sh."""
-    if not (descriptor := os.environ.pop("IBSTACK_VARIABLES", "")):
+    descriptor, _, writer = os.environ.pop("IBSTACK_VARIABLES", "").partition(":")
+    if not descriptor:
         return {}
     with open(int(descriptor), "rb") as pipe:
         variables = without(parse_dump(pipe.read()), Owner.NODE)
@@ -57,6 +59,8 @@ def _take_inherited(spec: Spec) -> dict[str, str]:
         variables.setdefault(name.removeprefix(SET_ASIDE), variables.pop(name))
     if spec.has_image:
         return without(variables, Owner.HOST_SOFTWARE, Owner.HOST_ACCOUNT)
+    with suppress(ChildProcessError):  # With no container between them, the pipe's writer is this process's child.
+        os.waitpid(int(writer), 0)
     os.environ.clear()
     return variables
 

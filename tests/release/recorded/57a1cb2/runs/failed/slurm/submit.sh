@@ -1,0 +1,4 @@
+#!/bin/bash
+# The commands that queued this run.
+scheduler=$(sbatch --parsable --propagate=NONE --no-requeue --export=ALL --job-name=failed.scheduler.ee4010fa --chdir=/home/user/.home/runs/failed --output=/home/user/.home/runs/failed/logs/scheduler.log --nodes=1 --ntasks=1 --cpus-per-task=2 --mem=4098M --time=02:00:00 /home/user/.home/runs/failed/slurm/scheduler.sbatch /home/user/.home/runs/failed)
+sbatch --parsable --propagate=NONE --no-requeue --export=ALL --job-name=failed.workers.ee4010fa --chdir=/home/user/.home/runs/failed --output=/home/user/.home/runs/failed/logs/workers-0-%a.log --array=0-0 --nodes=1 --ntasks=1 --cpus-per-task=1 --mem=2475M --time=01:00:00 '--dependency=after:'"${scheduler%;*}"'' /home/user/.home/runs/failed/slurm/workers.sbatch /home/user/.home/runs/failed 0 cpu 1 1 1

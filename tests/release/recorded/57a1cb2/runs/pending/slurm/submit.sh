@@ -1,0 +1,4 @@
+#!/bin/bash
+# The commands that queued this run.
+scheduler=$(sbatch --parsable --propagate=NONE --no-requeue --export=ALL --job-name=pending.scheduler.59220683 --chdir=/home/user/.home/runs/pending --output=/home/user/.home/runs/pending/logs/scheduler.log --nodes=1 --ntasks=1 --cpus-per-task=2 --mem=4102M --time=02:00:00 --hold /home/user/.home/runs/pending/slurm/scheduler.sbatch /home/user/.home/runs/pending)
+sbatch --parsable --propagate=NONE --no-requeue --export=ALL --job-name=pending.workers.59220683 --chdir=/home/user/.home/runs/pending --output=/home/user/.home/runs/pending/logs/workers-0-%a.log --array=0-1 --nodes=1 --ntasks=1 --cpus-per-task=2 --mem=4438M --time=01:00:00 --exclusive '--dependency=after:'"${scheduler%;*}"'' /home/user/.home/runs/pending/slurm/workers.sbatch /home/user/.home/runs/pending 0 cpu 2 1 3

@@ -1,0 +1,4 @@
+#!/bin/bash
+# The commands that queued this run.
+scheduler=$(sbatch --parsable --propagate=NONE --no-requeue --export=ALL --job-name=running.scheduler.d68cc601 --chdir=/home/user/.home/runs/running --output=/home/user/.home/runs/running/logs/scheduler.log --nodes=1 --ntasks=1 --cpus-per-task=2 --mem=4102M --time=02:00:00 /home/user/.home/runs/running/slurm/scheduler.sbatch /home/user/.home/runs/running)
+sbatch --parsable --propagate=NONE --no-requeue --export=ALL --job-name=running.workers.d68cc601 --chdir=/home/user/.home/runs/running --output=/home/user/.home/runs/running/logs/workers-0-%a.log --array=0-1 --nodes=1 --ntasks=1 --cpus-per-task=2 --mem=4438M --time=01:00:00 --exclusive '--dependency=after:'"${scheduler%;*}"'' /home/user/.home/runs/running/slurm/workers.sbatch /home/user/.home/runs/running 0 cpu 2 1 3

@@ -1,0 +1,52 @@
+{
+ "distributed": {
+  "comm": {
+   "timeouts": {
+    "connect": "30s",
+    "tcp": "60s"
+   },
+   "socket-backlog": 2048,
+   "require-encryption": true,
+   "tls": {
+    "ca-file": "/home/user/.home/runs/stopped/tls.pem",
+    "client": {
+     "cert": "/home/user/.home/runs/stopped/tls.pem"
+    },
+    "scheduler": {
+     "cert": "/home/user/.home/runs/stopped/tls.pem"
+    },
+    "worker": {
+     "cert": "/home/user/.home/runs/stopped/tls.pem"
+    }
+   }
+  },
+  "client": {
+   "scheduler-info-interval": "2s"
+  },
+  "worker": {
+   "profile": {
+    "enabled": false
+   },
+   "use-file-locking": false,
+   "http": {
+    "routes": [
+     "distributed.http.health"
+    ]
+   }
+  },
+  "admin": {
+   "system-monitor": {
+    "gil": {
+     "enabled": false
+    }
+   }
+  },
+  "diagnostics": {
+   "nvml": false
+  }
+ },
+ "ibstack": {
+  "require-rdma": false,
+  "in-line": false
+ }
+}

@@ -1,0 +1,4 @@
+#!/bin/bash
+# The commands that queued this run.
+scheduler=$(sbatch --parsable --propagate=NONE --no-requeue --export=ALL --job-name=stopped.scheduler.5ea4770c --chdir=/home/user/.home/runs/stopped --output=/home/user/.home/runs/stopped/logs/scheduler.log --nodes=1 --ntasks=1 --cpus-per-task=2 --mem=4102M --time=02:00:00 /home/user/.home/runs/stopped/slurm/scheduler.sbatch /home/user/.home/runs/stopped)
+sbatch --parsable --propagate=NONE --no-requeue --export=ALL --job-name=stopped.workers.5ea4770c --chdir=/home/user/.home/runs/stopped --output=/home/user/.home/runs/stopped/logs/workers-0-%a.log --array=0-1 --nodes=1 --ntasks=1 --cpus-per-task=2 --mem=4438M --time=01:00:00 --exclusive '--dependency=after:'"${scheduler%;*}"'' /home/user/.home/runs/stopped/slurm/workers.sbatch /home/user/.home/runs/stopped 0 cpu 2 1 3
