@@ -110,7 +110,8 @@ def _parent(spec: Spec) -> Image | None:
 
 def _default_name(spec: Spec, recipe: Recipe, parent: Image | None) -> Name:
     """So that the next `ibstack submit` runs what was built."""
-    if recipe.extends and spec.image != "default" and not lookup.is_path(spec.image) and not lookup.is_hash(spec.image):
+    is_a_name = spec.has_image and not lookup.is_path(spec.image) and not lookup.is_hash(spec.image)
+    if recipe.extends and is_a_name and spec.image != "default":
         return Name.parse(spec.image)
     return Name("default" if (parent.manifest.flavour if parent else recipe.flavour.name) == "cpu" else "cuda")
 

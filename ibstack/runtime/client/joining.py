@@ -19,6 +19,7 @@ from ibstack.core.run.files import RunState
 from ibstack.core.run.loader import NEXT_LOADER, install_security_loader
 from ibstack.core.run.versions import check_versions
 from ibstack.core.run.waiting import wait_for_state
+from ibstack.core.settings.dask_keys import DaskConfig
 from ibstack.core.settings.spec import Spec
 from ibstack.core.units import parse_duration
 from ibstack.runtime.gpu.process import has_gpu, initialize
@@ -136,8 +137,8 @@ def _prepare_dask(run: RunDirectory, state: RunState) -> Security:
     spec = run.current_spec()
     # Under `ibstack exec` it has been configured from the start, and the script's own changes since are to stay.
     if dask.config.get(dask_settings.RUN_KEY, None) != run.record.token:
-        dask.config.update_defaults(dask_settings.nested(dask_settings.defaults(spec)))
-        dask.config.set(dask_settings.settings(run) | {"ibstack.in-line": not _uses_ucx(spec)})
+        dask.config.update_defaults(dask_settings.nested(_for_clients(dask_settings.defaults(spec))))
+        dask.config.set(_for_clients(dask_settings.settings(run)) | {"ibstack.in-line": not _uses_ucx(spec)})
     if _uses_ucx(spec):
         initialize(spec, gpu=has_gpu(spec))
     backends.setdefault("tls-ucx", TlsUcxBackend())
@@ -145,6 +146,12 @@ def _prepare_dask(run: RunDirectory, state: RunState) -> Security:
     mend_links_to(state)
     _hide_preload_from_log()
     return RunSecurity(run.key_file, require_encryption=spec.protocol.startswith("tls"))
+
+
+def _for_clients(config: DaskConfig) -> DaskConfig:
+    """The keys of other roles would only reach the program's other clusters."""
+    others = ("distributed.nanny.", "distributed.scheduler.", "distributed.worker.")
+    return {key: value for key, value in config.items() if not key.startswith(others)}
 
 
 @cache
