@@ -11,6 +11,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    meaning = "keeps a core busy for minutes, so the slow part runs it apart from tests that race a job's time limit"
+    config.addinivalue_line("markers", f"heavy: {meaning}")
+
+
 @pytest.fixture(autouse=True)
 def signal_handlers_are_restored():
     """A command that a test calls in process ends by ignoring these, and later tests' children would inherit that."""

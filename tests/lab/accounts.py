@@ -14,7 +14,7 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 TOOLS = Path(os.environ.get("IBSTACK_TOOLS", "/opt/ibstack-tools"))
 PATH = f"{TOOLS}/host/bin:{TOOLS}/apptainer/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 ALICE, BOB, CAROL = "ibstack-alice", "ibstack-bob", "ibstack-carol"
-# For quick work on the code: use this image with the checkout mounted over its ibstack, and build nothing.
+# For quick work on the code: run the checkout on this image, and neither install nor build.
 READY_IMAGE = os.environ.get("IBSTACK_TEST_IMAGE")
 _SITE_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "ssl_cert_file", "pip_index_url", "conda_channel_alias")
 
@@ -56,10 +56,8 @@ def home(user):
 
 
 def checkout_variables():
-    if not READY_IMAGE:
-        return {}
-    mount = f"{REPOSITORY}/ibstack:/opt/ibstack/lib/python3.12/site-packages/ibstack"
-    return {"PYTHONPATH": str(REPOSITORY), "APPTAINER_BIND": mount}
+    """Under these the `ibstack` command runs the checkout's code, and so do its runs."""
+    return {"PYTHONPATH": str(REPOSITORY)} if READY_IMAGE else {}
 
 
 def as_user(user, *command, cwd=None, env=None, timeout=900, check=True):

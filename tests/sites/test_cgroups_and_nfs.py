@@ -11,22 +11,21 @@ import pytest
 from tests.lab import accounts
 from tests.lab.accounts import ALICE, REPOSITORY
 from tests.lab.cluster import eventually, with_accounting
-from tests.lab.guest import running_guest
+from tests.lab.guest import GUEST_MARKS, running_guest
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = GUEST_MARKS
 SITE = """
 mount -t cgroup2 none /sys/fs/cgroup; mkdir /sys/fs/cgroup/system.slice
-for group in /sys/fs/cgroup{{,/system.slice}}; do echo +cpu +cpuset +memory >$group/cgroup.subtree_control; done
+for group in /sys/fs/cgroup{,/system.slice}; do echo +cpu +cpuset +memory >$group/cgroup.subtree_control; done
 truncate -s 200M /dev/shm/disk; mkfs.ext4 -q -O quota /dev/shm/disk
 mkdir /export /nfs /nfs2; mount -o loop,usrquota /dev/shm/disk /export
 # To the server these mounts are one client, so it would never recall a delegation that it has given one of them.
 echo 0 >/proc/sys/fs/leases-enable
 mount -t nfsd nfsd /proc/fs/nfsd; exportfs -o rw,fsid=0,no_root_squash 198.18.0.1:/export
 rpc.mountd -N 3; rpc.nfsd -N 3 --grace-time 10 --lease-time 10
-export NFS_HOME=198.18.0.1:/ CGROUPS=1 SLURM_ROOT={slurm}
-export HARDWARE='NodeName=n[1-3] Port=[7001-7003] CPUs=2 Sockets=1 CoresPerSocket=2 RealMemory=4000 Gres=gpu:a100:4'
-for place in /nfs /nfs2; do mount -t nfs -o nosharecache $NFS_HOME $place; done
+for place in /nfs /nfs2; do mount -t nfs -o nosharecache 198.18.0.1:/ $place; done
 """
+HARDWARE = "NodeName=n[1-3] Port=[7001-7003] CPUs=2 Sockets=1 CoresPerSocket=2 RealMemory=4000 Gres=gpu:a100:4"
 LIMITS_AND_OOM = """
 import json, os, numpy, distributed
 def limits():
@@ -55,7 +54,10 @@ print(seen + [(there / "end.json").exists(), RunDirectory(there).ending()])
 @pytest.fixture(scope="module")
 def guest(image):
     accounts.require("qemu-system-x86_64", "rpc.nfsd", "setquota")
-    with running_guest(image, SITE.format(slurm=with_accounting("trixie")["SLURM_ROOT"]), "/nfs/alice") as running:
+    slurm = with_accounting("trixie")["SLURM_ROOT"]
+    # With cgroups, Slurm binds each job to real CPUs.
+    with running_guest(image, SITE, "/nfs/alice", cpus=2) as running:
+        running.start_slurm(NFS_HOME="198.18.0.1:/", CGROUPS=1, SLURM_ROOT=slurm, HARDWARE=HARDWARE)
         yield running
 
 

@@ -1,9 +1,11 @@
 """ucx:// with no TCP at all, in the guest."""
 
+from tests.lab.guest import GUEST_MARKS
 from tests.verbs.conftest import booted_guest, guest  # noqa: F401
 from tests.verbs.test_transfers import GIVING_WAY, SCATTER_AND_GATHER, assert_verify_names_verbs, run_over_verbs
 
 # ruff: noqa: F811  (fixtures are imported)
+pytestmark = GUEST_MARKS
 
 
 def test_ucx_connects_through_rdmacm(guest):

@@ -4,6 +4,9 @@ import glob
 
 import pytest
 
+from tests.lab.guest import GUEST_MARKS
+
+pytestmark = GUEST_MARKS
 # What every agent, scheduler and client calls first. A whole run for each fault would take minutes here.
 PREFLIGHT = """
 from ibstack import IbstackError
@@ -33,7 +36,7 @@ COMMONEST = ("device hidden", "nodev bind")
 )
 def test_each_fault_has_its_cause_and_its_fix(booted_guest, fault):
     options, variables, cause, fix = FAULTS[fault]
-    result = booted_guest.run("apptainer", "exec", *options, booted_guest.image, "python", "-c", PREFLIGHT % variables)
+    result = booted_guest.python("-c", PREFLIGHT % variables, options=options)
     error, _, hint = result.stdout.partition("Hint:")
     assert (cause in error, fix in hint) == (True, True), result.stdout + result.stderr
 

@@ -1,11 +1,14 @@
-"""The main job over a real verbs device, started by real Slurm. Soft-RoCE says nothing about speed."""
+"""The main job over a real verbs device. Soft-RoCE says nothing about speed."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.lab.accounts import REPOSITORY
+from tests.lab.guest import GUEST_MARKS
 
+pytestmark = GUEST_MARKS
 TWO_NODES = ("--workers", "2", "--workers-per-node", "1", "--exclusive", "--dashboard", "off")
 SCATTER_AND_GATHER = """
 import ibstack, numpy
@@ -35,7 +38,9 @@ AND_A_SHUFFLE = """
     packets, over_tcp = (after - earlier for after, earlier in zip(counts(), before))
     print(total == rows.size, packets * 4096 / (rows.nbytes / 2), over_tcp / (rows.nbytes / 2))
 """
-# On ucx:// the scheduler and both workers spin, and would leave a client little of the guest's two CPUs.
+MAIN_JOB = SCATTER_AND_GATHER + AND_THEIR_LANES + AND_A_SHUFFLE
+FORKED_RUN = Path(__file__).with_name("forked_run.py")
+# On ucx:// the scheduler and both workers spin, and would leave a client little of the guest's CPU.
 GIVING_WAY = ("--prologue", "renice 19 $$; until echo 19 >/proc/self/autogroup; do sleep 0.2; done")
 # Soft-RoCE has no DC, so UCX alone would take UD for a run of this size.
 AS_IF_LARGE = ("--set", "ucx.env=UCX_NUM_EPS=2001")
@@ -59,19 +64,27 @@ def assert_verify_names_verbs(guest):
         assert {"transport": "rc_verbs", "device": "rxe0:1"} in path["transports"]
 
 
-def test_tls_ucx_moves_data_over_rc_verbs(guest):
+def assert_the_main_job_used_verbs(lines):
     lanes = "[('rc_verbs', 'rxe0:1')]"
-    script = SCATTER_AND_GATHER + AND_THEIR_LANES + AND_A_SHUFFLE
-    *output, shuffle = run_over_verbs(guest, script, "--rdma", "require", "--no-contain", *AS_IF_LARGE)
+    *output, shuffle = lines
     assert output == ["[True, True]", lanes, "True", lanes]
     is_right, over_verbs, over_tcp = shuffle.split()
     print("Of a shuffle's bytes between nodes, over verbs and over TCP:", over_verbs, over_tcp)
     assert (is_right, float(over_verbs) >= 0.9, float(over_tcp) <= 0.1) == ("True", True, True)
 
 
+def test_the_main_job_moves_its_data_over_rc_verbs(booted_guest):
+    """The next test does the same through `ibstack submit` and Slurm, which takes three times as long."""
+    before = booted_guest.packets()
+    result = booted_guest.python("-c", FORKED_RUN.read_text(), MAIN_JOB)
+    assert booted_guest.packets() - before > PACKETS_OF_SCATTER_AND_GATHER
+    assert "Starting 1 worker on 198.18.0.1, RDMA on rxe0:1" in result.stderr
+    assert_the_main_job_used_verbs(result.stdout.splitlines())
+
+
 @pytest.mark.slow
-def test_verify_names_rc_verbs_on_tls_ucx(guest):
-    guest.ibstack_json("submit", "--wait", *TWO_NODES, "--rdma", "require", "--no-contain", *AS_IF_LARGE)
+def test_a_submitted_run_uses_rc_verbs_and_verify_says_so(guest):
+    assert_the_main_job_used_verbs(run_over_verbs(guest, MAIN_JOB, "--rdma", "require", "--no-contain", *AS_IF_LARGE))
     assert_verify_names_verbs(guest)
 
 
