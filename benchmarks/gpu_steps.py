@@ -83,9 +83,8 @@ async def move(client, workers):
     assert trips.intact
     assert not why or "ucx" not in first, why
     lanes = ", ".join(dict.fromkeys(lane.transport for lane in trips.transports))
-    return f"{format_size(trips.bytes_per_second)}/s from {'host' if why else 'GPU'} memory" + f": {lanes}" * bool(
-        lanes
-    )
+    speed = f"{format_size(trips.bytes_per_second)}/s from {'host' if why else 'GPU'} memory"
+    return f"{speed}: {lanes}" if lanes else speed
 
 
 async def gather(client, workers):

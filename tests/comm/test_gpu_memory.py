@@ -46,14 +46,17 @@ def test_a_send_waits_for_every_stream_and_keeps_its_buffer(play):
     assert play("busy_stream_and_reused_memory") == [True] * 3
 
 
+@pytest.mark.slow
 def test_a_killed_peer_is_an_error_and_harms_no_other_connection(play):
     assert play("killed_peers") == [True, True, True, 0]
 
 
+@pytest.mark.slow
 def test_after_a_link_has_failed_the_host_takes_over(play):
     assert play("refused_link") is True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "reason"),
     [

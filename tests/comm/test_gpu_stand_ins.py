@@ -51,6 +51,8 @@ def test_the_gpu_check_fails_with_no_gpu():
     assert (result.returncode, "no GPU" in result.stderr) == (1, True)
 
 
+@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_gpu_check_passes_on_stand_ins(tmp_path):
     accounts.require("unshare", "ip")
     subprocess.run([CHECK, "--prepare", "--folder", tmp_path], check=True)

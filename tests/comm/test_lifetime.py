@@ -95,6 +95,11 @@ async def test_a_peer_killed_while_the_same_array_is_on_its_way_to_another():
         await kept.close()
 
 
+@pytest.mark.parametrize(
+    "way",
+    ["shared memory", "network", *(pytest.param(way, marks=pytest.mark.slow) for way in ("local socket", "in line"))],
+    indirect=True,
+)
 async def test_cancelling_at_any_point_spares_other_connections_and_frees_the_buffers(way):
     dice, data = random.Random(3), block(16 * MIB)
     async with echo_process() as (_, address):

@@ -70,6 +70,7 @@ def test_several_clients_in_one_process(cluster):
             assert (client.gather(future, direct=True) == block(MIB, seed)).all()
 
 
+@pytest.mark.slow
 def test_workers_killed_at_random_leave_no_survivor_stuck():
     outcome = asyncio.run(survive_faults(count=15, seed=1))
     assert (outcome.faults.total(), outcome.stuck, outcome.wrong, outcome.corrupt) == (15, 0, 0, 0)

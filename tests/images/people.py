@@ -24,8 +24,7 @@ class Person:
         for folder in (self.folder, self.scratch):
             shutil.chown(folder, user, user)
             folder.chmod(0o755)
-        # What is in the image is under test here, so the checkout is never mounted over it.
-        self.variables = {"IBSTACK_HOME": str(self.home), "TMPDIR": str(self.scratch), "APPTAINER_BIND": ""}
+        self.variables = {"IBSTACK_HOME": str(self.home), "TMPDIR": str(self.scratch)}
 
     def run(self, *words, env=None, **options):
         return accounts.as_user(self.user, *words, cwd=self.folder, env=self.variables | (env or {}), **options)

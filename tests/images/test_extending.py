@@ -16,7 +16,7 @@ from ibstack.host.images.site_access import debian_mirror
 from tests.images.people import Person, files_that_mention, interrupt, make_keys
 from tests.lab import accounts
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.heavy, pytest.mark.xdist_group("extending")]
 
 SECRET = "site-secret-7f3a9c"
 
@@ -160,7 +160,6 @@ def test_a_package_that_breaks_the_runtime_fails_the_images_test(carol, site):
     assert_nothing_is_left(carol)
 
 
-@pytest.mark.slow
 def test_the_sites_proxy_is_used_and_its_failure_is_explained(carol, site):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -171,7 +170,6 @@ def test_the_sites_proxy_is_used_and_its_failure_is_explained(carol, site):
 
 
 @pytest.mark.parametrize(("user", "signal"), [(accounts.ALICE, "INT"), (accounts.CAROL, "TERM")])
-@pytest.mark.slow
 def test_an_interrupted_build_leaves_no_image_file_or_process(place, site, user, signal):
     person = Person(user, place)
     arguments = "build --from default --apt cron --pip xarray --output out.sif"

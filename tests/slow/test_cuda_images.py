@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,7 @@ from tests.lab import accounts, gpus
 from tests.lab.cluster import running_cluster
 from tests.lab.gpus import gpu_workers, run_client
 
-pytestmark = pytest.mark.timeout(3600)
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(3600), pytest.mark.xdist_group("cuda")]
 BUILDS = {
     "cuda12": ("--cuda", "12"),
     "cuda13": ("--cuda", "13"),
@@ -25,14 +24,12 @@ needs_gpu = pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="the
 
 @pytest.fixture(scope="module")
 def folder():
-    """IBSTACK_TEST_CUDA_IMAGES names one that keeps the images between runs."""
+    """It keeps the images, so that only a change to their recipe builds them again."""
     accounts.require("ibstack", "apptainer", "debootstrap", "newuidmap", "slurmctld", "gcc")
     accounts.make_accounts()
-    if kept := os.environ.get("IBSTACK_TEST_CUDA_IMAGES"):
-        yield Path(kept)
-        return
-    with tempfile.TemporaryDirectory(prefix="ibstack-cuda-", dir="/var/tmp") as name:
-        yield Path(name)
+    path = Path(os.environ.get("IBSTACK_TEST_CUDA_IMAGES") or accounts.TOOLS / "cuda-images")
+    path.mkdir(exist_ok=True)
+    return path
 
 
 @pytest.fixture(scope="module", params=BUILDS)
@@ -140,7 +137,8 @@ def test_the_images_own_dask_cuda_starts_workers_on_stand_ins(user, stand_ins, f
         refused = user.ibstack("submit", *DROPPED, check=False)
         assert refused.returncode == 2
         assert "no longer has this feature" in refused.stderr
-    user.submit(*DROPPED * is_old, timeout=400)
+    options = DROPPED if is_old else ()
+    user.submit(*options, timeout=400)
     assert [(w["pool_size"], w["device_memory_limit"]) for w in gpu_workers(user, 2)] == [(2**30, 32 * 2**30)] * 2
     assert run_client(
         user,

@@ -1,6 +1,9 @@
 """Environments made into images, old exports, and an environment in place over real verbs."""
 
 import json
+from pathlib import Path
+
+import pytest
 
 from tests.cluster import conftest as cluster_tier
 from tests.cluster import test_own_work as own_work
@@ -9,6 +12,7 @@ from tests.lab.faults import assert_nothing_is_left
 from tests.lab.guest import running_guest
 from tests.verbs.test_transfers import TWO_NODES
 
+pytestmark = pytest.mark.heavy
 lab, alice, project, outside = cluster_tier.lab, cluster_tier.alice, own_work.project, own_work.outside
 OLD_EXPORT = """
 name: old
@@ -28,7 +32,7 @@ prefix: /home/somebody/envs/old
 
 
 def build(*options, **more):
-    return accounts.as_user(accounts.ALICE, "ibstack", "build", *options, env={"APPTAINER_BIND": ""}, **more)
+    return accounts.as_user(accounts.ALICE, "ibstack", "build", *options, **more)
 
 
 def packages(image):
@@ -46,7 +50,7 @@ def test_frozen(project):
         assert record["version"] == (inside["conda"].get(record["name"]) or inside["pip"][name])
     assert inside["pip"]["oceantools"] == "0.3"
     options = ["--image", image, "--pass-env", "AWS_KEY", "--detach"]
-    project.ibstack("run", *options, "src/analysis.py", env={"APPTAINER_BIND": ""})
+    project.ibstack("run", *options, "src/analysis.py")
     assert_nothing_is_left(project, 120)
     log = (faults.run_directory(project) / "logs/client-0.log").read_text()
     assert project.status()["state"] == "stopped", project.all_logs()
@@ -58,7 +62,7 @@ def test_an_old_export_builds_when_loosened_and_the_next_build_says_what_it_drop
     export = accounts.home(accounts.ALICE) / "old.yml"
     export.write_text(OLD_EXPORT)
     assert "--loosen" in build("--environment", export, "--name", "old", check=False).stderr
-    built = build("--environment", export, "--name", "old", "--loosen")
+    built = build("--environment", export, "--name", "old", "--loosen", "--force")
     for words in (
         "Loosened python 3.8.5",
         "Loosened scipy=1.5.2=",
@@ -69,14 +73,18 @@ def test_an_old_export_builds_when_loosened_and_the_next_build_says_what_it_drop
     inside = packages(built.stdout.strip())
     assert (inside["conda"]["six"], inside["pip"]["tabulate"]) == ("1.15.0", "0.8.7")
     plain = build("--name", "old").stderr
+    Path(built.stdout.strip()).unlink()  # It has lost its name, and each run of this test would leave another.
     assert (
         "Dropped from the image before: environment old.yml. To keep that, run `ibstack build --name old --from sha256:"
         in plain
     )
 
 
+@pytest.mark.xdist_group("guest")
+@pytest.mark.timeout(3600)
 def test_an_environment_in_place_uses_rc_verbs(image):
     prefix = environments.ocean()
+    accounts.require("qemu-system-x86_64", "slurmctld")
     with running_guest(image) as guest:
         guest.ibstack_json("submit", "--wait", *TWO_NODES, "--rdma", "require", "--python-env", prefix)
         code = "import distributed; print(set(distributed.Client().run(lambda: __import__('sys').prefix).values()))"

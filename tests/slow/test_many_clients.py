@@ -5,6 +5,7 @@ import pytest
 from tests.lab import accounts
 from tests.lab.cluster import running_cluster
 
+pytestmark = pytest.mark.heavy
 VISITS = """
     import psutil
     from distributed import Client

@@ -18,6 +18,7 @@ from tests.lab.cluster import eventually, running_cluster
 from tests.lab.guest import running_guest
 
 # ruff: noqa: F811  (fixtures are imported)
+pytestmark = [pytest.mark.heavy, pytest.mark.xdist_group("other images")]
 SCATTER = """
 import ibstack, numpy
 with ibstack.connect() as client:
@@ -43,7 +44,6 @@ answer([intact, client.run(lanes)[second], client.run(version)[second]])
 def run_the_main_job(image, *protocols):
     with running_cluster(image) as lab:
         bob = lab.session(accounts.BOB)
-        bob.variables["APPTAINER_BIND"] = ""
         shutil.copytree(accounts.REPOSITORY / "examples", bob.folder / "examples")
         for protocol in protocols:
             assert bob.submit("--workers", "2", "--protocol", protocol)["workers"] == 2
@@ -182,20 +182,19 @@ def test_a_bundle_becomes_the_only_stack(alice, vendor_image, place):
 def test_tls_ucx_runs_on_the_bundles_ucx_and_ucx_is_refused_with_the_reason(vendor_image):
     with running_cluster(vendor_image) as lab:
         bob = lab.session(accounts.BOB)
-        bob.variables["APPTAINER_BIND"] = ""
         refused = bob.ibstack("submit", "--protocol", "ucx", check=False)
         assert refused.returncode == 2 and "its UCX is 1.18.1, and ucxx needs 1.19" in refused.stderr
         bob.submit("--workers", "2")
         assert bob.client(BETWEEN_WORKERS) == [True, ["cma"], "1.18.1"]
 
 
+@pytest.mark.timeout(3600)
 def test_the_bundles_provider_opens_a_verbs_device_and_tls_ucx_uses_it(vendor_image):
     accounts.require("qemu-system-x86_64")
-    with running_guest(vendor_image) as guest:
-        own_code = ["env", "APPTAINER_BIND="]
-        guest.run(*own_code, "ibstack", "submit", "--wait", "--rdma", "require", "--exclusive", "--dashboard", "off")
+    with running_guest(vendor_image, through_fuse=True) as guest:
+        guest.run("ibstack", "submit", "--wait", "--rdma", "require", "--exclusive", "--dashboard", "off")
         before = guest.packets()
-        output = guest.run(*own_code, "apptainer", "exec", vendor_image, "python", "-c", SCATTER).stdout
+        output = guest.run("apptainer", "exec", vendor_image, "python", "-c", SCATTER).stdout
         assert output == "True True\n['rc_verbs']\n"
         assert guest.packets() - before > 2 * 8 * 2**20 // 4096
 
