@@ -51,33 +51,41 @@ conda_program() {
     "$(micromamba_path)" create --yes --quiet --always-copy --prefix "$tools/$1" --override-channels --channel conda-forge "$3"
 }
 
-# The image's own packages, UCX included, and the development tools, in $tools/dev.
+# The image's own packages, UCX included, and the development tools, in $tools/dev. Only a changed lock starts it anew.
 install_dev() {
-    local wanted
+    local locks additions pip=("$tools/dev/bin/pip" install --quiet --root-user-action ignore)
     if ! command -v shellcheck >/dev/null; then debian_packages shellcheck; fi
-    wanted=$(cat "$repository"/{containers/cpu/*.lock,containers/cuda13/pip.lock,containers/steps/packages.sh,requirements-dev.txt,pyproject.toml} | sha256sum)
-    if [ "$(cat "$tools/dev/installed" 2>/dev/null)" = "$wanted" ]; then return; fi
-    say "Installing the development environment"
-    rm -rf "${tools:?}/dev"
-    bash "$repository/containers/steps/packages.sh" "$(micromamba_path)" "$repository/containers/cpu" "$tools/dev" >/dev/null
-    # A plain install, for the entry point. Tests import the checkout's code.
-    "$tools/dev/bin/pip" install --quiet --root-user-action ignore --requirement "$repository/requirements-dev.txt" "$repository" 2> >(grep -v WARNING >&2)
-    # The real packages that run above the stand-ins for a GPU, without dask-cuda's pin of distributed.
-    rm -rf "${tools:?}/gpu"
-    grep -oE '^(cuda-(bindings|core|pathfinder)|cupy-cuda13x|dask-cuda|nvidia-ml-py|(lib)?rmm-cu13|rapids-logger)==[^ ]+' "$repository/containers/cuda13/pip.lock" |
-        xargs "$tools/dev/bin/pip" install --quiet --root-user-action ignore --no-deps --target "$tools/gpu" 2> >(grep -v WARNING >&2)
-    rm -rf "$tools"/dev/lib/python3.*/site-packages/ibstack
-    echo "$wanted" >"$tools/dev/installed"
+    locks=$(cat "$repository"/containers/{cpu/*.lock,cuda13/pip.lock,steps/packages.sh} | sha256sum)
+    if [ "$(cat "$tools/dev/locks.stamp" 2>/dev/null)" != "$locks" ]; then
+        say "Installing the development environment"
+        rm -rf "${tools:?}/dev" "${tools:?}/gpu"
+        bash "$repository/containers/steps/packages.sh" "$(micromamba_path)" "$repository/containers/cpu" "$tools/dev" >/dev/null
+        # The real packages that run above the stand-ins for a GPU, without dask-cuda's pin of distributed.
+        grep -oE '^(cuda-(bindings|core|pathfinder)|cupy-cuda13x|dask-cuda|nvidia-ml-py|(lib)?rmm-cu13|rapids-logger)==[^ ]+' "$repository/containers/cuda13/pip.lock" |
+            xargs "${pip[@]}" --no-deps --target "$tools/gpu" 2> >(grep -v WARNING >&2)
+        # The lab's accounts cannot write byte code here, and without it importing Dask takes three times as long.
+        "$tools/dev/bin/python" -m compileall -qq -j 0 -x /tests/ "$tools"/dev/lib/python3.[0-9][0-9] || true
+        echo "$locks" >"$tools/dev/locks.stamp"
+    fi
+    # Of pyproject.toml, only what comes before the tools' settings is installed.
+    additions=$(sed '/^\[tool\./,$d' "$repository/pyproject.toml" | cat - "$repository"/{requirements-dev.txt,ibstack/_version.py} | sha256sum)
+    if [ "$(cat "$tools/dev/additions.stamp" 2>/dev/null)" != "$additions" ]; then
+        say "Installing the development tools"
+        # A plain install, for the entry points. Tests import the checkout's code.
+        "${pip[@]}" --requirement "$repository/requirements-dev.txt" "$repository" 2> >(grep -v WARNING >&2)
+        rm -rf "$tools"/dev/lib/python3.*/site-packages/ibstack
+        echo "$additions" >"$tools/dev/additions.stamp"
+    fi
 }
 
 install_lab() {
-    debian_packages debootstrap fakeroot fuse3 gcc git iproute2 libc6-dev munge openssh-server procps python3-venv slurm-wlm uidmap
+    debian_packages debootstrap fakeroot fuse3 gcc git iproute2 libc6-dev munge procps python3-venv slurm-wlm uidmap
     install_host
     conda_program apptainer apptainer apptainer=1.4
 }
 
-install_image_tools() {
-    debian_packages docker-registry lmod openssl skopeo
+install_slow_tools() {
+    debian_packages chromium docker-registry fonts-dejavu-core openssh-server skopeo
     conda_program singularityce singularity singularityce
 }
 
