@@ -66,9 +66,13 @@ class Retirements:
 
     async def _hand_over(self, job: WorkerJob, leavers: Callable[[], list[WorkerState]], is_expiring: bool) -> None:
         drain = Drain(self._scheduler)
-        while (
-            (workers := leavers()) and not job.is_abandoned and (left := job.deadline - LAST_SECONDS - time.time()) > 0
-        ):
+
+        def has_more() -> bool:
+            # A job that was slow to start may reach its time to retire before its workers have joined.
+            return bool(leavers()) or (is_expiring and not job.was_complete)
+
+        while has_more() and not job.is_abandoned and (left := job.deadline - LAST_SECONDS - time.time()) > 0:
+            workers = leavers()
             has_taker, holds_data = bool(self._scheduler.running.difference(workers)), any(w.has_what for w in workers)
             if must_stay(is_expiring=is_expiring, holds_data=holds_data, has_taker=has_taker):
                 drain.call_off(workers)
@@ -76,7 +80,7 @@ class Retirements:
             else:
                 self.stuck.discard(job)
                 await self._remove(drain.step(workers), expected=True)
-            if leavers():
+            if has_more():
                 await asyncio.sleep(min(_STEP_SECONDS, left))
         self.stuck.discard(job)
 
