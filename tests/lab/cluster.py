@@ -53,6 +53,7 @@ class Lab:
     def __init__(self, folder, variables, image):
         self.folder, self.variables, self.image = folder, variables, image
         self.root = Session(self, "root", folder, {})
+        self.python = ["apptainer", "-q", "exec", image, "python"]
 
     def session(self, user=ALICE):
         """A user in a new working folder, with runs and scratch space of its own."""
@@ -61,6 +62,11 @@ class Lab:
         site.write_text(f"image: {self.image}\nscratch: {folder}/.scratch\n")
         shutil.chown(folder, user, user)
         return Session(self, user, folder, {"IBSTACK_HOME": str(folder / ".home"), "IBSTACK_SITE_CONFIG": str(site)})
+
+    def login(self, user, variables):
+        """The words that run a command as that user, on the login node."""
+        variables = checkout_variables() | variables
+        return [SCRIPT, "login", user, "env", *(f"{name}={value}" for name, value in variables.items())]
 
     def jobs(self, columns="%j %T"):
         return self.root.run("squeue", "--noheader", "--array", f"--format={columns}").stdout.splitlines()
@@ -73,10 +79,12 @@ class Lab:
             self.root.run("scancel", *set(ids), check=False)
         self.wait_until_empty()
 
+    def own_processes(self):
+        return psutil.Process(int((self.folder / "init.pid").read_text())).children(recursive=True)
+
     def processes(self, containing=""):
-        """Only the lab's own: the descendants of its init."""
         found = []
-        for process in psutil.Process(int((self.folder / "init.pid").read_text())).children(recursive=True):
+        for process in self.own_processes():
             try:
                 if containing in " ".join(process.cmdline()) and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
@@ -90,8 +98,7 @@ class Session:
         self.lab, self.user, self.folder, self.variables = lab, user, folder, variables
 
     def _command(self, words, env):
-        variables = checkout_variables() | self.variables | (env or {})
-        return [SCRIPT, "login", self.user, "env", *(f"{k}={v}" for k, v in variables.items()), *map(str, words)]
+        return [*self.lab.login(self.user, self.variables | (env or {})), *map(str, words)]
 
     def start(self, *words, env=None, **options):
         place = {"cwd": self.folder, "env": self.lab.variables, "start_new_session": True}
@@ -128,10 +135,10 @@ class Session:
         return path
 
     def client_words(self, code):
-        """A client under a bare `apptainer exec`. The code has `client`, and gives its result to answer()."""
+        """A client that ibstack does not start. The code has `client`, and gives its result to answer()."""
         prelude = "import json, os, sys, time, ibstack\nclient = ibstack.connect()\n"
         prelude += "answer = lambda value: print(json.dumps(value), flush=True)\n"
-        return ["apptainer", "-q", "exec", self.lab.image, "python", "-c", prelude + textwrap.dedent(code)]
+        return [*self.lab.python, "-c", prelude + textwrap.dedent(code)]
 
     def client(self, code, **options):
         return json.loads(self.run(*self.client_words(code), **options).stdout.splitlines()[-1])

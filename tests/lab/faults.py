@@ -1,4 +1,4 @@
-"""Causes faults in the lab, and looks for what a run has left behind. The tests and the soak share it."""
+"""Causes faults in the lab or on loopback, and looks for what a run has left behind. The tests and the soak share it."""
 
 import json
 import os
@@ -81,9 +81,10 @@ def signal_job(process, number):
 
 def interrupt(process):
     """Ctrl-C, for all that a session's command has in its process group but nsenter, which would not wait."""
-    for member in psutil.Process(process.pid).children(recursive=True):
+    first = psutil.Process(process.pid)
+    for member in [first, *first.children(recursive=True)]:
         with suppress(psutil.NoSuchProcess, ProcessLookupError):
-            if os.getpgid(member.pid) == process.pid:
+            if os.getpgid(member.pid) == process.pid and member.name() != "nsenter":
                 member.send_signal(signal.SIGINT)
 
 
@@ -96,7 +97,9 @@ def occupy(session, count, *options):
 
 
 def preempt(session, node):
-    session.run("srun", "--partition=urgent", f"--nodelist={node}", "--exclusive", "--time=1", "true")
+    words = ["sbatch", "--partition=urgent", f"--nodelist={node}", "--exclusive", "--time=1", "--output=/dev/null"]
+    job = session.run(*words, "--parsable", "--job-name=other", "--wrap=true").stdout.strip()
+    eventually(lambda: job not in session.lab.jobs("%i"))
 
 
 @contextmanager
@@ -108,9 +111,8 @@ def node_down(lab, node):
         psutil.wait_procs(scripts, 10)  # Slurm kills outright what is still tidying up when the node returns.
     finally:
         lab.root.run("scontrol", "update", f"NodeName={node}", "State=RESUME", check=False)
-        eventually(
-            lambda: lab.root.run("sinfo", "-hN", "-n", node, "-o%t").stdout.split()[0] in ("idle", "mix", "alloc")
-        )
+        ask = ["sinfo", "--noheader", f"--nodes={node}", "--format=%t"]
+        eventually(lambda: {"idle", "mix", "alloc"}.intersection(lab.root.run(*ask).stdout.split()))
 
 
 @contextmanager
@@ -212,7 +214,8 @@ def disk_full(folder):
 def recorder(session, program):
     """Puts a program on the session's PATH that notes each call. Returns a reader of their times, hosts and arguments."""
     calls = session.write(f"{program}.calls", "", 0o666)
-    script = f'#!/bin/bash\necho "$(date +%s.%N) $HOSTNAME $*" >>{calls}\nexec /usr/bin/{program} "$@"\n'
+    real = shutil.which(program, path=session.lab.variables["PATH"])
+    script = f'#!/bin/bash\necho "$(date +%s.%N) $HOSTNAME $*" >>{calls}\nexec {real} "$@"\n'
     folder = session.write(f"bin/{program}", script, 0o755).parent
     session.variables["PATH"] = f"{folder}:{session.lab.variables['PATH']}"
     return lambda: [line.split(" ", 2) for line in calls.read_text().splitlines()]
@@ -232,6 +235,14 @@ def assert_nothing_is_left(session, seconds=60):
     with suppress(AssertionError):
         eventually(lambda: not leftovers(session), seconds)
     assert not leftovers(session), f"{leftovers(session)}{session.all_logs()}"
+
+
+def assert_clean_end(session, reason):
+    assert_nothing_is_left(session)
+    status = session.status()
+    assert (status["state"], status["reason"]) == ("stopped", reason)
+    logs = session.ibstack("logs").stdout
+    assert not [sign for sign in ("Bus error", "SIGBUS", "signal 7", "Traceback") if sign in logs], logs
 
 
 class Computation:
