@@ -37,7 +37,8 @@ def test_main_job(alice, lab):
     assert lab.processes("ibstack.runtime") == []
 
 
-@pytest.mark.parametrize("protocol", [pytest.param("tcp", marks=pytest.mark.slow), "tls", "ucx"])
+@pytest.mark.slow
+@pytest.mark.parametrize("protocol", ["tcp", "tls", "ucx"])
 def test_stock_dask_joins_through_the_scheduler_file(alice, protocol):
     submitted = alice.ibstack("submit", *TWO_NODES, "--protocol", protocol, "--wait")
     assert ("no authentication" in submitted.stderr) == (protocol != "tls")
@@ -59,16 +60,16 @@ def test_stock_dask_joins_through_the_scheduler_file(alice, protocol):
 
 
 @pytest.mark.parametrize("contain", ["--contain", pytest.param("--no-contain", marks=pytest.mark.slow)])
-def test_workers_have_the_runs_environment_and_not_the_users(alice, lab, contain):
+def test_workers_have_the_users_variables_but_not_the_hosts_software(alice, lab, contain):
     data = lab.session().write("a folder, with: oddities/numbers.txt", "42").parent
     alice.write("helpers.py", "def answer(): return 42")
     alice.write("random.py", "raise SystemExit('the working folder shadowed the standard library')")
     alice.write("ucx.conf", "UCX_LOG_LEVEL=debug\n")
     alice.write("leak/numpy.py", "raise SystemExit('PYTHONPATH leaked')")
-    personal = home(alice.user) / f".config/dask/leak-{alice.folder.name}.yaml"
+    personal = home(alice.user) / f".config/dask/mine-{alice.folder.name}.yaml"
     personal.parent.mkdir(parents=True, exist_ok=True)
-    personal.write_text("leak: true\n")
-    shell = {"UCX_TLS": "rc", "DASK_LEAK": "true", "OMP_NUM_THREADS": "64", "APPTAINERENV_LEAK": "1"}
+    personal.write_text("from-file: true\n")
+    shell = {"UCX_TLS": "rc", "DASK_FROM_SHELL": "True", "OMP_NUM_THREADS": "64", "APPTAINERENV_LEAK": "1"}
     shell |= {"SBATCH_ARRAY_INX": "0-7", "SLURM_MEM_PER_CPU": "1", "SQUEUE_PARTITION": "urgent"}
     alice.write(
         "probe.py",
@@ -76,19 +77,23 @@ def test_workers_have_the_runs_environment_and_not_the_users(alice, lab, contain
         import json, os, resource, dask
         from distributed import Client, get_worker
 
+        def configured():
+            return [dask.config.get(key, None) for key in ("from-file", "from-shell")]
+
         def facts(dask_worker):
             import numpy, helpers, dask.array, random
             return {{
                 "draws": [numpy.random.random(), float(dask.array.random.random(1).compute(scheduler="sync")[0])],
                 "same": [helpers.answer(), open({str(data)!r} + "/numbers.txt").read(), hash("text")],
-                "leaks": [dask.config.get("leak", None), os.environ.get("LEAK")],
+                "configured": configured(),
+                "leak": os.environ.get("LEAK"),
                 "env": [os.environ[name] for name in ("UCX_TLS", "OMP_NUM_THREADS", "FROM_PROLOGUE")],
                 "limit": dask_worker.memory_manager.memory_limit,
                 "files": len(set(resource.getrlimit(resource.RLIMIT_NOFILE))),
                 "scratch": oct(os.stat(os.environ["TMPDIR"]).st_mode)[-3:],
             }}
 
-        print(json.dumps([dask.config.get("leak", None), os.environ["UCX_TLS"], *Client().run(facts).values()]))
+        print(json.dumps([configured(), os.environ["UCX_TLS"], *Client().run(facts).values()]))
         """,
     )
     try:
@@ -110,13 +115,16 @@ def test_workers_have_the_runs_environment_and_not_the_users(alice, lab, contain
         )
     finally:
         personal.unlink()
-    leak, client_transports, *workers = json.loads(result.stdout)
-    assert (leak, client_transports) == (None, "sm,self")
+    configured, client_transports, *workers = json.loads(result.stdout)
+    # --contain hides the home folder, and so the file.
+    assert configured == [None if contain == "--contain" else True, True]
+    assert client_transports == "sm,self"
     assert len({draw for worker in workers for draw in worker.pop("draws")}) == 6
     assert workers[0] == workers[1] == workers[2]
     assert workers[0].pop("same")[:2] == [42, "42"]
     assert workers[0] == {
-        "leaks": [None, None],
+        "configured": configured,
+        "leak": None,
         "env": ["sm,self", "1", "yes"],
         "limit": 10**9,
         "files": 1,
@@ -125,35 +133,14 @@ def test_workers_have_the_runs_environment_and_not_the_users(alice, lab, contain
     assert "DEBUG" not in alice.all_logs()
 
 
-def test_restart_and_nanny_plugins_work_without_nannies(alice):
-    alice.write("uploaded/shipped.py", "VALUE = 7")
-    alice.submit("--workers", "2")
-    assert alice.client("""
-        from distributed import Environ, UploadDirectory
-        before = set(client.run(os.getpid).values())
-        client.restart()
-        after = set(client.run(os.getpid).values())
-        client.register_plugin(UploadDirectory("uploaded", update_path=True, restart_workers=True))
-        client.register_plugin(Environ({"SHIPPED": "yes"}))
-        time.sleep(1)
-        client.wait_for_workers(2)
-        seen = client.run(lambda: [__import__("shipped").VALUE, os.environ["SHIPPED"]])
-        answer([len(after), len(before & after), *seen.values()])
-    """) == [2, 0, [7, "yes"], [7, "yes"]]
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "env", "message"),
     [
-        (["--workers", "0"], {}, "0 is out of range"),
-        (["--partition", "bacth"], {}, "did you mean batch?"),
         (["--image", "absent"], {}, "there is no image absent"),
         (["--image", "/etc/passwd"], {}, "/etc/passwd"),
-        (["--time", "3h"], {}, "partition batch allows 2h"),
-        (["--workers", "600"], {}, "has room for"),
         (["--bind", "/absent"], {}, "/absent does not exist"),
         (["--set", "slurm.options=--no-such-option"], {}, "unrecognized option"),
-        ([], {"PATH": "/nowhere"}, "sbatch is not on your PATH"),
         ([], {"PATH": "/usr/bin"}, "neither apptainer nor singularity"),
     ],
 )

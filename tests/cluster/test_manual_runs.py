@@ -5,6 +5,8 @@ import pytest
 from tests.lab.accounts import REPOSITORY
 from tests.lab.manual import QUICK_PAGES, follow
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("page", QUICK_PAGES)
 def test_a_page_works_as_written(alice, page):

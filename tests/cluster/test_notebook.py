@@ -9,6 +9,8 @@ import pytest
 
 from tests.lab.accounts import REPOSITORY
 
+pytestmark = pytest.mark.slow
+
 MORE_CELLS = [
     "import ibstack, os\nos.environ['DATA_PATH'] = 'tides'\n"
     "run = ibstack.Cluster(name='kept', workers=1, time='10m', pass_env=['DATA_PATH'])\nprint(run.wait().state)",
@@ -22,7 +24,6 @@ MORE_CELLS = [
 ]
 
 
-@pytest.mark.slow
 def test_cells_submit_scale_and_stop(alice, lab):
     notebook = json.loads((REPOSITORY / "examples/notebook.ipynb").read_text())
     blank = notebook["cells"][1]

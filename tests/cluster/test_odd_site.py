@@ -6,6 +6,8 @@ from tests.lab import accounts, faults
 from tests.lab.cluster import eventually, running_cluster
 from tests.lab.faults import Computation, assert_nothing_is_left, nodes
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def disk(image):
@@ -29,7 +31,6 @@ def test_workers_start_without_slurms_next_pass_in_arrays_of_the_sites_size(alic
     assert len(faults.wait_for_workers(alice, 3)["nodes"]) == 3
 
 
-@pytest.mark.slow
 def test_controller_outage(alice, lab):
     alice.submit(*nodes(2))
     computation = Computation(alice)

@@ -11,6 +11,8 @@ import pytest
 from tests.lab import accounts, environments, faults
 from tests.lab.faults import assert_nothing_is_left
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "s3cret $(id) 'x'\n\\y"
 ANALYSIS = """
     import json, os, sys
@@ -67,7 +69,6 @@ def test_in_place(project):
     assert [file.name for file in kept if b"s3cret" in file.read_bytes()] == ["client-0.log"]  # The script printed it.
 
 
-@pytest.mark.slow
 def test_inside_a_batch_script_twice(project):
     job = """#!/bin/bash
         ibstack run --here --python-env active --pass-env AWS_KEY src/analysis.py >first || exit
@@ -121,7 +122,7 @@ def test_a_uv_environment_with_only_dask_and_the_scheduler_on_the_login_node(ali
     """
     words = ["python", alice.write("sub/main.py", script), outside / "depth.txt"]
     result = alice.ibstack("exec", "--", *words, env={"WHO": "shell", "DASK_X": "1"}, check=False)
-    assert result.stdout == "True 3.13 env None 1 22\n", result.stderr
+    assert result.stdout == "True 3.13 env 1 1 22\n", result.stderr
     assert result.stderr.endswith(f"exists, but not in the container. Add --bind {outside}.\n")
     assert alice.ibstack("exec", "--bind", outside, "cat", outside / "depth.txt").stdout == "21"
     alice.ibstack("stop")

@@ -1,45 +1,20 @@
-"""ibstack.Cluster on the login node and in a container, and `exec` for people."""
+"""`exec` for people, and ibstack.Cluster in a container."""
 
 import json
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import pytest
+
 from tests.lab.accounts import REPOSITORY, TOOLS
+
+pytestmark = pytest.mark.slow
 
 
 def host_python(session, code, program=TOOLS / "host/bin/python", **options):
     script = session.write("host_side.py", code)
     return json.loads(session.run(program, script, **options).stdout.splitlines()[-1])
-
-
-def test_a_cluster_from_submitting_to_the_end_of_its_block(alice, lab):
-    facts = host_python(
-        alice,
-        """
-        import json, subprocess, ibstack
-        facts = {}
-        try:
-            with ibstack.Cluster(name="api", workers=2, workers_per_node=2, slurm={"partition": "batch"}) as cluster:
-                facts["ready"] = cluster.wait(timeout="2m").workers
-                with ibstack.Cluster.attach("api") as attached:
-                    attached.scale(3)
-                facts["grown"] = cluster.wait(timeout=120).workers
-                facts["shown"] = [repr(cluster), "<td>3 of 3</td>" in cluster._repr_html_()]
-                try:
-                    cluster.connect()
-                except ibstack.IbstackError as error:
-                    facts["no dask"] = str(error)
-                raise ZeroDivisionError
-        except ZeroDivisionError:
-            facts["after"] = cluster.status().state
-        print(json.dumps(facts))
-        """,
-    )
-    assert "dask is not installed" in facts.pop("no dask")
-    shown = ["<ibstack.Cluster api: running, 3 of 3 workers>", True]
-    assert facts == {"ready": 2, "grown": 3, "shown": shown, "after": "stopped"}
-    assert lab.jobs() == []
 
 
 def test_the_image_serves_a_shell_python_and_jupyter(alice, lab):

@@ -87,6 +87,7 @@ def test_the_main_job_behind_a_sites_wrappers_and_start_up_files(alice, lab):
     assert eventually(lambda: alice.run("sacct", "-nX", "--state=CD", "-S", "now-600", "-E", "now").stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "cpus"),
     [
@@ -103,16 +104,19 @@ def test_slurm_takes_the_default_plan_of_full_nodes(alice, words, cpus):
     assert plan(alice, *words.split())["--cpus-per-task"] == cpus
 
 
+@pytest.mark.slow
 def test_workers_keep_within_what_a_job_gets_by_default(alice, lab):
     words = ["--workers=6", "--set=slurm.omit=--mem,--cpus-per-task", "--set=scheduler.options=--hold"]
     assert "each with 1 thread and 914 MiB" in alice.ibstack("submit", *words).stderr
     assert sorted(lab.jobs("%C %m")) == ["2 1000M", "6 1000M"]
 
 
+@pytest.mark.slow
 def test_an_exclusive_partition_is_known(alice):
     assert "has room for 2 such nodes" in refusal(alice, "--partition=whole", "--workers=3", "--workers-per-node=1")
 
 
+@pytest.mark.slow
 def test_limits_are_counted_as_slurm_counts_them(alice, lab):
     spread = ("--workers=2", "--workers-per-node=1")
     with faults.limited(lab, "qos", "normal", MaxSubmitJobsPerUser=3, MaxTRESPerUser="cpu=10"):
@@ -129,6 +133,7 @@ def test_limits_are_counted_as_slurm_counts_them(alice, lab):
         assert "MaxSubmitJobs of account physics" in refusal(alice, "--cluster=other")
 
 
+@pytest.mark.slow
 def test_a_relative_qos_counts_in_percent(alice, lab):
     lab.root.run("sacctmgr", "-i", "add", "qos", "share", "flags=Relative", "MaxTRESPerUser=cpu=25")
     lab.root.run("sacctmgr", "-i", "modify", "user", ALICE, "set", "qos+=share")
@@ -136,6 +141,7 @@ def test_a_relative_qos_counts_in_percent(alice, lab):
     assert "QOS share allows 49 CPUs" in refusal(alice, "--qos=share", "--workers=60")
 
 
+@pytest.mark.slow
 def test_a_filter_that_chooses_the_partition_and_hidden_nodes(alice, lab):
     (lab.folder / "job_submit.lua").write_text(FILTER)
     with faults.configured(lab, "JobSubmitPlugins=lua"):
@@ -145,6 +151,7 @@ def test_a_filter_that_chooses_the_partition_and_hidden_nodes(alice, lab):
         assert plan(alice, "--partition=threads", "--workers=120")["--cpus-per-task"] == "60"
 
 
+@pytest.mark.slow
 def test_a_run_on_another_cluster_is_asked_there_and_never_ended_from_here(alice, lab):
     there = {"SLURM_CONF": str(lab.folder / "other/slurm.conf")}
     alice.ibstack("submit", "--name=far", "--set=scheduler.options=--hold", env=there)
@@ -161,6 +168,7 @@ def test_a_run_on_another_cluster_is_asked_there_and_never_ended_from_here(alice
     assert alice.run("squeue", "-h", env=there).stdout == ""
 
 
+@pytest.mark.slow
 def test_a_bundle_plans_as_its_site_does_and_names_nobody_else(alice, bob, lab):
     queue_held(bob, 1)
     lab.root.run("scontrol", "update", "NodeName=n2", f"Comment=ask {accounts.BOB}")

@@ -11,6 +11,8 @@ from tests.images.small import flip_a_bit, small_image
 from tests.lab import accounts
 from tests.lab.cluster import eventually
 
+pytestmark = pytest.mark.slow
+
 SINGULARITY = accounts.TOOLS / "singularityce/bin"
 WHICH_IMAGE = 'answer(sorted(set(client.run(lambda: os.environ["APPTAINER_CONTAINER"]).values())))'
 
@@ -93,7 +95,6 @@ def test_the_architecture_that_counts_is_the_nodes_not_the_login_hosts(alice, la
     assert result.returncode == 2 and "the nodes are s390x" in result.stderr
 
 
-@pytest.mark.slow
 def test_the_main_job_on_singularityce(alice, lab):
     if not (SINGULARITY / "singularity").exists():
         accounts.unavailable("SingularityCE is not installed; scripts/test installs it")

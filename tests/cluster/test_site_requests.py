@@ -2,7 +2,11 @@
 
 import shutil
 
+import pytest
+
 from tests.lab.accounts import REPOSITORY
+
+pytestmark = pytest.mark.slow
 
 PICKY_SBATCH = """\
     #!/bin/bash

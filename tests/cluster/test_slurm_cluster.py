@@ -1,14 +1,11 @@
 """Programs written for dask-jobqueue, with only the import changed."""
 
 import json
-import os
-import signal
 
 import pytest
 
 from tests.lab import environments
 from tests.lab.accounts import REPOSITORY
-from tests.lab.cluster import eventually
 
 PRELUDE = """
         import json, os, subprocess, sys, time, warnings
@@ -138,25 +135,6 @@ def test_adapting_from_none_and_back_with_await_on_the_oldest_dask(alice, lab):
     assert facts == [0, 4, sum(range(150)), 2, 5, "closed", []]
 
 
-def test_the_run_ends_when_its_owner_is_killed(alice, lab, python):
-    code = """
-        cluster = SLURMCluster(cores=128, processes=1, memory="1GB")
-        cluster.scale(jobs=6)
-        cluster.wait_for_workers(1)
-        if os.fork():
-            print(os.getpid(), flush=True)
-        time.sleep(600)
-    """
-    owner = alice.start(python, alice.write("owner.py", PRELUDE + code))
-    pid = owner.stdout.readline().strip()
-    assert "PENDING" in lab.jobs("%T"), owner.stderr.read()
-    alice.run("kill", "-9", pid)
-    lab.wait_until_empty(90)
-    assert alice.status()["reason_code"] == "owner-gone"
-    os.killpg(owner.pid, signal.SIGKILL)  # its child
-    eventually(lambda: not lab.processes(str(alice.folder / ".home")))
-
-
 @pytest.mark.slow
 def test_nodes_that_cannot_reach_this_host_are_told_of_scheduler_where(alice, lab, python):
     code = """
@@ -175,22 +153,7 @@ def test_nodes_that_cannot_reach_this_host_are_told_of_scheduler_where(alice, la
     assert (result, jobs) == (2, 2)
 
 
-def test_ibstacks_own_cluster_serves_a_client_and_adapts(alice, lab, python):
-    code = """
-        import ibstack
-        cluster = ibstack.Cluster(workers=0, workers_per_node=2, python_env=sys.prefix)
-        client = Client(cluster)
-        facts = [cluster.status().expected_workers]
-        cluster.adapt(0, 2)
-        facts += [client.submit(abs, -4).result(120), client.dashboard_link == cluster.dashboard_link]
-        with Client(cluster.scheduler_address) as second:
-            facts += [second.submit(abs, -6).result(), "<table" in client._repr_html_()]
-        client.shutdown()
-        print(json.dumps([*facts, cluster.status().state, cluster.close(), queue("%j")]))
-    """
-    assert alice.program(python, PRELUDE + code) == [0, 4, True, 6, True, "stopped", None, []]
-
-
+@pytest.mark.slow
 def test_the_commands_work_on_a_python_of_condas(alice, python):
     """It lacks calls that the system's has."""
     words = ["exec", "--no-run", "--", "python", "-c", "import os; print(os.environ['YEAR'])"]

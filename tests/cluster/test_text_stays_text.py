@@ -3,7 +3,11 @@
 import json
 import shutil
 
+import pytest
+
 from tests.lab.cluster import Session, eventually
+
+pytestmark = pytest.mark.slow
 
 ODD = """a b'c"d $(touch pwned) `touch pwned` $HOME,e;%j %%*é#!=&"""
 VALUES = {"ODD": ODD, "LINES": "one\ntwo\\n\n", "SPACES": "  ", "QUOTED": '"a=b,c=d"', "EMPTY": ""}

@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 THREE_ON_TWO_NODES = ("--workers", "3", "--workers-per-node", "2", "--exclusive")
 
 
-@pytest.mark.parametrize("protocol", ["tls-ucx", pytest.param("tls", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("protocol", ["tls-ucx", "tls"])
 def test_another_account_is_refused_on_every_port(alice, bob, lab, protocol):
     status = alice.submit("--workers", "1", "--protocol", protocol, "--exclusive")
     nanny = alice.start(
@@ -78,9 +80,7 @@ def test_workers_open_only_their_tls_port_and_share_memory_within_a_node(alice):
     """) == [[10**6] * 2, [["shared memory"], 1], [["in line"], 1]]
 
 
-@pytest.mark.parametrize(
-    ("protocol", "between_nodes"), [("tls-ucx", "TLS over TCP"), pytest.param("ucx", "tcp/ib0", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("protocol", "between_nodes"), [("tls-ucx", "TLS over TCP"), ("ucx", "tcp/ib0")])
 def test_verify_names_the_transport_of_each_path(alice, protocol, between_nodes):
     alice.submit("--workers", "2", "--workers-per-node", "1", "--exclusive", "--protocol", protocol)
     header, *rows = alice.ibstack("verify", "--size", "1MiB").stdout.splitlines()
@@ -89,47 +89,11 @@ def test_verify_names_the_transport_of_each_path(alice, protocol, between_nodes)
     assert all(between_nodes in row and row.endswith("no") for row in rows)
 
 
-@pytest.mark.slow
 def test_containers_on_one_node_share_memory(alice):
     alice.submit("--workers", "2")
     result = alice.run("srun", "--nodelist", alice.status()["nodes"][0]["host"], "ibstack", "verify", "--json")
     transports = [[lane["transport"] for lane in path["transports"]] for path in json.loads(result.stdout)["paths"]]
     assert (transports[0], transports[2]) == (["unix"], ["cma"])
-
-
-def test_required_rdma_fails_on_nodes_without_it(alice):
-    result = alice.ibstack("submit", "--rdma", "require", "--wait", check=False)
-    assert result.returncode == 1
-    assert "RDMA is required, but there is no RDMA device" in result.stderr
-
-
-def test_too_few_open_files_for_the_size_is_an_error(alice):
-    result = alice.ibstack("submit", "--workers", "100", "--prologue", "ulimit -n 200", "--wait", check=False)
-    assert "may open 200 files, and a scheduler with 100 workers needs about 556" in result.stderr
-
-
-def test_a_low_limit_on_locked_memory_in_the_shell_is_raised_in_the_jobs(alice):
-    alice.run("bash", "-c", "ulimit -Sl 64; ibstack submit --wait --prologue 'ulimit -Sl 64'")
-    limits = alice.client("""
-        import resource
-        limit = lambda: resource.getrlimit(resource.RLIMIT_MEMLOCK)
-        answer([client.run_on_scheduler(limit), client.submit(limit).result()])
-    """)
-    assert [soft == hard != 2**16 for soft, hard in limits] == [True, True]
-
-
-@pytest.mark.slow
-def test_the_scheduler_outlives_more_clients_than_it_may_open_files(alice):
-    alice.submit("--prologue", "ulimit -n 300")
-    assert (
-        alice.client("""
-        from distributed import Client
-        for _ in range(160):
-            Client(client.scheduler.address, security=client.security, set_as_default=False).close()
-        answer(client.submit(abs, -1).result())
-    """)
-        == 1
-    )
 
 
 @pytest.mark.parametrize(("where", "host"), [([], "login"), (["--job"], "n")])

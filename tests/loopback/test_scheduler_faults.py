@@ -31,6 +31,7 @@ def test_killed_scheduler(alice):
     assert "was killed (signal 9)" in late.stderr
 
 
+@pytest.mark.slow
 def test_workers_cancel_the_pending_ones_when_the_schedulers_script_is_killed(alice):
     submit_with_a_pending_job(alice, "--set", "slurm.options=--nodelist=n4", "--set", "scheduler.options=-wn3")
     faults.job_script(faults.runtimes(alice, "scheduler")[0]).kill()
@@ -47,6 +48,7 @@ def test_preempted_scheduler_is_a_failure(alice):
     assert_failed(alice, f"the scheduler's job on {node} was pre-empted")
 
 
+@pytest.mark.slow
 def test_first_task_cancels_all_when_the_scheduler_is_cancelled_while_pending(alice):
     faults.occupy(alice, 3)
     alice.ibstack("submit", *nodes(3), "--set", "scheduler.options=--hold")

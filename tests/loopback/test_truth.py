@@ -9,6 +9,7 @@ from tests.lab.cluster import eventually
 from tests.lab.faults import Computation, assert_nothing_is_left, nodes
 
 
+@pytest.mark.slow
 def test_a_script_that_raises_fails_its_run_and_leaves_its_traceback(alice):
     script = """
         import dask.datasets, distributed
@@ -44,7 +45,8 @@ def test_stop_during_a_slow_sbatch_leaves_nothing_queued(alice):
     assert_nothing_is_left(alice, 10)
 
 
-@pytest.mark.parametrize("joining", ["ibstack.connect()", pytest.param("distributed.Client()", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("joining", ["ibstack.connect()", "distributed.Client()"])
 def test_a_waiting_client_hears_why_its_run_has_failed(alice, joining):
     status = alice.submit("--workers", "2", "--workers-per-node", "1", "--set", "slurm.options=-wn2")
     assert [(node["host"], node["workers"]) for node in status["nodes"]] == [("n2", 2)]

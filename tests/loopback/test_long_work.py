@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
 from tests.lab import faults
 from tests.lab.faults import nodes
 
 
+@pytest.mark.slow
 def test_a_retiring_worker_finishes_its_task_and_takes_no_other(alice):
     alice.submit(*nodes(2))
     starts, timeouts = alice.client("""
@@ -17,6 +20,7 @@ def test_a_retiring_worker_finishes_its_task_and_takes_no_other(alice):
             while not os.path.exists("gate"):
                 time.sleep(0.05)
             return index
+        os.environ["PATH"] = "/nowhere"  # With no Slurm to ask, as in a container, nothing refuses 60 nodes.
         results, cluster = client.map(task, range(8)), ibstack.Cluster.attach()
         while not os.path.exists("starts") or len(open("starts").readlines()) < 2:
             time.sleep(0.05)

@@ -32,6 +32,7 @@ def test_killed_and_swollen_workers_are_restarted(alice):
     assert re.search(r"was killed because it used \S+ MiB, near or over its memory limit; restarting it", errors)
 
 
+@pytest.mark.slow
 def test_crash_loop_stops_with_its_cause(alice):
     alice.write("crash.py", "import os\ndef dask_setup(worker): os.abort()")
     result = alice.ibstack("submit", "--wait", "--set", "preload=crash.py", check=False)
@@ -39,6 +40,7 @@ def test_crash_loop_stops_with_its_cause(alice):
     assert_nothing_is_left(alice)
 
 
+@pytest.mark.slow
 def test_lost_nodes_are_replaced_up_to_the_limit(alice, lab):
     alice.submit(*nodes(2), "--set", "max_replacements=3")
     alice.client("client.run(lambda: __import__('subprocess').Popen(['sleep', '600']).pid); answer(0)")
@@ -73,15 +75,27 @@ def test_lost_nodes_are_replaced_up_to_the_limit(alice, lab):
     assert "its agent died of signal 9" in status["reason"]
 
 
-@pytest.mark.slow
 def test_renew_carries_data_and_work_past_the_time_limit(alice):
-    alice.submit(*nodes(1, 2), "--time", "1m", "--renew")
+    alice.submit(*nodes(1, 2), "--renew", "--set", "retire_before=25s")
     (first,) = faults.jobs(alice, "workers")
     # Scattered data cannot be computed again, so it has to be handed over.
     alice.client("client.publish_dataset(numbers=client.scatter(list(range(10)))); answer(0)")
     computation = Computation(alice)
-    eventually(lambda: first not in faults.jobs(alice, "workers"), 90)
+    # Renewal is due at once. The tasks that are running cannot end, so the limit cuts them off.
+    alice.lab.slurm.set_time_left(first, 30)
+    eventually(lambda: first not in faults.jobs(alice, "workers"), 120)
     computation.assert_right()
     assert alice.client("answer(sum(client.gather(client.get_dataset('numbers'))))") == 45
     assert "JobState=COMPLETED" in alice.run("scontrol", "show", "job", first).stdout
     assert not re.search("ERROR|Traceback|slurmstepd", alice.ibstack("logs").stdout)
+
+
+def test_workers_that_join_after_their_jobs_retirement_has_begun_still_retire(alice):
+    gate = 'if [ -n "$SLURM_ARRAY_TASK_ID" ]; then until [ -e go ]; do sleep 0.2; done; fi'
+    alice.ibstack("submit", "--renew", "--set", "retire_before=5m", "--prologue", gate)
+    (first,) = eventually(lambda: faults.jobs(alice, "workers"))
+    alice.lab.slurm.set_time_left(first, 240)
+    eventually(lambda: f"Retiring worker job {first}" in alice.all_logs())
+    alice.write("go", "")
+    eventually(lambda: "JobState=COMPLETED" in alice.run("scontrol", "show", "job", first).stdout)
+    faults.wait_for_workers(alice, 1)
