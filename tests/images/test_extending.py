@@ -104,8 +104,8 @@ def test_ucx_and_dask_are_as_they_were_and_each_package_is_there_once(extended, 
     assert all(after["versions"][name] == before["versions"][name] for name in ("ucx", "rdma-core", "dask", "python"))
     code = """
         import collections, importlib.metadata, json, pathlib, ucxx, xarray
-        from ibstack.runtime.startup.ucx_library import loaded_copies
         counts = collections.Counter(package.name.lower() for package in importlib.metadata.distributions())
+        from ibstack.runtime.startup.ucx_library import loaded_copies  # Only now: the runtime brings its own metadata.
         folders = [str(path.parent) for path in loaded_copies("libucp")]
         print(json.dumps([max(counts.values()), folders, pathlib.Path(xarray.__cached__).exists()]))
     """

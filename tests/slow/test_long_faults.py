@@ -228,5 +228,8 @@ def test_under_renew_a_long_task_finishes_and_an_endless_one_is_an_error(alice):
 
 def test_the_last_job_works_until_just_before_its_limit(alice):
     created = alice.submit("--time", "1m")["created"]
-    code = f"time.sleep({created} + 44 - time.time()); answer(client.submit(lambda: time.sleep(8) or 1).result())"
+    code = f"""
+        time.sleep(max({created} + 44 - time.time(), 0))
+        answer(client.submit(lambda: time.sleep(8) or 1).result())
+    """
     assert alice.client(code) == 1
