@@ -30,12 +30,17 @@ debian_packages() {
 
 # ibstack as a user has it: a wheel in $tools/host, on the system's Python, with no Dask.
 install_host() {
+    local source
+    source=$(cd "$repository" && find ibstack slurm containers pyproject.toml -type f ! -name '*.pyc' -exec sha256sum {} + | sort | sha256sum)
+    if [ "$(cat "$tools/host/source.stamp" 2>/dev/null)" = "$source" ]; then return; fi
     if [ ! -x "$tools/host/bin/pip" ]; then
         /usr/bin/python3 -c 'import ensurepip' 2>/dev/null || debian_packages python3-venv
         /usr/bin/python3 -m venv "$tools/host"
     fi
     say "Installing ibstack"
+    rm -f "$tools/host/source.stamp"
     "$tools/host/bin/pip" install --quiet --disable-pip-version-check "$repository" 2> >(grep -v WARNING >&2)
+    echo "$source" >"$tools/host/source.stamp"
 }
 
 micromamba_path() {

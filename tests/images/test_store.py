@@ -198,7 +198,14 @@ def test_damage_is_found_and_is_not_published(alice, store, publish, place, dama
         assert publish(image=source) == path and file_hash(path) == path.stem
 
 
-@pytest.mark.parametrize("algorithm", ["ed25519", "rsa", "ec -pkeyopt ec_paramgen_curve:P-256"])
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        "ed25519",
+        pytest.param("rsa", marks=pytest.mark.slow),
+        pytest.param("ec -pkeyopt ec_paramgen_curve:P-256", marks=pytest.mark.slow),
+    ],
+)
 def test_signatures(alice, carol, store, publish, algorithm):
     (key, public), (other_key, other_public) = make_keys(alice, "site", algorithm), make_keys(alice, "other")
     verify = ["images", "verify", "dask", "--store", store, "--key"]
