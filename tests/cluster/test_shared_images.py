@@ -78,7 +78,8 @@ def test_submit_hashes_an_image_once_and_still_finds_damage(alice, bob, lab):
     ("manifest", "message"),
     [
         ({"architecture": "s390x"}, "is for s390x, and the nodes are"),
-        ({"run_formats": (99,)}, "reads run formats [99]"),
+        # A Dask that has not been tested gets a trial, which this image cannot pass.
+        ({"versions": {"python": "3.12.0", "dask": "2099.1.0"}}, "does not run on the Dask of image"),
         ({"format": 2}, "manifest of format 2"),
     ],
 )
@@ -99,12 +100,11 @@ def test_the_main_job_on_singularityce(alice, lab):
     if not (SINGULARITY / "singularity").exists():
         accounts.unavailable("SingularityCE is not installed; scripts/test installs it")
     alice.variables["PATH"] = accounts.PATH.replace(f"{accounts.TOOLS}/apptainer/bin", str(SINGULARITY))
-    alice.variables["SINGULARITY_BIND"] = accounts.checkout_variables().get("APPTAINER_BIND", "")
     # With no setuid part, this runtime unpacks the image for each container.
     alice.variables["SINGULARITY_TMPDIR"] = str(alice.folder)
     shutil.copytree(accounts.REPOSITORY / "examples", alice.folder / "examples")
     status = alice.submit("--workers", "4")
-    assert f"container=({SINGULARITY}/singularity " in Path(status["directory"], "slurm/settings.sh").read_text()
+    assert f"apptainer=({SINGULARITY}/singularity " in Path(status["directory"], "slurm/settings.sh").read_text()
     bare = alice.run("singularity", "-q", "exec", lab.image, "python", "examples/scatter.py")
     assert bare.stdout == "Sum of 8 blocks: 28000000\n"
     code = "from distributed import Client; print(len(Client().nthreads()))"
