@@ -127,7 +127,7 @@ def test_a_cpu_image_is_refused_before_queueing(alice, lab):
     assert "ibstack build --cuda" in result.stderr
 
 
-def test_doctor_compares_the_driver_with_the_image(user):
+def test_doctor_compares_the_driver_with_the_image(user, cuda_settings):
     def checks(*words):
         report = json.loads(user.ibstack("doctor", "--json", "--gpus-per-node", 1, *words, check=False).stdout)
         return {check["name"]: (check["status"], check["detail"]) for check in report["checks"]}
@@ -137,4 +137,7 @@ def test_doctor_compares_the_driver_with_the_image(user):
     found = checks("--env", "CUDA_VISIBLE_DEVICES=0,1")
     assert found["GPU driver"] == ("ok", "host: driver 550.0 (up to CUDA 12.4); image: CUDA 12")
     assert (found["GPUs"], found["GPUDirect RDMA"][0]) == (("ok", "2 x Stand-in"), "skipped")
+    # A job has the variable from Slurm. There, a missing driver is more than a warning.
+    assert checks("--job")["GPU driver"][0] == "ok"
+    user.write("ibstack.yaml", json.dumps(cuda_settings | {"bind": cuda_settings["bind"][:-1]}))
     assert checks("--job")["GPU driver"][0] == "failed"
