@@ -26,21 +26,27 @@ look_at() {
     fi
 }
 
-# choose_hosts TASKS CPUS: each on the node with the most room.
+# choose_hosts TASKS CPUS: each on the least used node that has room for it. Of equals, on the one with the most room.
 choose_hosts() {
-    local entry index best name host cpus state
+    local entry index best name host cpus state used=() free=()
     local -A taken=()
     for entry in "$book"/*_*; do
         if look_at "$entry" && [[ $state =~ RUNNING|PENDING ]]; then taken[$host]=$((${taken[$host]:-0} + cpus)); fi
     done
-    for index in "${!allocation_hosts[@]}"; do ((allocation_room[index] -= ${taken[${allocation_hosts[index]}]:-0})); done
+    for index in "${!allocation_hosts[@]}"; do
+        used[index]=${taken[${allocation_hosts[index]}]:-0}
+        free[index]=$((allocation_room[index] - used[index]))
+    done
     while [ ${#hosts[@]} -lt "$1" ]; do
-        best=0
+        best=-1
         for index in "${!allocation_hosts[@]}"; do
-            if [ "${allocation_room[index]}" -gt "${allocation_room[best]}" ]; then best=$index; fi
+            if ((free[index] < $2)); then continue; fi
+            if ((best < 0 || used[index] < used[best] || (used[index] == used[best] && free[index] > free[best]))); then
+                best=$index
+            fi
         done
-        if [ "${allocation_room[best]}" -lt "$2" ]; then return 1; fi
-        ((allocation_room[best] -= $2))
+        if ((best < 0)); then return 1; fi
+        ((used[best] += $2, free[best] -= $2))
         hosts+=("${allocation_hosts[best]}")
     done
 }

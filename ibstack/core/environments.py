@@ -23,5 +23,5 @@ def dotted_release(release: tuple[int, ...]) -> str:
 class Trial:
     problem: Literal["", "missing", "unfit", "broken"] = ""
     detail: str = ""
-    """The missing package, or what is wrong."""
+    """The missing packages, or what is wrong."""
     versions: dict[str, str] = field(default_factory=dict)

@@ -79,8 +79,8 @@ class Owner(Enum):
     )
     """They lead to the host's programs and libraries, which an image lacks or must not load."""
 
-    HOST_ACCOUNT = ("HOME", "LANG", "LANGUAGE", "LC_*")
-    """Apptainer decides on the home folder, and an image has only one locale."""
+    LOCALE = ("LANG", "LANGUAGE", "LC_*")
+    """An image has only its own."""
 
 
 NEVER_PASSED = (Owner.RUN, Owner.NODE, Owner.HOST_SOFTWARE)

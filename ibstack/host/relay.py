@@ -77,7 +77,7 @@ def _answer(line: socket.socket) -> None:
 def _start(call: Call, streams: Sequence[int]) -> subprocess.Popen[bytes] | None:
     words = [*own_module(call.words[2]), *call.words[3:]] if call.words[:2] == ("python", "-m") else call.words
     # The host's own PATH and the like, and the rest as the caller has it now.
-    hosts = (Owner.NODE, Owner.HOST_SOFTWARE, Owner.HOST_ACCOUNT)
+    hosts = (Owner.NODE, Owner.HOST_SOFTWARE, Owner.LOCALE)
     variables = {name: value for name, value in os.environ.items() if is_owned(name, *hosts)}
     variables |= without(call.variables, Owner.RUN, *hosts)
     if run := call.variables.get("IBSTACK_RUN"):  # The kernel's run is the one that its commands mean.

@@ -77,6 +77,11 @@ def test_a_run_that_a_release_has_submitted_goes_on_after_an_upgrade(alice, comm
     scale_kill_and_stop(alice)
 
 
+def test_a_released_command_refuses_an_image_that_holds_only_the_stub(alice, lab):
+    result = alice.ibstack("submit", env=released_variables("57a1cb2"), check=False)
+    assert (result.returncode, "reads run formats []" in result.stderr, lab.jobs()) == (2, True, [])
+
+
 def test_a_change_is_live_in_the_next_run_and_leaves_the_present_one_alone(alice, lab):
     source = alice.folder / "source"
     for name in ("ibstack", "slurm", "containers"):

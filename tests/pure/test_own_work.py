@@ -158,8 +158,11 @@ def test_a_plan_in_an_allocation_fits_each_node(shapes, workers, threads):
         assume(False)
     room, group = list(plan.room.values()), plan.groups[0]
     assert plan.workers == (workers or sum(room) // threads)
-    for array in plan.arrays:  # as slurm/unqueued.sh places them
-        room[room.index(max(room))] -= array.workers * threads
+    roomiest_first = sorted(range(len(room)), key=lambda index: -room[index])
+    for array, index in zip(
+        plan.arrays, roomiest_first[: len(plan.arrays)], strict=True
+    ):  # as slurm/unqueued.sh places them
+        room[index] -= array.workers * threads
     for node, before, after in zip(nodes, plan.room.values(), room, strict=True):
         assert 0 <= after <= before <= node.cpus
         assert (before - after) // threads * group.memory_per_worker + NODE_OVERHEAD <= node.memory

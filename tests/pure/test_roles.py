@@ -48,7 +48,7 @@ def test_links_bring_their_folders_but_hide_neither_the_image_nor_an_explicit_bi
     monkeypatch.chdir(work)
     words = container_words(Spec(bind=(f"{work}/in:{near['c']}", f"{work}/in:{work}")))
     own = [folder for folder in mounted(words) if folder.startswith((str(node.folder), "/usr", "/etc", "/absent"))]
-    assert own == [f"{node.folder}/b", f"{node.folder}/far a"]
+    assert own == [f"{node.folder}/{name}" for name in ("b", "far a", "home")]
     assert [word for word in words if word.endswith(f":{work}")] == [f"{work}/in:{work}"]
 
 
@@ -63,6 +63,17 @@ def test_a_job_gets_the_driver_only_with_a_granted_gpu_and_a_gpu_image(
     assert ("--nv" in container_words(Spec(), is_gpu_image=is_gpu_image)) == has_driver
 
 
+def test_a_home_folder_that_the_shell_has_moved_is_mounted_unless_it_is_to_be_hidden(node):
+    home = str(node.write("home/.config/dask/mine.yaml", "").parents[2])
+    assert [home in mounted(container_words(Spec(contain=contain))) for contain in (False, True)] == [True, False]
+
+
+@pytest.mark.parametrize("content", ["distributed:\n  worker: [oops\n", "only words"])
+def test_a_damaged_dask_file_is_named_before_anything_is_queued(node, content):
+    file = node.write("home/.config/dask/bad.yaml", content)
+    assert f"Dask's configuration file {file}" in node.refusal("submit", "--dry-run")
+
+
 def test_an_image_gets_the_shells_variables_but_for_the_hosts_software():
     kept = dict.fromkeys(
         ["USER", "SLURM_JOB_ID", "LDAP_USER", "CMIP_PATH", "HDF5_USE_FILE_LOCKING", "DASK_ARRAY__CHUNK_SIZE"], "x"
@@ -71,7 +82,7 @@ def test_an_image_gets_the_shells_variables_but_for_the_hosts_software():
         "PATH LD_PRELOAD UCX_TLS PYTHONPATH LOADEDMODULES APPTAINER_BIND VIRTUAL_ENV DASK_SCHEDULER_ADDRESS LC_ALL"
     )
     shell = kept | dict.fromkeys(dropped.split(), "x") | {"CONDA_PREFIX": "/c", "PROJ_DATA": "/c/share/proj"}
-    assert without(shell, Owner.RUN, Owner.NODE, Owner.HOST_SOFTWARE, Owner.HOST_ACCOUNT) == kept
+    assert without(shell, Owner.RUN, Owner.NODE, Owner.HOST_SOFTWARE, Owner.LOCALE) == kept
     assert matching(shell, ["*PATH", "LD*", "LC_ALL"]).keys() == {"CMIP_PATH", "LDAP_USER", "LC_ALL"}
 
 
@@ -104,6 +115,7 @@ def test_a_variable_that_the_scripts_have_a_name_for_arrives_unchanged(node, mon
     [
         ("contain: true", "only a container can hide folders"),
         ("trusted_keys: [site.pem]", "only signed images may run"),
+        ("bind: ['/tmp:/data']", "the bind /tmp:/data needs a container"),
     ],
 )
 def test_no_image_is_refused_where_the_settings_count_on_one(node, settings, words):

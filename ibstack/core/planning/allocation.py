@@ -65,7 +65,7 @@ def grow_in_allocation(
 
 
 def _arrays(group: Group, workers: int, fits: list[int], first_number: int) -> tuple[Array, ...]:
-    """One a node, since their sizes differ. The largest goes first, and slurm/unqueued.sh gives it the most room."""
+    """One a node, since their sizes differ. The largest goes first, so that slurm/unqueued.sh finds room for each."""
     return tuple(Array(first_number + n, group.name, 1, 1, count) for n, count in enumerate(_spread(workers, fits)))
 
 

@@ -27,7 +27,10 @@ class Spec:
     name: str | None = setting(k.NAME, None, "Name of the run.", unset="made up")
     image: str = setting(k.PATH, "default", "A name in an image store, a .sif file, or none for no container.")
     python_env: str | None = setting(
-        k.PATH, None, "Run on this conda or virtual environment: its folder or name, or `active`.", unset="the image's"
+        k.PATH,
+        None,
+        "Run on this conda or virtual environment: its folder or name, or `active`.",
+        unset="the image's, or with no image this one",
     )
     here: bool = setting(k.FLAG, False, "Use the nodes of the current allocation, and queue nothing.")
     workers: int = setting(k.WORKERS, 1, "Worker processes, exactly. With `here`, by default all that fit.")

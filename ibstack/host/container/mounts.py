@@ -9,6 +9,7 @@ from pathlib import Path
 from ibstack.core.errors import InputError
 from ibstack.core.manifest import IMAGE_PREFIX
 from ibstack.core.settings.spec import Spec
+from ibstack.core.slurm.commands import user_name
 from ibstack.host.container.apptainer import Bind
 
 _SYSTEM_FOLDERS = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/sbin", "/sys", "/usr", "/usr/lib", "/var")
@@ -77,6 +78,12 @@ def linked_folders(*workdirs: Path) -> list[str]:
     return list(linked)[:_MOST_LINKS]
 
 
+def moved_home() -> list[str]:
+    """$HOME, if it is not the account's home folder, which is the one that Apptainer binds."""
+    home = os.environ.get("HOME", "")
+    return [home] if home.startswith("/") and home != os.path.expanduser(f"~{user_name()}") else []
+
+
 def _link_targets(workdir: Path) -> Iterator[str]:
     """Of links in the folder and in its own subfolders. For a file, the folder that holds it."""
     entries = _entries(workdir)
@@ -105,12 +112,16 @@ def script_binds(command: Sequence[str], workdir: Path) -> list[Bind]:
     return [Bind(str(folder), str(folder)) for folder in outside if not is_the_images(folder)]
 
 
+def check_binds_without_container(spec: Spec, workdir: Path) -> None:
+    for bind in parse_binds(spec.bind, workdir):
+        if bind.source != bind.target or bind.read_only:
+            raise InputError(f"the bind {bind.text()} needs a container.", "name an image, or remove the bind.")
+
+
 def check_sources(spec: Spec, workdir: Path) -> None:
     for bind in parse_binds(spec.bind, workdir):
         if not os.path.exists(bind.source):
             raise InputError(f"the bind {bind.source} does not exist.", "create it, or correct `bind`.")
-        if not spec.has_image and (bind.source != bind.target or bind.read_only):
-            raise InputError(f"the bind {bind.text()} needs a container.", "name an image, or remove the bind.")
     for name in spec.preload:
         if name.endswith(".py") and not (workdir / name).exists():
             raise InputError(f"the preload script {name} does not exist.", "give its path from the current folder.")

@@ -57,7 +57,7 @@ def container_for(
         gpu_image=record.is_gpu_image or bool(spec.gpus_per_node),
         binds=tuple(word for bind in binds for word in bind.arguments()),
         bind_targets=tuple(bind.target for bind in mounts.parse_binds(spec.bind, workdirs[0])),
-        linked_folders=tuple(mounts.linked_folders(*workdirs)),
+        linked_folders=(*mounts.linked_folders(*workdirs), *mounts.moved_home()),
     )
 
 
@@ -77,6 +77,8 @@ def role_command(
     here, spec = Path.cwd(), run.record.spec
     own = (bind.text() for bind in mounts.parse_binds(binds, here))
     record = replace(run.record, spec=replace(spec, bind=(*own, *spec.bind)))
+    if not spec.has_image:
+        mounts.check_binds_without_container(record.spec, here)
     # An unchanged script may load UCX itself, which would read these.
     files = (os.path.abspath(os.path.expanduser(name)) for name in ("~/ucx.conf", "ucx.conf"))
     masks = [Bind(os.devnull, file, read_only=True) for file in files if os.path.exists(file) and not spec.contain]

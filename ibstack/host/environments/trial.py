@@ -77,8 +77,11 @@ def run_trial(run: RunDirectory) -> dict[str, str]:
         raise InputError(f"this ibstack does not run on the Dask of image {spec.image}.", hint, excerpt=said)
     oldest = f"distributed>={dotted_release(OLDEST_DASK)}"
     if trial.problem == "missing":
-        package = oldest if trial.detail in ("dask", "distributed") else trial.detail.replace("_", "-")
-        raise InputError(f"{subject} has no {trial.detail}.", f"run `{environment.install_command(package)}`.")
+        missing = trial.detail.split()
+        packages = dict.fromkeys(
+            oldest if name in ("dask", "distributed") else name.replace("_", "-") for name in missing
+        )
+        raise InputError(f"{subject} has no {missing[0]}.", f"run `{environment.install_command(*packages)}`.")
     if trial.problem == "unfit":
         in_range = f"{oldest},<={dotted_release(NEWEST_TESTED_DASK)}.99"
         raise InputError(f"{subject} has {trial.detail}.", f"run `{environment.install_command(in_range)}`.")

@@ -19,7 +19,7 @@ from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm.commands import user_name
 from ibstack.core.slurm.site import Site
 from ibstack.host.container.apptainer import Apptainer
-from ibstack.host.container.mounts import is_the_images
+from ibstack.host.container.mounts import check_binds_without_container, is_the_images
 from ibstack.host.environments.contents import source_folders
 from ibstack.host.environments.location import find_environment
 from ibstack.host.environments.trial import check_files, run_trial
@@ -29,6 +29,8 @@ from ibstack.host.images.signing import trusted_image
 
 def new_record(spec: Spec, name: str) -> RunRecord:
     """With python_env as a folder, and with nothing known of the image yet."""
+    if not spec.has_image:
+        check_binds_without_container(spec, Path.cwd())
     record = RunRecord(
         name=name,
         token=os.urandom(4).hex(),

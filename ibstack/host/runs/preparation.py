@@ -16,6 +16,7 @@ from ibstack.core.slurm.site import Site
 from ibstack.core.submission import Draft, Submission, plan_submission
 from ibstack.core.variables import matching
 from ibstack.host.container.mounts import check_sources
+from ibstack.host.dask_files import check_dask_files
 from ibstack.host.environments.location import activated_environment
 from ibstack.host.runs.drafting import new_record, with_image, with_trial
 from ibstack.host.slurm.adapter import Slurm, UnknownCluster
@@ -32,6 +33,7 @@ def prepare(
     spec: Spec, *, dry_run: bool = False, client: Sequence[str] = (), clients: int = 0, saved_site: Site | None = None
 ) -> Submission:
     """Check all that can be checked before queueing. `clients` jobs will each run the `client` command."""
+    check_dask_files()
     notes, image_problem = list(_remarks(spec)), None
     if spec.here:
         spec = replace(spec, slurm=replace(spec.slurm, cluster=None))  # An allocation is on its own cluster.

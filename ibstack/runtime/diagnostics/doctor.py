@@ -17,7 +17,7 @@ from ibstack.runtime.startup.preflight import try_devices
 
 
 def diagnose(spec: Spec, *, in_job: bool = False) -> NodeReport:
-    report = examine(spec, own_manifest())
+    report = examine(spec, own_manifest() if spec.has_image else None)
     if report.rdma_devices and not any(check.status == FAILED for check in report.checks):
         report.checks += try_devices(Network.resolve(spec, "workers"))
     if image_cuda():

@@ -42,8 +42,8 @@ def _load_libraries(spec: Spec) -> list[str]:
 
 
 def try_here(spec: Spec) -> Trial:
-    if missing := next((name for name in _needed_packages(spec) if not find_spec(name)), None):
-        return Trial("missing", missing)
+    if missing := [name for name in _needed_packages(spec) if not find_spec(name)]:
+        return Trial("missing", " ".join(missing))
     versions = {"python": platform.python_version()}
     for name in ("dask", "distributed", "numpy", "pandas", "pyarrow", "cloudpickle", "msgpack", "tornado"):
         with suppress(metadata.PackageNotFoundError):

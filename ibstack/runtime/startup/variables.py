@@ -22,7 +22,15 @@ _WORKER_DEFAULTS = {
     "MALLOC_TRIM_THRESHOLD_": "65536",
 }
 # What these name may be missing on a node, or in an image.
-_NAMING_FILES = ("CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_DIR", "SSL_CERT_FILE", "TMPDIR", "XDG_RUNTIME_DIR")
+_NAMING_FILES = (
+    "CURL_CA_BUNDLE",
+    "HOME",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_DIR",
+    "SSL_CERT_FILE",
+    "TMPDIR",
+    "XDG_RUNTIME_DIR",
+)
 
 
 def enter_environment(run: RunDirectory, role: str, scratch: Path | None) -> str:
@@ -58,7 +66,7 @@ def _take_inherited(spec: Spec) -> dict[str, str]:
     for name in [name for name in variables if name.startswith(SET_ASIDE)]:
         variables.setdefault(name.removeprefix(SET_ASIDE), variables.pop(name))
     if spec.has_image:
-        return without(variables, Owner.HOST_SOFTWARE, Owner.HOST_ACCOUNT)
+        return without(variables, Owner.HOST_SOFTWARE, Owner.LOCALE)
     with suppress(ChildProcessError):  # With no container between them, the pipe's writer is this process's child.
         os.waitpid(int(writer), 0)
     os.environ.clear()
