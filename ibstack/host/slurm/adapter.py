@@ -62,7 +62,7 @@ class Slurm:
                 # A session of its own: Ctrl-C must not cut off an sbatch whose job would then be unknown.
                 answer = subprocess.run(
                     relay.on_host(command),
-                    env=safe_from_scripts(without(os.environ, Owner.RUN, Owner.SLURM)),
+                    env=_variables(),
                     stdin=subprocess.DEVNULL,
                     capture_output=True,
                     text=True,
@@ -109,6 +109,14 @@ class Slurm:
             config = self.call(slurm_command(control, ["show", "config"]))
             _cluster_names[control] = "".join(re.findall(r"(?m)^ClusterName *= *(\S+)", config)[:1])
         return _cluster_names[control]
+
+
+def _variables() -> dict[str, str]:
+    """A job inherits these."""
+    variables = safe_from_scripts(without(os.environ, Owner.RUN, Owner.SLURM))
+    if relay.is_there():  # The host's end drops it again.
+        variables[relay.RELAY_VARIABLE] = os.environ[relay.RELAY_VARIABLE]
+    return variables
 
 
 def _missing(program: str) -> InputError:
