@@ -6,11 +6,11 @@ from tests.loopback import test_scheduler_faults as scheduler_faults
 from tests.loopback import test_worker_faults as worker_faults
 
 
+@pytest.mark.slow
 def test_lost_nodes_are_replaced_up_to_the_limit(alice, lab):
     worker_faults.test_lost_nodes_are_replaced_up_to_the_limit(alice, lab)
 
 
-@pytest.mark.slow
 def test_preempted_scheduler_is_a_failure(alice):
     scheduler_faults.test_preempted_scheduler_is_a_failure(alice)
 

@@ -12,7 +12,7 @@ from tests.lab.accounts import ALICE, REPOSITORY
 from tests.lab.cluster import eventually, running_cluster, with_accounting
 from tests.lab.faults import nodes
 
-pytestmark = pytest.mark.xdist_group("real site")  # one lab for all
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real site")]  # one lab for all
 HARDWARE = """\
 NodeName=n[1-3] Port=[7001-7003] CPUs=64 Sockets=2 CoresPerSocket=16 ThreadsPerCore=2 RealMemory=256000 \
 MemSpecLimit=16384 CoreSpecCount=2 Gres=gpu:a100:4
@@ -87,7 +87,6 @@ def test_the_main_job_behind_a_sites_wrappers_and_start_up_files(alice, lab):
     assert eventually(lambda: alice.run("sacct", "-nX", "--state=CD", "-S", "now-600", "-E", "now").stdout)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "cpus"),
     [
@@ -104,19 +103,16 @@ def test_slurm_takes_the_default_plan_of_full_nodes(alice, words, cpus):
     assert plan(alice, *words.split())["--cpus-per-task"] == cpus
 
 
-@pytest.mark.slow
 def test_workers_keep_within_what_a_job_gets_by_default(alice, lab):
     words = ["--workers=6", "--set=slurm.omit=--mem,--cpus-per-task", "--set=scheduler.options=--hold"]
     assert "each with 1 thread and 914 MiB" in alice.ibstack("submit", *words).stderr
     assert sorted(lab.jobs("%C %m")) == ["2 1000M", "6 1000M"]
 
 
-@pytest.mark.slow
 def test_an_exclusive_partition_is_known(alice):
     assert "has room for 2 such nodes" in refusal(alice, "--partition=whole", "--workers=3", "--workers-per-node=1")
 
 
-@pytest.mark.slow
 def test_limits_are_counted_as_slurm_counts_them(alice, lab):
     spread = ("--workers=2", "--workers-per-node=1")
     with faults.limited(lab, "qos", "normal", MaxSubmitJobsPerUser=3, MaxTRESPerUser="cpu=10"):
@@ -133,7 +129,6 @@ def test_limits_are_counted_as_slurm_counts_them(alice, lab):
         assert "MaxSubmitJobs of account physics" in refusal(alice, "--cluster=other")
 
 
-@pytest.mark.slow
 def test_a_relative_qos_counts_in_percent(alice, lab):
     lab.root.run("sacctmgr", "-i", "add", "qos", "share", "flags=Relative", "MaxTRESPerUser=cpu=25")
     lab.root.run("sacctmgr", "-i", "modify", "user", ALICE, "set", "qos+=share")
@@ -141,7 +136,6 @@ def test_a_relative_qos_counts_in_percent(alice, lab):
     assert "QOS share allows 49 CPUs" in refusal(alice, "--qos=share", "--workers=60")
 
 
-@pytest.mark.slow
 def test_a_filter_that_chooses_the_partition_and_hidden_nodes(alice, lab):
     (lab.folder / "job_submit.lua").write_text(FILTER)
     with faults.configured(lab, "JobSubmitPlugins=lua"):
@@ -151,7 +145,6 @@ def test_a_filter_that_chooses_the_partition_and_hidden_nodes(alice, lab):
         assert plan(alice, "--partition=threads", "--workers=120")["--cpus-per-task"] == "60"
 
 
-@pytest.mark.slow
 def test_a_run_on_another_cluster_is_asked_there_and_never_ended_from_here(alice, lab):
     there = {"SLURM_CONF": str(lab.folder / "other/slurm.conf")}
     alice.ibstack("submit", "--name=far", "--set=scheduler.options=--hold", env=there)
@@ -168,7 +161,6 @@ def test_a_run_on_another_cluster_is_asked_there_and_never_ended_from_here(alice
     assert alice.run("squeue", "-h", env=there).stdout == ""
 
 
-@pytest.mark.slow
 def test_a_bundle_plans_as_its_site_does_and_names_nobody_else(alice, bob, lab):
     queue_held(bob, 1)
     lab.root.run("scontrol", "update", "NodeName=n2", f"Comment=ask {accounts.BOB}")
@@ -184,7 +176,6 @@ def test_a_bundle_plans_as_its_site_does_and_names_nobody_else(alice, bob, lab):
         shutil.copy(alice.folder / "site.json", f"{keep}/slurm-{json.loads(text)['versions']['slurm'][:5]}.json")
 
 
-@pytest.mark.slow
 def test_a_failed_prolog_is_named_and_its_job_replaced(alice, lab):
     prolog = lab.folder / "prolog"
     prolog.write_text('#!/bin/sh\n[ "$SLURMD_NODENAME" != n2 ]\n')
@@ -201,7 +192,6 @@ def test_a_failed_prolog_is_named_and_its_job_replaced(alice, lab):
         lab.root.run("scontrol", "update", "NodeName=n2", "State=RESUME", check=False)
 
 
-@pytest.mark.slow
 def test_a_reason_that_passes_ends_nothing(alice, lab):
     lab.root.run("scontrol", "update", "PartitionName=threads", "State=DOWN")
     alice.ibstack("submit", "--partition=threads", "--time=10m")
@@ -211,7 +201,6 @@ def test_a_reason_that_passes_ends_nothing(alice, lab):
     faults.wait_for_workers(alice, 1)
 
 
-@pytest.mark.slow
 def test_at_the_limit_on_jobs_renewal_retires_first_and_keeps_the_data(alice, lab):
     with faults.limited(lab, "qos", "normal", MaxSubmitJobsPerUser=3):
         alice.submit(*nodes(2), "--renew", "--time=2m")
@@ -227,7 +216,6 @@ def test_at_the_limit_on_jobs_renewal_retires_first_and_keeps_the_data(alice, la
         assert not first & faults.jobs(alice, "workers").keys()
 
 
-@pytest.mark.slow
 def test_under_min_time_retirement_follows_the_time_that_a_job_has_got(alice, lab):
     with faults.partition(lab, "brief"):
         lab.root.run("scontrol", "update", "PartitionName=brief", "MaxTime=1")
