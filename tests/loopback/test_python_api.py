@@ -33,3 +33,17 @@ def test_a_cluster_from_submitting_to_the_end_of_its_block(alice, lab):
     shown = ["<ibstack.Cluster api: running, 3 of 3 workers>", True]
     assert facts == {"ready": 2, "grown": 3, "shown": shown, "after": "stopped"}
     assert lab.jobs() == []
+
+
+def test_a_command_with_no_run_calls_slurm_through_the_relay(alice, lab):
+    """A kernel does the same, since its image has no Slurm."""
+    code = """
+        import os, ibstack
+        os.environ["PATH"] = "/nowhere"
+        held = ibstack.Cluster(scheduler={"options": ["--hold"]})
+        print(held.status().reason)
+        held.stop()
+    """
+    result = alice.ibstack("exec", "--no-run", "--", "python", alice.write("held.py", code))
+    assert "you have put it on hold" in result.stdout
+    assert lab.jobs() == []
