@@ -16,7 +16,7 @@ lab, alice = cluster_tier.lab, cluster_tier.alice
 
 
 def test_workers_retire_in_turn_before_the_time_limit(alice, lab):
-    alice.submit(*nodes(3), "--time", "1m")
+    alice.submit(*nodes(3), "--time", "2m")  # With one minute, a slow client could join after the first has left.
     sizes = alice.client("""
         held = [client.scatter(10**i, workers=[worker]) for i, worker in enumerate(client.nthreads())]
         sizes = [3]
