@@ -125,6 +125,7 @@ class Simulation:
             job.end("TIMEOUT")
         elif job.fate == "launch":
             job.end("FAILED", reason="JobLaunchFailure")
+            job.last_words = LastWords(has_log=False)
         elif job.fate == "prologue":
             job.end("FAILED", Exit(1, "prologue", host=job.host))
         elif job.fate == "well" and age >= JOINING_SECONDS and not job.has_called:

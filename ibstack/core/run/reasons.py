@@ -22,7 +22,6 @@ RETIREMENT_IS_STUCK = "Some workers that are to retire stay for now: no other wo
 SETUP_STAGES = ("prologue", "scratch")
 OOM_KILLER = "the kernel's OOM killer"
 NEVER_BEGAN = "ended before its script began, as when the site's Prolog fails"
-NEVER_BEGAN_STATES = ("CANCELLED", "FAILED", "LAUNCH_FAILED")
 LOGGED_CAUSES = {
     "PREEMPTION": "PREEMPTED",
     "JOB REQUEUE": "PREEMPTED",

@@ -91,6 +91,12 @@ class QueueRow:
         return self.pending and (self.reason in _HOPELESS or per_job is not None)
 
     @property
+    def may_have_failed_its_prolog(self) -> bool:
+        """It had nodes, and Slurm gives no cause of its own, as it does for a log that cannot be opened."""
+        has_no_cause = self.state in ("CANCELLED", "FAILED", "LAUNCH_FAILED") and self.reason != "JobLaunchFailure"
+        return bool(self.nodes) and has_no_cause
+
+    @property
     def slurm_id(self) -> str:
         return self.job_id if self.task is None else f"{self.job_id}_{self.task}"
 

@@ -13,7 +13,7 @@ from ibstack.core.errors import IbstackError, OtherCluster, SlurmDown
 from ibstack.core.files import read_json, write_json
 from ibstack.core.run.directory import RunDirectory, all_runs, find_run, runs_index
 from ibstack.core.run.files import Ending, scheduler_failed
-from ibstack.core.run.reasons import NEVER_BEGAN, NEVER_BEGAN_STATES
+from ibstack.core.run.reasons import NEVER_BEGAN
 from ibstack.core.slurm.commands import QueueRow, mark_lasting
 from ibstack.host.slurm.adapter import Slurm
 
@@ -120,7 +120,7 @@ def reconcile(run: RunDirectory, rows: Sequence[QueueRow], *, submitted: bool) -
 def _how_it_ended(run: RunDirectory, row: QueueRow) -> str:
     if run.has(run.logs / "scheduler.log"):
         return row.ending()
-    if row.nodes and row.state in NEVER_BEGAN_STATES:
+    if row.may_have_failed_its_prolog:
         return f"on {row.nodes} {NEVER_BEGAN}"
     return row.ending() + " before it started" * (not row.nodes)
 

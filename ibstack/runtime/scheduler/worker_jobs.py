@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from ibstack.core.run.files import Ending, Exit, Failure
-from ibstack.core.run.reasons import NEVER_BEGAN, NEVER_BEGAN_STATES, SETUP_STAGES, EndCode, exit_words
+from ibstack.core.run.reasons import NEVER_BEGAN, SETUP_STAGES, EndCode, exit_words
 from ibstack.core.slurm.commands import QueueRow, ending_words
 from ibstack.core.slurm.jobs import Array
 
@@ -123,7 +123,7 @@ def outcome_of(job: WorkerJob, words: LastWords) -> Outcome:
     host = (failure or job.exits[0]).host if job.exits else row.nodes if row else ""
     subject = f"worker job {job.slurm_id}" + (f" on {host}" if host else "")
 
-    if row and row.nodes and state in NEVER_BEGAN_STATES and not (words.has_log or job.exits):
+    if row and row.may_have_failed_its_prolog and not (words.has_log or job.exits):
         return Outcome("lost", f"{subject} {NEVER_BEGAN}", "`sinfo -R` says why a node was drained.")
     if state in ("NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "OUT_OF_MEMORY"):
         return Outcome("lost", f"{subject} {ending_words(state)}")
