@@ -3,6 +3,7 @@
 import asyncio
 import re
 
+import dask
 import pytest
 from tornado.httpclient import AsyncHTTPClient, HTTPClientError
 from tornado.websocket import websocket_connect
@@ -12,6 +13,7 @@ from ibstack.core.run.files import RunState
 from ibstack.core.settings.spec import Spec
 from ibstack.host.runs.dashboard import configured_link
 from ibstack.host.settings import layers
+from ibstack.runtime.dask_internals.dashboard_links import dashboard_link
 from ibstack.runtime.scheduler.server import RunScheduler
 from tests.pure.simulation import plan
 
@@ -65,6 +67,14 @@ def test_the_template_is_read_from_dasks_files_with_no_dask(tmp_path, monkeypatc
     assert configured_link(Spec(), state) == ""
     monkeypatch.setenv("HUB", "/user/a/")
     assert configured_link(Spec(), state) == "/user/a/proxy/10.0.0.1:8787/S/status"
+
+
+def test_a_clients_link_is_plain_where_jupyters_variables_are_missing(monkeypatch):
+    state = RunState("tls://10.0.0.1:1", ("10.0.0.1", 2), "n1", "", ("0.0.0.0", 8787), 0, dashboard_secret="S")
+    with dask.config.set({"distributed.dashboard.link": "{HUB}proxy/{port}/status"}):
+        assert dashboard_link(state) == "http://10.0.0.1:8787/S/status"
+        monkeypatch.setenv("HUB", "/user/a/")
+        assert dashboard_link(state) == "/user/a/proxy/8787/S/status"
 
 
 @pytest.mark.parametrize(

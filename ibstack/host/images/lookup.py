@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ibstack.core.errors import InputError, suggest
 from ibstack.core.manifest import MANIFEST_FORMAT, MANIFEST_LABEL, Manifest
-from ibstack.core.settings.spec import Spec
+from ibstack.core.settings.spec import NO_IMAGE, Spec
 from ibstack.host.container.apptainer import Apptainer
 from ibstack.host.environments.location import is_environment
 from ibstack.host.images.sif import Damaged, Sif
@@ -59,6 +59,8 @@ def locate(reference: str, stores: Sequence[Store]) -> tuple[Store | None, Path]
             raise InputError(f"{len(found)} images begin with {reference}.", "give more digits.")
         if found:
             return store, found[0]
+    if reference == NO_IMAGE:
+        raise InputError("`image: none` means that runs use no image.", "name one that `ibstack images` lists.")
     if is_environment(Path(reference)):
         read_image(Path(reference))
     hint = suggest(reference, dict.fromkeys(known), "images") if known else ""

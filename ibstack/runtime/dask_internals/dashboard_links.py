@@ -4,7 +4,7 @@ import distributed.client
 import distributed.objects
 from distributed.utils import format_dashboard_link
 
-from ibstack.core.run.dashboard_link import link_host, with_secret
+from ibstack.core.run.dashboard_link import link_host, plain_link, with_secret
 from ibstack.core.run.files import RunState
 
 LINK_MAKERS = (distributed.client, distributed.objects)
@@ -19,7 +19,10 @@ def _link(host: str, port: int) -> str:
 def dashboard_link(state: RunState) -> str:
     if not state.dashboard:
         return ""
-    return with_secret(format_dashboard_link(link_host(state), state.dashboard[1]), state.dashboard_secret)
+    try:
+        return with_secret(format_dashboard_link(link_host(state), state.dashboard[1]), state.dashboard_secret)
+    except KeyError:  # The user's template names a variable that only Jupyter's processes have.
+        return plain_link(state)
 
 
 def mend_links_to(state: RunState) -> None:
