@@ -45,9 +45,9 @@ def test_computation_that_outlasts_several_worker_jobs(alice, renewal):
 
 
 def test_run_ends_before_the_schedulers_own_limit(alice):
-    alice.submit("--time", "1m", "--renew", "--set", "scheduler.time=1m")
+    alice.submit("--time", "1m", "--renew", "--set", "scheduler.time=2m")
     computation = Computation(alice)
-    assert_nothing_is_left(alice, 90)
+    assert_nothing_is_left(alice, 150)
     assert computation.finish() is None
     assert alice.status()["reason"] == "the scheduler's job reached its time limit"
 
@@ -215,15 +215,16 @@ def test_dashboard_on_every_address_or_off(alice):
 
 
 def test_under_renew_a_long_task_finishes_and_an_endless_one_is_an_error(alice):
-    alice.submit(*nodes(1, 2), "--time", "1m", "--renew")
+    """The long task does not fit the rest of the first job, but fits a new one that takes half a minute to start."""
+    alice.submit(*nodes(1, 2), "--time", "2m", "--renew")
     code = """
         endless = client.submit(time.sleep, 600, key="endless")
-        time.sleep(max(ibstack.Cluster.attach().status().created + 20 - time.time(), 0))
-        answer([client.submit(lambda: time.sleep(42) or "done").result(), str(endless.exception())])
+        time.sleep(max(ibstack.Cluster.attach().status().created + 50 - time.time(), 0))
+        answer([client.submit(lambda: time.sleep(80) or "done").result(), str(endless.exception())])
     """
     result, error = alice.client(code, timeout=400)
     assert result == "done"
-    assert "Task 'endless' does not fit a worker job of 1m" in error
+    assert "Task 'endless' does not fit a worker job of 2m" in error
 
 
 def test_the_last_job_works_until_just_before_its_limit(alice):
