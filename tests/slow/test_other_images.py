@@ -128,7 +128,7 @@ def test_an_account_with_no_subuid_entry_builds_a_newer_python_on_a_registry_bas
 
 def test_the_definition_files_build_by_hand_and_the_locks_give_the_same_list(alice, archive, image):
     """The steps of docs/how-to/images.md, with the first two lines of cpu.def changed to an archive."""
-    for name in ("containers", "ibstack"):
+    for name in ("containers", "ibstack", "slurm"):
         shutil.copytree(accounts.REPOSITORY / name, alice.folder / name)
     shutil.copy(find_micromamba(accounts.TOOLS), alice.folder / "containers")
     write_site_folder(alice.folder / "site", None)
