@@ -144,7 +144,9 @@ after_prologue() {
     PATH=$PATH:$path_before # /etc/profile starts it anew, and Apptainer needs its helpers.
     oom_kills_before=$(oom_kills)
     stage=scratch
-    root=$(TMPDIR=${TMPDIR:-/tmp} expand "$scratch_root") && mkdir -p "$root" && scratch=$(mktemp -d "$root/ibstack.XXXXXX") || exit 1
+    root=$(TMPDIR=${TMPDIR:-/tmp} expand "$scratch_root") && mkdir -p "$root" || exit 1
+    # Named before it is made, so that a job that is cancelled just then still removes it.
+    scratch=$(mktemp -u "$root/ibstack.XXXXXXXX") && mkdir -m 700 "$scratch" || exit 1
     stage=container
     if $copy_image; then
         cp "$image" "$scratch/image.sif" || exit 1
@@ -186,9 +188,10 @@ role_processes() {
 # Slurm without cgroups loses a process that has left its parent.
 clear_container() {
     local pids _
-    for _ in 1 2 3; do
+    for _ in 1 2 3 4; do
         pids=$(role_processes | cut -d/ -f3)
-        if [ -z "$pids" ]; then break; fi
+        # A container that is still starting is not among them, and may write there until the next look.
+        if [ -z "$pids" ] && rm -rf "$scratch" 2>/dev/null; then return; fi
         # shellcheck disable=SC2086
         kill -KILL $pids 2>/dev/null
         sleep 0.05

@@ -79,6 +79,15 @@ def test_waiting_jobs_are_released_at_once_but_a_users_dependency_stays(node):
     assert [line for line in node.calls().splitlines() if "update" in line] == ["scontrol update JobId=8 Dependency="]
 
 
+def test_a_job_that_is_cancelled_as_its_scratch_folder_appears_removes_it(node):
+    cancel = f'for made in {node.folder}/scratch/*/; do if [ -d "$made" ]; then kill "$JOB" $$; fi; done'
+    for name in ("mkdir", "mktemp"):
+        node.program(name, f'said=$(PATH=/usr/bin:/bin {name} "$@"); {cancel}; echo "$said"')
+    run = node.job("workers.sbatch", "0", "cpu", "1", "1", "1", prologue="export JOB=$$")
+    assert json.loads((run.exits / "0.0.json").read_text())["cancelled"]
+    assert not list(node.folder.glob("scratch/*"))
+
+
 def test_a_worker_job_records_that_its_scratch_folder_could_not_be_made(node):
     run = node.job("workers.sbatch", "0", "cpu", "1", "1", "1", scratch="/proc/nowhere")
     exit = json.loads((run.exits / "0.0.json").read_text())
