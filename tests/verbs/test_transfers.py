@@ -89,9 +89,10 @@ def test_a_submitted_run_uses_rc_verbs_and_verify_says_so(guest):
 
 
 @pytest.mark.slow
-def test_ucx_moves_data_over_rc_verbs(guest):
-    assert run_over_verbs(guest, SCATTER_AND_GATHER, "--protocol", "ucx", "--contain", *GIVING_WAY) == ["[True, True]"]
-    assert_verify_names_verbs(guest)
+def test_ucx_moves_data_over_rc_verbs(two_cpu_guest):
+    output = run_over_verbs(two_cpu_guest, SCATTER_AND_GATHER, "--protocol", "ucx", "--contain", *GIVING_WAY)
+    assert output == ["[True, True]"]
+    assert_verify_names_verbs(two_cpu_guest)
 
 
 @pytest.mark.slow
