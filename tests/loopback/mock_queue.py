@@ -17,7 +17,8 @@ import psutil
 NODES = ["n1", "n2", "n3", "n4"]
 CPUS, MEMORY_MIB, GPUS = 128, 256000, 4
 MAX_SECONDS = 2 * 3600
-KILL_WAIT = 5
+# Half of Slurm's default. With less, a job's clean-up is cut short while other tests fill the cores.
+KILL_WAIT = 15
 # Slurm looks for jobs that are over their time limit only twice a minute.
 OVERRUN_SECONDS = 15
 # A job in the second pre-empts those of the first.

@@ -22,7 +22,8 @@ _TROUBLE = re.compile(
 )
 # Dask logs these as warnings in every shuffle, and when a worker retires with a heartbeat under way.
 _ROUTINE = re.compile(
-    rb" - WARNING - (Shuffle \w+ (initialized by task|deactivated due to stimulus) |Received heartbeat from unregistered)"
+    rb" - WARNING - (Shuffle \w+ (initialized by task|deactivated due to stimulus) "
+    rb"|Received heartbeat from unregistered|Scheduler was unaware of this worker)"
 )
 _INDENTED_LINES = re.compile(rb"(?: .*\n?)*")
 # Each job script opens its log with this line.
