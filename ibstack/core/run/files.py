@@ -144,6 +144,8 @@ class RunState:
     """Part of format 1: the clients inside stored images ask for it."""
     grown_to: int = 0
     """The most workers that `scale` or adapt has asked for."""
+    shuffle: str = "dask"
+    """The one in force: node or dask."""
     dashboard_secret: str = field(default="", repr=False)
     time: float = 0
 

@@ -53,6 +53,7 @@ class Spec:
     rdma: str = setting(
         k.choice("auto", "require", "off", no="off"), "auto", "auto uses RDMA where a node has an active port."
     )
+    shuffle: str = setting(k.choice("node", "dask"), "node", "Rechunks and joins use ibstack's shuffle, or Dask's own.")
     interface: str | dict[str, str] | None = setting(
         k.BY_ROLE, None, "A name, pattern or subnet; or one each for scheduler and workers.", unset="IPoIB"
     )

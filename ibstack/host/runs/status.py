@@ -58,6 +58,8 @@ class Status:
     cluster: str = ""
     version: str = ""
     """Of the ibstack that the run carries."""
+    shuffle: str = ""
+    """The one in force: node or dask."""
 
     def to_json(self) -> dict[str, Any]:
         """The fields as plain dicts and lists."""
@@ -110,6 +112,7 @@ def status_of(run: RunDirectory, answer: lifecycle.Answer) -> Status:
         reason_code=code,
         cluster=record.cluster,
         version=record.versions.get("ibstack", ""),
+        shuffle=last.shuffle if last else record.spec.shuffle,
     )
 
 

@@ -53,6 +53,13 @@ class RunScheduler(ScalableScheduler):
             for name in ("profile", "performance_report"):
                 self.handlers[name] = self._warning_of_no_profiler(self.handlers[name])
 
+    def shuffle_in_force(self) -> str:
+        return "dask"
+
+    def notes(self) -> list[str]:
+        """For `ibstack status`, for as long as they hold."""
+        return []
+
     def workers_on(self, nodes: Iterable[str]) -> list[WorkerState]:
         return self.agents.workers_on(nodes)
 
