@@ -24,6 +24,11 @@ def let_own_account_read() -> None:
     _libc.prctl(_PR_SET_PTRACER, ctypes.c_long(_ANY), 0, 0, 0)
 
 
+def let_descendants_read(ancestor: int) -> None:
+    """Under Yama only this process's ancestors could. A child does not inherit it, and without Yama it does nothing."""
+    _libc.prctl(_PR_SET_PTRACER, ctypes.c_ulong(ancestor), 0, 0, 0)
+
+
 def _copy(pid: int, targets: list[int], sources: list[int]) -> int:
     """Each list holds addresses and sizes in turn."""
     pack, count = struct.Struct(f"{len(targets)}N").pack, len(targets) // 2
