@@ -16,10 +16,12 @@ trap finish EXIT
 trap 'finish_cancelled 143' TERM
 if has end.json; then exit 1; fi
 export IBSTACK_HINTS=6
+_ibstack_workdir=$workdir
 
-before_prologue
+before_prologue "$workdir"
 # shellcheck source=/dev/null
 source "$run/slurm/prologue.sh"
+builtin cd "$_ibstack_workdir" || exit 1 # The script and its arguments were named from here.
 after_prologue
 exec 6> >("$BASH" "$run/slurm/hints.sh")
 start_role exec "$index/$count" "${client[@]}" &

@@ -5,7 +5,7 @@
 started=$(date +%s.%N)
 host=${SLURMD_NODENAME:-$HOSTNAME}
 export IBSTACK_JOB_STARTED=$started IBSTACK_HOST=$host
-stage=prologue scratch='' cancelled=false runtime_pid='' disk_full=false
+stage=prologue scratch='' start_folder='' cancelled=false runtime_pid='' disk_full=false
 # shellcheck source=slurm/settings.example.sh
 source "${run:?}/slurm/settings.sh"
 # shellcheck source=slurm/container.sh
@@ -103,9 +103,24 @@ expand() {
     printf '%s' "$done$rest"
 }
 
+# Other accounts could swap the job's folder there, with the code that it holds.
+is_open_to_all() {
+    local folder
+    folder=$(realpath "$1")
+    while [ "$folder" ]; do
+        if [[ $(stat -c %A "$folder") = d???????w[x-] ]]; then
+            say "every account can write to $folder on $host, and it has no sticky bit: set \`scratch\` to another folder"
+            return
+        fi
+        folder=${folder%/*}
+    done
+    return 1
+}
+
+# before_prologue FOLDER
 before_prologue() {
-    if ! cd "$workdir"; then
-        say "the folder that the run was submitted from is not on $host"
+    if ! cd "$1"; then
+        say "the working folder $1 is not on $host"
         exit 1
     fi
     path_before=$PATH
@@ -141,10 +156,11 @@ after_prologue() {
     unset -f $(compgen -A function)
     eval "$_ibstack_state"
     local root
+    if [ ! . -ef "$workdir" ]; then start_folder=$(pwd -P); fi
     PATH=$PATH:$path_before # /etc/profile starts it anew, and Apptainer needs its helpers.
     oom_kills_before=$(oom_kills)
     stage=scratch
-    root=$(TMPDIR=${TMPDIR:-/tmp} expand "$scratch_root") && mkdir -p "$root" || exit 1
+    root=$(TMPDIR=${TMPDIR:-/tmp} expand "$scratch_root") && mkdir -p "$root" && ! is_open_to_all "$root" || exit 1
     # Named before it is made, so that a job that is cancelled just then still removes it.
     scratch=$(mktemp -u "$root/ibstack.XXXXXXXX") && mkdir -m 700 "$scratch" || exit 1
     stage=container
@@ -152,6 +168,20 @@ after_prologue() {
         cp "$image" "$scratch/image.sif" || exit 1
         image=$scratch/image.sif
     fi
+    if ! check_image; then
+        stage=signature
+        exit 1
+    fi
+}
+
+# A role writes its output through this. So a full disk loses lines but fails no task, and a line that looks like Slurm's
+# own word on the job's end is marked as a task's.
+copy_output() {
+    trap '' TERM
+    exec 4>&- 5>&-
+    until LC_ALL=C stdbuf -oL sed "/\*\*\* JOB /s/^/$printed_mark/" 2>/dev/null; do
+        if [ $? != 4 ]; then exec cat; fi # It was no failed write: sed itself cannot run.
+    done
 }
 
 # Starts the runtime. It reads lines from descriptor 3, and ends when that closes; it answers on 4.
@@ -160,8 +190,9 @@ start_runtime() {
     exec 3<>"$scratch/to-runtime" 4<>"$scratch/to-shell"
     (
         trap - EXIT
-        trap 'kill $! 2>/dev/null' TERM
         exec <"$scratch/to-runtime" 3>&-
+        exec > >(copy_output) 2>&1
+        trap 'kill $! 2>/dev/null' TERM
         start_role "$@" <&0 4>&- 5>&- &
         wait $! 2>/dev/null
         status=$?

@@ -7,6 +7,13 @@ keep_variables() {
     _ibstack_variables=$(command env -0 | command base64)
 }
 
+# Where a signature is required, only the bytes that `submit` has checked may run.
+check_image() {
+    if [[ -z $image_sha256 || $(sha256sum <"$image") = "$image_sha256  -" ]]; then return; fi
+    echo "ibstack: the image has changed since its signature was checked. Submit again." >&2
+    return 1
+}
+
 # mount_folder FOLDER: at its own path. Unlike --bind, this takes any name.
 mount_folder() {
     local quoted=${1//\"/\"\"}
@@ -70,12 +77,14 @@ make_container() {
     if [ ${#container[@]} = 0 ]; then return; fi
     if [ ! -x "${container[0]}" ]; then container[0]=${container[0]##*/}; fi # A node may keep it elsewhere.
     if ! $contain; then mount_data_folders; fi
+    # A job's prologue or options have changed its folder.
+    if [[ -n ${start_folder:-} && ! $start_folder =~ ^($reserved_folders)$ ]]; then mount_folder "$start_folder"; fi
     mounts+=("${binds[@]}") # Later, so that they lie on top.
     if [ -n "$scratch" ]; then mount_folder "$scratch"; fi
     # Bound without --contain, the devices would be nodev and could not be opened.
     if $contain && [ -d /dev/infiniband ]; then mounts+=(--bind /dev/infiniband); fi
     if $gpu_image && has_gpu; then mounts+=(--nv); fi
-    container+=("${mounts[@]}" --pwd "$workdir" "$image")
+    container+=("${mounts[@]}" --pwd "${start_folder:-$workdir}" "$image")
 }
 
 # start_role ROLE ARGUMENT...: takes the place of this shell, or of the subshell that calls it.

@@ -11,7 +11,7 @@ explain_end() {
     local status=$1 how due state code
     if $cancelled; then
         # While a job is ending, squeue does not say why. Slurm's line in the log does.
-        due=$(tail -n 100 "$run/logs/scheduler.log" | sed -nE 's/.*CANCELLED AT [^ ]+ DUE TO ([A-Z ]*[A-Z]).*/\1/p' | tail -n 1)
+        due=$(tail -n 100 "$run/logs/scheduler.log" | grep -avF "$printed_mark" | sed -nE 's/.*CANCELLED AT [^ ]+ DUE TO ([A-Z ]*[A-Z]).*/\1/p' | tail -n 1)
         IFS=' ' read -r state code how <<<"${cancel_endings[${due:-other}]:-${cancel_endings[other]}}"
         end_run "$state" "$code" "${how/HOST/$host}"
         return
@@ -67,7 +67,7 @@ exec 5> >(watch_start)
 # On the calling host it is no job: it has the caller's variables, and lacks a node's folders.
 # shellcheck disable=SC2016
 if ! $scheduler_is_on_a_node; then scratch_root='$TMPDIR'; fi
-before_prologue
+before_prologue "$workdir"
 if $scheduler_is_on_a_node; then
     # shellcheck source=/dev/null
     source "$run/slurm/prologue.sh"
@@ -82,14 +82,38 @@ call_for_runtime() {
     echo "answer $1 $?" >&3
 }
 
+# cpu_ticks PID: of the scheduler's event loop, which is its main thread. A second has 100.
+cpu_ticks() {
+    local fields
+    read -ra fields < <(sed 's/.*) //' "/proc/$1/task/$1/stat" 2>/dev/null)
+    echo $((${fields[11]:-0} + ${fields[12]:-0}))
+}
+
+# Reads the runtime's next line. A huge graph can keep it from writing one, so this fails only if it also uses no CPU.
+await_runtime() {
+    local step=$((grace > 15 ? 5 : (grace + 2) / 3)) quiet=0 ticks='' before
+    until read -r -t $step -u 4 word argument; do
+        before=$ticks ticks=$(cpu_ticks "$scheduler_pid")
+        if [ $((ticks - ${before:-$ticks})) -ge $((2 * step)) ]; then
+            quiet=0
+            touch "$run/busy" 2>/dev/null # For the agents and the clients.
+        elif [ $((quiet += step)) -ge "$grace" ]; then
+            return 1
+        fi
+    done
+}
+
+scheduler_pid=0
 read -r -u 4 word argument
 (echo up >&5) 2>/dev/null
 while [ "$word" != exit ]; do
     if [ "$word" = call ]; then
         call_for_runtime "$argument" &
         calls[argument % 8]=$!
+    elif [ "$word" = alive ]; then
+        scheduler_pid=$argument
     fi
-    if ! read -r -t "$grace" -u 4 word argument; then
+    if ! await_runtime; then
         end_run failed scheduler-failed "the scheduler on $host froze: it gave no sign for $grace s (scheduler.grace)" scheduler.log
         frozen=true
         exit 1

@@ -66,7 +66,7 @@ trap finish EXIT
 trap 'finish_cancelled 0' TERM
 if has end.json; then exit $lost_scheduler; fi
 
-before_prologue
+before_prologue "$workers_folder"
 # shellcheck source=/dev/null
 source "$run/slurm/prologue.sh"
 after_prologue

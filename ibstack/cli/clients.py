@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -101,6 +102,7 @@ def run(
     from ibstack.host.report.figures import report_of
     from ibstack.host.report.words import summary
     from ibstack.host.runs import lifecycle
+    from ibstack.host.runs.owner_watch import end_with_owner, watch_owner
     from ibstack.host.runs.preparation import prepare
 
     command = script_command(script, arguments or ())
@@ -117,9 +119,10 @@ def run(
 
     try:
         with signals_as_interrupts():
+            watch_owner(directory, os.getpid())
             print_remark(f"Submitted run {directory.name}.")
             print_remark(runs.readiness_summary(directory, runs.await_workers(directory)))
-            statuses = run_clients(directory, command, clients)
+            statuses = run_clients(directory, command, clients, on_start=partial(end_with_owner, directory))
         status = next(filter(None, statuses), 0)
         if status and (ending := directory.ending()):
             print_remark(f"Error: {directory.error_for(ending)}")

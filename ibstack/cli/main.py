@@ -24,6 +24,7 @@ _PASS_THROUGH = {"allow_interspersed_args": False}
 
 app.command()(settings.init)
 app.command()(settings.config)
+app.command()(settings.trust)
 app.command()(diagnose.doctor)
 app.command(cls=build.BuildCommand)(build.build)
 app.add_typer(images.app, name="images")

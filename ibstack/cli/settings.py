@@ -1,4 +1,4 @@
-"""init and config."""
+"""init, config and trust."""
 
 from __future__ import annotations
 
@@ -38,6 +38,32 @@ def config(
             shown = f"({key.unset or 'unset'})" if value is None else key.kind.show(value)
             rows.append((path, shown, settings.origins.get(path, "default")))
     print(table(rows))
+
+
+def trust(
+    folder: Annotated[Path, typer.Argument(help="The folder, with all that is in it.")] = Path("."),
+    remove: Annotated[bool, typer.Option("--remove", help="Stop trusting it.")] = False,
+    show: Annotated[bool, typer.Option("--list", help="Print the folders that you trust.")] = False,
+) -> None:
+    """Let other accounts' settings, modules and runs in a folder run as you, as in a group's project.
+
+    Example: ibstack trust /project/ocean
+    """
+    from ibstack.core.ownership import set_trusted_folders, trusted_folders
+
+    known, chosen = trusted_folders(), str(folder.resolve())
+    if show:
+        print("\n".join(known) or "You trust no folder.")
+    elif remove:
+        if chosen not in known:
+            raise InputError(f"{chosen} is not among your trusted folders.", "`ibstack trust --list` prints them.")
+        set_trusted_folders(tuple(name for name in known if name != chosen))
+        print(f"You no longer trust {chosen}.")
+    elif not folder.is_dir():
+        raise InputError(f"{folder} is not a folder.", "name the folder that holds the files to trust.")
+    else:
+        set_trusted_folders(tuple(dict.fromkeys([*known, chosen])))
+        print(f"You trust {chosen}. Whoever can write there can now run commands as you.")
 
 
 def init(

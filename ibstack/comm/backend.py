@@ -18,6 +18,7 @@ from distributed.comm.tcp import BaseTCPBackend, TLSConnector, TLSListener
 from ibstack.comm import doors, gpu_memory, media, peer_memory
 from ibstack.comm.connection import TlsUcx
 from ibstack.comm.local import LocalComm, allows_fetching
+from ibstack.comm.messages import POLICY_OPTION
 from ibstack.comm.sockets import hang_up
 from ibstack.comm.tls_streams import clear_errors_on_close
 
@@ -62,15 +63,20 @@ class TlsUcxConnector(TLSConnector):
         context, (host, port) = options.get("ssl_context"), parse_host_port(address)
         # GPU memory needs UCX, within a node too.
         if not (_uses_doors() and isinstance(context, ssl.SSLContext)) or (gpu_memory.is_enabled and deserialize):
-            return await super().connect(address, deserialize, **options)
+            return await self._connect_by_tls(address, deserialize, options)
         if allows_fetching():
             peer_memory.let_own_account_read()
         known = _admitted_by.get(context)
         if not (line := known and doors.knock(_door_name(known, host, port))):
-            comm = await super().connect(address, deserialize, **options)
+            comm = await self._connect_by_tls(address, deserialize, options)
             if not (line := await self._change_to_door(comm, context, port)):
                 return comm
         return LocalComm(line, PREFIX + unparse_host_port(host, 0), PREFIX + address, deserialize)
+
+    async def _connect_by_tls(self, address: str, deserialize: bool, options: dict[str, Any]) -> TlsUcx:
+        comm: TlsUcx = await super().connect(address, deserialize, **options)
+        comm.policy = options.get(POLICY_OPTION)
+        return comm
 
     @staticmethod
     async def _change_to_door(comm: TlsUcx, context: ssl.SSLContext, port: int) -> socket.socket | None:

@@ -16,7 +16,6 @@ from functools import cache, partial
 from ssl import SSLError
 from typing import Any, NoReturn
 
-import dask.config
 from distributed.comm.core import CommClosedError, FatalCommClosedError
 from distributed.comm.tcp import C_INT_MAX, TLS, convert_stream_closed_error
 from distributed.protocol.utils import host_array
@@ -29,9 +28,10 @@ from ibstack.comm.libucp import UcxError
 from ibstack.comm.links import Channel, current_ucx
 from ibstack.comm.messages import (
     HANDSHAKE_KEY,
+    BulkPolicy,
     Frames,
     Route,
-    configured_threshold,
+    configured_policy,
     frames_of,
     message_of,
     size_on_the_wire,
@@ -61,6 +61,8 @@ class TlsUcx(TLS):
     stream: Any
     _is_closing = False
     _channel: Channel | None = None
+    policy: BulkPolicy | None = None
+    """That of a client's run. Other connections go by Dask's configuration."""
 
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
@@ -83,10 +85,11 @@ class TlsUcx(TLS):
         self._sender: asyncio.Task[None] | None = None
 
     def handshake_info(self) -> dict[str, Any]:
-        has_network = media.has_network(media.wanted()) and not dask.config.get("ibstack.in-line", False)
+        may_use_ucx = (self.policy or configured_policy()).may_use_ucx
+        has_network = may_use_ucx and media.has_network(media.wanted())
         ours: dict[str, object] = {"format": records.FORMAT, "station": current_ucx().name, "NETWORK": has_network}
         # A scheduler passes frames on as they are, perhaps to a process with no GPU.
-        if self.deserialize and current_ucx().takes_gpu_memory and not dask.config.get("ibstack.in-line", False):
+        if self.deserialize and current_ucx().takes_gpu_memory and may_use_ucx:
             ours["GPU"] = media.reach_of_gpu_memory(media.wanted())
         return super().handshake_info() | {HANDSHAKE_KEY: ours}
 
@@ -97,8 +100,8 @@ class TlsUcx(TLS):
             self._shares_network = bool(ours["NETWORK"] and theirs.get("NETWORK"))
             self._shares_gpu = not set(ours.get("GPU", ())).isdisjoint(theirs.get("GPU", ()))
             self._obstacle = "" if self._shares_network else "the two ends share neither memory nor RDMA"
-            self._is_required = bool(dask.config.get("ibstack.require-rdma", False))
-            self._threshold = configured_threshold()
+            policy = self.policy or configured_policy()
+            self._is_required, self._threshold = policy.needs_rdma, policy.threshold
         return dict(super().handshake_configuration(local, remote))
 
     def route(self) -> Route:

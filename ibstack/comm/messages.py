@@ -31,6 +31,22 @@ def configured_threshold() -> int | None:
     return max(parse_bytes(threshold), 1) if threshold else None
 
 
+class BulkPolicy(NamedTuple):
+    """How a connection may move large frames."""
+
+    may_use_ucx: bool
+    needs_rdma: bool
+    threshold: int | None
+
+
+POLICY_OPTION = "ibstack_bulk_policy"
+"""Among a connection's arguments. A process may be a client of several runs, each with its own."""
+
+
+def configured_policy() -> BulkPolicy:
+    return BulkPolicy(True, bool(dask.config.get("ibstack.require-rdma", False)), configured_threshold())
+
+
 async def frames_of(comm: Comm, message: Any, serializers: Any, on_error: Any) -> tuple[Frames, list[int]]:
     """And their sizes."""
     options = comm.handshake_options

@@ -70,7 +70,11 @@ def plan_submission(draft: Draft, site: Site) -> Submission:
 
 def _risks(spec: Spec) -> Iterator[str]:
     if spec.protocol in UNAUTHENTICATED:
-        risk = f"{spec.protocol}:// has no authentication: any user of the cluster could run code as you."
+        reach = "any address of its nodes" if spec.protocol == "ucx" else "its nodes"
+        risk = (
+            f"{spec.protocol}:// has no authentication: any user of the cluster, "
+            f"and anybody else who can reach {reach}, could run code as you."
+        )
         yield f"{risk} --protocol tls-ucx keeps them out."
     if not spec.dashboard_secret and spec.dashboard != "off":
         who = "the scheduler's node" if spec.dashboard.startswith(("127.", "localhost")) else "the cluster"

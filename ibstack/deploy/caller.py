@@ -50,6 +50,8 @@ def _own_folders() -> list[str]:
 
 def _changed_configuration() -> DaskConfig:
     defaults = {key.replace("_", "-"): value for key, value in dotted(dask.config.merge(*dask.config.defaults)).items()}
+    # Jobs get the shell's variables anyway. They may hold tokens, and these settings are stored.
+    defaults |= {key.replace("_", "-"): value for key, value in dotted(dask.config.collect_env()).items()}
     changed = {}
     for key, value in dotted(dask.config.config).items():
         is_carried = _CARRIED.match(key) and not _DECIDED_BY_THE_RUN.match(key)

@@ -122,6 +122,8 @@ class Cluster:
         return self
 
     def __enter__(self) -> Cluster:
+        if self._owned:  # The run is not idle while the block works alone, and ends if the program is killed in it.
+            self._run.end_with_this_process()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from functools import cached_property
@@ -16,6 +17,7 @@ from ibstack.core.run.waiting import wait_for_state
 from ibstack.host.runs import lifecycle, scaling
 from ibstack.host.runs.dashboard import configured_link
 from ibstack.host.runs.orders import Order, place
+from ibstack.host.runs.owner_watch import watch_owner
 
 if TYPE_CHECKING:
     from distributed import Security
@@ -64,6 +66,9 @@ class RunHandle:
 
     def stop_adapting(self) -> None:
         scaling.stop_adapting(self.directory)
+
+    def end_with_this_process(self) -> None:
+        watch_owner(self.directory, os.getpid())
 
     def stop(self) -> None:
         lifecycle.stop(self.directory)

@@ -5,8 +5,18 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import PathFinder
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # Every Python under `ibstack exec` imports this module as it starts.
+    from ibstack.core.run.files import RunRecord
 
 _LIBRARIES = ("distributed", "numpy.random", "pandas", "dask.array", "dask.dataframe", "ibstack.comm.backend")
+
+
+def job_module_folders(record: "RunRecord") -> list[str]:
+    """The folder that the job has changed to, if it has, and the one from which the run was submitted."""
+    has_moved = not (os.path.exists(record.workdir) and os.path.samefile(".", record.workdir))
+    return list(filter(None, [os.getcwd() if has_moved else "", record.shared_workdir]))
 
 
 def module_names(folder: str) -> set[str]:
@@ -32,7 +42,7 @@ def guard_libraries(folder: str) -> None:
 
 
 def folders_to_share(workdir: str) -> list[str]:
-    """Of this client's path. Every role has the working folder already, but last."""
+    """Of this client's path. `workdir` is one that every role has already, but last."""
     given = [sys.prefix, sys.base_prefix, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     not_own = tuple(os.path.realpath(folder) + "/" for folder in given)
     first_library = next((i for i, entry in enumerate(sys.path) if entry.endswith("site-packages")), len(sys.path))

@@ -36,7 +36,7 @@ class JobScript:
 
     def show_life(self) -> None:
         with suppress(BlockingIOError):
-            os.write(self._to_script, b"alive\n")
+            os.write(self._to_script, b"alive %d\n" % os.getpid())
 
     async def call(self, command: Sequence[str]) -> Answer:
         number = next(self._numbers)

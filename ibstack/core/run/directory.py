@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ibstack.core.errors import IbstackError, InputError, suggest
 from ibstack.core.files import ibstack_home, look_again, read_json, sibling, tail, write_json_once, write_text
+from ibstack.core.ownership import objection_to, require_own
 from ibstack.core.records import decode, encode, read_record
 from ibstack.core.run.files import RUN_FORMAT, Ending, RunRecord, RunState
 from ibstack.core.settings.spec import Spec
@@ -42,6 +43,7 @@ class RunDirectory:
         self.reserve_file = path / "reserve"
         self.awaited_file = path / "awaited"
         self.owned_file = path / "owned"
+        self.busy_file = path / "busy"
         self.key_file = path / "tls.pem"
         self.dask_config_file = path / "dask.yaml"
         self.exits = path / "exits"
@@ -53,6 +55,18 @@ class RunDirectory:
     @property
     def name(self) -> str:
         return self.path.name
+
+    def is_run(self) -> bool:
+        """A damaged run is one too, so that it can be stopped. A folder that merely has a run.json is not."""
+        look_again(self.path)
+        has_folders = all(os.path.isdir(self.path / name) for name in FOLDERS)
+        return has_folders or {"token", "groups", "spec"} <= read_json(self.record_file).keys()
+
+    def require_own(self) -> None:
+        """A run names commands and holds code, which every look at it would execute."""
+        require_own(self.path)
+        with suppress(FileNotFoundError):
+            require_own(self.record_file)
 
     @cached_property
     def record(self) -> RunRecord:
@@ -77,12 +91,17 @@ class RunDirectory:
     def current_spec(self) -> Spec:
         return self.record.spec.grown_to(state.grown_to if (state := self.state()) else 0)
 
+    def is_busy(self, within: float = 3 * STATE_INTERVAL) -> bool:
+        """Whether, in the last so many seconds, the scheduler has computed without a pause in which to report."""
+        return self.has(self.busy_file) and time.time() - self.busy_file.stat().st_mtime < within
+
     def is_stale(self, state: RunState | None) -> bool:
-        return state is not None and time.time() - state.time > self.record.spec.scheduler.grace + 2 * STATE_INTERVAL
+        patience = self.record.spec.scheduler.grace + 2 * STATE_INTERVAL
+        return state is not None and time.time() - state.time > patience and not self.is_busy(patience)
 
     def shows_life(self, within: float = 3 * STATE_INTERVAL) -> bool:
-        """Whether the scheduler has reported in the last so many seconds."""
-        return (state := self.state()) is not None and time.time() - state.time < within
+        """Whether the scheduler has reported or computed in the last so many seconds."""
+        return (state := self.state()) is not None and (time.time() - state.time < within or self.is_busy(within))
 
     def mark_awaited(self) -> None:
         """Somebody who waits for the workers keeps the run from being idle."""
@@ -152,14 +171,23 @@ def runs_index() -> Path:
 
 
 def all_runs() -> list[RunDirectory]:
-    """Oldest first."""
+    """Oldest first. In a shared runs_dir, another account may have taken the place of a run that was removed."""
     dated = []
     for path in runs_index().glob("[!.]*"):
-        try:
-            dated.append(((path / "run.json").stat().st_mtime, path.resolve()))
-        except OSError:
-            continue
+        with suppress(OSError):
+            run = RunDirectory(path.resolve())
+            if run.is_run() and not (objection_to(run.path) or objection_to(run.record_file)):
+                dated.append((run.record_file.stat().st_mtime, run.path))
     return [RunDirectory(path) for _, path in sorted(dated)]
+
+
+def open_run(path: Path) -> RunDirectory:
+    """Raises unless the folder is a run, and this account's."""
+    run = RunDirectory(path.resolve())
+    if os.access(path, os.X_OK) and not run.is_run():
+        raise InputError(f"{path} is not a run.", "`ibstack status --all` lists your runs.")
+    run.require_own()
+    return run
 
 
 def _may_be_live(run: RunDirectory) -> bool:
@@ -179,7 +207,7 @@ def find_run(name: str | os.PathLike[str] | None = None, *, but: Collection[Path
         path = Path(wanted) if "/" in wanted else runs_index() / wanted
         look_again(path.parent)
         if path.is_dir():
-            return RunDirectory(path.resolve())
+            return open_run(path)
         if path.is_symlink():
             raise InputError(
                 f"run {wanted} is kept in {path.readlink()}, which cannot be seen from here.",

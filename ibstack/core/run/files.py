@@ -1,5 +1,6 @@
 """What each file of a run directory holds. Stored runs must still open, so a new field needs a default."""
 
+import os
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -52,8 +53,32 @@ class RunRecord:
     """Part of format 1: the clients inside stored images ask for it."""
     cluster: str = ""
     image_stamp: str = ""
+    image_sha256: str = ""
+    """Of an image whose signature is required. No role starts on other bytes."""
     asked: Spec | None = None
     """The settings before they were fitted to the site."""
+    is_foreign_image: bool = False
+    """ibstack did not build it, so it has a Python of its own and may have no UCX."""
+    spare_ucx: str = ""
+    """The prefix of a UCX with its verbs libraries, for roles that find no other."""
+    why_no_image: str = ""
+    """For a run that asked for an image, and whose python_env cannot run in it."""
+    imports_from_workdir: bool = True
+    """False where other accounts can put modules there."""
+
+    @property
+    def has_ibstack_image(self) -> bool:
+        return self.spec.has_image and not self.is_foreign_image
+
+    @property
+    def shared_workdir(self) -> str:
+        """The working folder, if every role has it on its path."""
+        return self.workdir if self.imports_from_workdir else ""
+
+    @property
+    def preloads(self) -> tuple[str, ...]:
+        """A prologue may change the folder, so scripts get their whole path."""
+        return tuple(os.path.join(self.workdir, name) if name.endswith(".py") else name for name in self.spec.preload)
 
     def job_name(self, role: str) -> str:
         """Jobs are found and cancelled by name: unlike an id, it is never another run's."""

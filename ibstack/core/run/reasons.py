@@ -19,9 +19,11 @@ EndCode = StopCode | FailureCode
 LiveCode = Literal["", "submitting", "queued", "starting", "retiring", "retirement-stuck"]
 
 RETIREMENT_IS_STUCK = "Some workers that are to retire stay for now: no other worker can take over from them."
-SETUP_STAGES = ("prologue", "scratch")
+SETUP_STAGES = ("prologue", "scratch", "signature")
 OOM_KILLER = "the kernel's OOM killer"
 NEVER_BEGAN = "ended before its script began, as when the site's Prolog fails"
+PRINTED_MARK = "printed by a task: "
+"""In a job's log, it leads a line that could be taken for Slurm's own."""
 LOGGED_CAUSES = {
     "PREEMPTION": "PREEMPTED",
     "JOB REQUEUE": "PREEMPTED",
@@ -39,6 +41,7 @@ def exit_words(program: str = "") -> dict[str, str]:
         **dict.fromkeys(("126", "127", "255"), f"failed because its container did not start: {script}"),
         "prologue": f"failed in its prologue: {script}",
         "scratch": f"failed while making its scratch folder: {script}",
+        "signature": "failed because its image is no longer the file whose signature was checked",
         "oom": f"{program}ran out of memory, and was ended by {OOM_KILLER}",
         "other": f"{program}exited with status STATUS",
     }

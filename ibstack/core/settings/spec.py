@@ -25,7 +25,9 @@ NO_IMAGE = "none"
 @dataclass(frozen=True)
 class Spec:
     name: str | None = setting(k.NAME, None, "Name of the run.", unset="made up")
-    image: str = setting(k.PATH, "default", "A name in an image store, a .sif file, or none for no container.")
+    image: str = setting(
+        k.PATH, "default", "A name in an image store, any SIF file or sandbox, docker://..., or none for no container."
+    )
     python_env: str | None = setting(
         k.PATH,
         None,
@@ -45,11 +47,9 @@ class Spec:
     )
     check: bool = setting(k.FLAG, True, "Refuse what is over the site's limits, or leave that to Slurm.")
     protocol: str = setting(
-        k.choice("tls-ucx", "ucx", "tls", "tcp"), "tls-ucx", "How data travels. With GPUs the default is ucx."
+        k.choice("tls-ucx", "ucx", "tls", "tcp"), "tls-ucx", "How data travels. ucx and tcp have no authentication."
     )
-    require_authentication: bool = setting(
-        k.FLAG, False, "Refuse the protocols ucx and tcp, and default to tls-ucx with GPUs too."
-    )
+    require_authentication: bool = setting(k.FLAG, False, "Refuse the protocols ucx and tcp.")
     rdma: str = setting(
         k.choice("auto", "require", "off", no="off"), "auto", "auto uses RDMA where a node has an active port."
     )
@@ -74,7 +74,7 @@ class Spec:
         k.duration(5), None, "Workers retire this long before the limit.", unset="a tenth of time, 20s to 5m"
     )
     adapt_wait: int = setting(k.duration(2), 120, "How long nodes must be spare before adapt gives them up.")
-    max_replacements: int = setting(k.count(0), 3, "Lost worker jobs to replace in one run.")
+    max_replacements: int = setting(k.count(0), 3, "Worker jobs to replace while they fail in a row.")
     idle_timeout: int = setting(k.duration(optional=True), 1800, "End the run after this long with no client.")
     startup_timeout: int = setting(k.duration(5), 600, "How long a started job may take to be ready.")
     bind: tuple[str, ...] = setting(k.PATHS, (), "Folders for the containers: SOURCE[:TARGET[:ro]].")
@@ -89,7 +89,7 @@ class Spec:
     scratch: str = setting(k.PATH, "$TMPDIR", "Node-local folder. Variables are expanded on the node.")
     runs_dir: str | None = setting(k.PATH, None, "Where runs and logs are kept.", unset="~/.ibstack/runs")
     preload: tuple[str, ...] = setting(
-        k.PATHS, (), "Modules or .py scripts loaded once a node; a dask_setup in them runs in each worker."
+        k.PATHS, (), "Modules or .py scripts that each worker loads as it starts, as with Dask's --preload."
     )
     resources: dict[str, float] = setting(k.AMOUNTS, {}, "Dask resources of each worker.")
     dask: dict[str, Any] = setting(k.FREE_FORM, {}, "Dask configuration for every role.")

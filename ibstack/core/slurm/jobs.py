@@ -124,6 +124,10 @@ def _last_count(options: Sequence[str], *names: str) -> int:
     return int(value) if value.isdecimal() else 0
 
 
+def chdir_option(extra: Sequence[str]) -> str:
+    return _last_value(extra, "--chdir", "-D")
+
+
 def granted_cpus(extra: Sequence[str], cpus: int, gpus: int = 0) -> int:
     """Those of a node's job, which an extra option may change."""
     return _last_count(extra, "--cpus-per-task", "-c") or _last_count(extra, "--cpus-per-gpu") * gpus or cpus

@@ -4,7 +4,7 @@ import os
 import resource
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ibstack.core.errors import InputError
@@ -35,8 +35,8 @@ def client_variables(run: RunDirectory, errors: int = 2) -> Iterator[tuple[dict[
         os.close(hints_in)
 
 
-def run_clients(run: RunDirectory, command: Sequence[str], count: int) -> list[int]:
-    """Returns their exit statuses, in a shell's terms."""
+def run_clients(run: RunDirectory, command: Sequence[str], count: int, on_start: Callable[[int], None]) -> list[int]:
+    """Returns their exit statuses, in a shell's terms. `on_start` gets the pid of each."""
     processes: list[subprocess.Popen[bytes]] = []
     copies: list[OutputCopy] = []
 
@@ -60,6 +60,7 @@ def run_clients(run: RunDirectory, command: Sequence[str], count: int) -> list[i
                     pass_fds=[hints],
                 )
             processes.append(process)
+            on_start(process.pid)
             for copy in own:
                 os.close(copy.inlet)
             copies += own

@@ -26,6 +26,7 @@ class Container:
     runtime: str
     workdir: str
     image: str = ""
+    image_sha256: str = ""
     apptainer: tuple[str, ...] = ()
     """The command, up to its binds. Empty for a role that runs on the node itself."""
     contain: bool = False
@@ -52,6 +53,7 @@ def container_for(
     return replace(
         plain,
         image=record.image,
+        image_sha256=record.image_sha256,
         apptainer=tuple(Apptainer.find().exec_command(contain=spec.contain)),
         contain=spec.contain,
         gpu_image=record.is_gpu_image or bool(spec.gpus_per_node),
@@ -84,7 +86,9 @@ def role_command(
     masks = [Bind(os.devnull, file, read_only=True) for file in files if os.path.exists(file) and not spec.contain]
     container = container_for(record, run.path, runtime_of(run), here, arguments[1:], masks)
     values = assignments({"run": str(run.path), "scratch": "", **asdict(container)})
-    script = f'{(asset("slurm") / "container.sh").read_text()}\n{values}keep_variables\n{action} "$@"'
+    script = (
+        f'{(asset("slurm") / "container.sh").read_text()}\n{values}check_image || exit 1\nkeep_variables\n{action} "$@"'
+    )
     return ["/bin/bash", "-c", script, "ibstack", role, *arguments]
 
 

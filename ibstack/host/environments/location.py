@@ -10,6 +10,7 @@ from pathlib import Path
 from ibstack.core.environments import release_of
 from ibstack.core.errors import InputError, suggest
 from ibstack.core.files import read_line
+from ibstack.core.ownership import require_own
 
 _IN_A_PROJECT = (".pixi/envs/default", ".venv", "venv")
 _CONDA_HOMES = (".conda", "micromamba", ".local/share/mamba", "miniforge3", "mambaforge", "miniconda3", "anaconda3")
@@ -104,6 +105,8 @@ def find_environment(reference: str) -> PythonEnv:
             else "give its folder, or activate it and say `active`."
         )
         raise InputError(f"there is no environment {reference}.", hint)
+    if reference in named and prefix != named[reference]:  # The user may never have seen this folder of the same name.
+        require_own(prefix)
     environment = PythonEnv(prefix)
     if not environment.python.exists():
         fix = (

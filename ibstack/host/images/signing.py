@@ -69,6 +69,16 @@ def check_signature(image: Path, keys: Sequence[str | Path], apptainer: Apptaine
         integrity.once(image, "signed by " + hashlib.sha256(b"\0".join(loaded.values())).hexdigest(), verify)
 
 
+def signed_hash(image: Path, spec: Spec, apptainer: Apptainer) -> str:
+    """Of the very bytes that have the signature. Each node compares its copy with this."""
+    before = image.stat()
+    digest = integrity.file_hash(image)
+    check_signature(image, spec.trusted_keys, apptainer)
+    if (after := image.stat()).st_ino != before.st_ino or after.st_ctime_ns != before.st_ctime_ns:
+        raise InputError(f"the image {image} changed while its signature was checked.", "submit again.")
+    return digest
+
+
 def trusted_image(spec: Spec, apptainer: Apptainer) -> Image:
     """The one that the settings name, if it is intact and has the signature that they ask for."""
     image = lookup.resolve(spec.image, lookup.search_path(spec))

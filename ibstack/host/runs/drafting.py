@@ -5,12 +5,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ibstack._version import __version__
 from ibstack.core.environments import NEWEST_TESTED_DASK, OLDEST_DASK, release_of
+from ibstack.core.ownership import objection_to
 from ibstack.core.planning.image_fit import check_image
 from ibstack.core.records import write_record
 from ibstack.core.run.directory import RunDirectory
@@ -24,7 +25,17 @@ from ibstack.host.environments.contents import source_folders
 from ibstack.host.environments.location import find_environment
 from ibstack.host.environments.trial import check_files, run_trial
 from ibstack.host.images.integrity import stamp_of
-from ibstack.host.images.signing import trusted_image
+from ibstack.host.images.signing import signed_hash, trusted_image
+
+
+def foreign_module(folder: Path) -> str:
+    """Names a module in the folder whose code another account decides. Libraries try optional imports unasked."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            is_module = entry.name.endswith((".py", ".pyc", ".so")) or os.path.exists(f"{entry.path}/__init__.py")
+            if is_module and os.path.exists(entry) and (objection := objection_to(Path(entry))):
+                return f"{entry.name} {objection}"
+    return ""
 
 
 def new_record(spec: Spec, name: str) -> RunRecord:
@@ -38,6 +49,7 @@ def new_record(spec: Spec, name: str) -> RunRecord:
         created=time.time(),
         image=spec.image,
         workdir=str(Path.cwd()),
+        imports_from_workdir=not (objection_to(Path.cwd()) or foreign_module(Path.cwd())),
         groups=(),
         scheduler_time=0,
         versions={"ibstack": __version__},
@@ -66,6 +78,7 @@ def with_image(record: RunRecord, site: Site) -> RunRecord:
         record,
         image=str(image.path),
         image_stamp=stamp_of(image.path),
+        image_sha256=signed_hash(image.path, record.spec, Apptainer.find()) if record.spec.trusted_keys else "",
         is_gpu_image=image.manifest.flavour != "cpu",
         versions=image.manifest.versions | record.versions,
     )

@@ -6,12 +6,12 @@ from pathlib import Path
 from ibstack.core.errors import InputError
 from ibstack.core.run.directory import RunDirectory, find_run
 from ibstack.core.settings.schema import value_of
-from ibstack.core.settings.spec import KEYS
+from ibstack.core.settings.spec import KEYS, Spec
 from ibstack.host.images.integrity import stamp_of
 from ibstack.host.settings.layers import Layer
 
 # With GPUs, these have other defaults.
-_ALWAYS = ("image", "protocol", "workers")
+_ALWAYS = ("image", "workers")
 
 
 def settings_of(name: str, *, needs_image: bool) -> Layer:
@@ -19,6 +19,8 @@ def settings_of(name: str, *, needs_image: bool) -> Layer:
     record, state = run.record, run.state()
     spec = replace(record.asked or record.spec, name=None, image=record.image)
     spec = replace(spec, dashboard_secret=spec.dashboard_secret is not False)  # A stored run may have null.
+    if spec.gpus_per_node and spec.protocol == "ucx" and record.versions.get("ibstack", "0.1.0") == "0.1.0":
+        spec = replace(spec, protocol=Spec.protocol)  # That version chose ucx unasked.
     if spec.starts_empty:  # Only a program can ask for that.
         spec = replace(spec, workers=max(state.grown_to if state else 0, 1))
     if needs_image and spec.has_image:

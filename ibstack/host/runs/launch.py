@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from ibstack.core.errors import IbstackError, InputError, SlurmDown
 from ibstack.core.files import write_text
+from ibstack.core.ownership import objection_to
 from ibstack.core.records import write_record
 from ibstack.core.run.directory import FOLDERS, RunDirectory, runs_index
 from ibstack.core.run.files import QueuedJobs
@@ -104,8 +105,9 @@ def _set_aside(old: RunDirectory) -> None:
     """A name can be used again. The ended run keeps its logs, under that name and its date."""
     if not old.path.exists():
         return
-    if not old.record_file.exists():
-        raise InputError(f"{old.path} exists, and is not a run.", "choose another --name or runs_dir.")
+    if objection_to(old.path) or not old.is_run():
+        raise InputError(f"{old.path} exists, and is not a run of yours.", "choose another --name or runs_dir.")
+    old.require_own()
     if not lifecycle.is_over(old):
         raise InputError(
             f"run {old.name} is still live.", f"end it with `ibstack stop {old.name}`, or choose another --name."

@@ -1,8 +1,12 @@
 """Ends a run with the process that owns it. It is a process of its own, so that it outlives a `kill -9`."""
 
+import os
+import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError
@@ -29,12 +33,42 @@ def watch_owner(run: RunDirectory, pid: int) -> None:
     subprocess.run(words, stdin=nothing, stdout=nothing, stderr=nothing, cwd="/", check=True)
 
 
+def end_with_owner(run: RunDirectory, pid: int) -> None:
+    """Names a child of the owner that must not outlive it."""
+    with suppress(OSError), run.owned_file.open("a") as file:
+        print(pid, _birth_of(pid), file=file)
+
+
+def _with_descendants(pid: int) -> Iterator[int]:
+    yield pid
+    for children in Path(f"/proc/{pid}/task").glob("*/children"):
+        for child in read_line(children).split():
+            yield from _with_descendants(int(child))
+
+
+def _end_children(run: RunDirectory) -> None:
+    named = (line.partition(" ") for line in read_line(run.owned_file).splitlines())
+    scripts = [int(pid) for pid, _, birth in named if birth and _birth_of(int(pid)) == birth]
+    births = {member: _birth_of(member) for pid in scripts for member in _with_descendants(pid)}
+
+    def send(number: int, pids: Iterable[int]) -> None:
+        for pid in (pid for pid in pids if _birth_of(pid) == births[pid]):
+            with suppress(OSError):
+                os.kill(pid, number)
+
+    if scripts:  # They can tidy up only while their containers' helpers last.
+        send(signal.SIGTERM, scripts)
+        time.sleep(_LOOK_SECONDS)
+        send(signal.SIGKILL, births)
+
+
 def _watch(run: RunDirectory, pid: int, birth: str) -> None:
     while _birth_of(pid) == birth:
         if run.has(run.end_file) or not run.path.exists():
             return
         run.mark_awaited()  # So only the loss of this whole host lets the run reach its idle_timeout.
         time.sleep(_LOOK_SECONDS)
+    _end_children(run)
     for pause in (0, 10, 60, 300):  # Slurm may be down.
         time.sleep(pause)
         try:

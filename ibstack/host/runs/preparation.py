@@ -3,12 +3,14 @@
 import os
 import random
 import re
+import shlex
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError, InputError
+from ibstack.core.ownership import open_ancestor
 from ibstack.core.run.directory import runs_index
 from ibstack.core.run.files import Variables
 from ibstack.core.settings.spec import Spec
@@ -18,7 +20,7 @@ from ibstack.core.variables import matching
 from ibstack.host.container.mounts import check_sources
 from ibstack.host.dask_files import check_dask_files
 from ibstack.host.environments.location import activated_environment
-from ibstack.host.runs.drafting import new_record, with_image, with_trial
+from ibstack.host.runs.drafting import foreign_module, new_record, with_image, with_trial
 from ibstack.host.slurm.adapter import Slurm, UnknownCluster
 from ibstack.host.slurm.allocation_reader import read_allocation
 from ibstack.host.slurm.rehearsal import Verdict, rehearse, with_slurms_word
@@ -80,6 +82,11 @@ def _remarks(spec: Spec) -> Iterator[str]:
     if not spec.python_env and (name := activated_environment(spec.prologue)):
         python = "the image's Python" if spec.has_image else "the Python that submits"
         yield f"The prologue activates {name}, but workers run {python}. Set `python_env: {name}` to run on it."
+    if found := foreign_module(Path.cwd()):
+        yield (
+            f"Workers import from the working folder only for a script that lies in it, because {found}. "
+            "`ibstack trust` changes that."
+        )
     if not spec.cpu_workers and spec.cpu_options:
         yield "cpu_options is for cpu_workers, and there are none."
     if spec.cpu_workers and spec.cpu_options is None:
@@ -105,6 +112,11 @@ def _runs_folder(spec: Spec) -> Path:
         raise InputError(
             f"runs_dir: Slurm cannot write logs under {str(folder)!r}.",
             "choose a path with no backslash or line break.",
+        )
+    if exposed := open_ancestor(folder):
+        raise InputError(
+            f"runs_dir: every account can write to {exposed}, and so could swap the job scripts in it for its own.",
+            f"choose another folder, or run `chmod +t {shlex.quote(str(exposed))}`.",
         )
     return folder
 

@@ -11,9 +11,9 @@ from ibstack.core.backends.choice import backend_of
 from ibstack.core.records import encode
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import ROLES, Variables
-from ibstack.core.run.reasons import LOGGED_CAUSES, exit_words
+from ibstack.core.run.reasons import LOGGED_CAUSES, PRINTED_MARK, exit_words
 from ibstack.core.slurm.commands import slurm_command
-from ibstack.core.slurm.jobs import SCHEDULER_ID
+from ibstack.core.slurm.jobs import SCHEDULER_ID, chdir_option
 from ibstack.core.submission import Job, Submission
 from ibstack.core.variables import SLURM_NEEDS, THREAD_COUNTS, Owner, pattern_of
 from ibstack.host.assets import asset
@@ -69,7 +69,10 @@ def _job_values(submission: Submission) -> dict[str, BashValue]:
         "scratch_root": os.path.expanduser(spec.scratch),
         "grace": spec.scheduler.grace,
         "startup_timeout": spec.startup_timeout,
-        "copy_image": spec.copy_image and spec.has_image,
+        # Only a private copy cannot change after its hash was checked.
+        "copy_image": (spec.copy_image and spec.has_image) or bool(record.image_sha256),
+        "workers_folder": os.path.join(record.workdir, chdir_option(spec.slurm.options)),
+        "printed_mark": PRINTED_MARK,
         "scheduler_is_on_a_node": backend_of(record, path, "scheduler").is_on_a_node,
         "not_for_slurm": pattern_of(Owner.RUN, Owner.SLURM),
         "slurm_needs": "|".join(SLURM_NEEDS),

@@ -78,7 +78,8 @@ def status_of(run: RunDirectory, answer: lifecycle.Answer) -> Status:
     state = None if ending else last
     nodes = sorted(state.nodes if state else (), key=lambda node: natural_order(node.node))
     if state and (silence := time.time() - state.time) > 3 * STATE_INTERVAL:
-        notes.append(f"The scheduler last reported {format_duration(silence)} ago.")
+        busy = " It is busy, as with a very large graph." if run.is_busy() else ""
+        notes.append(f"The scheduler last reported {format_duration(silence)} ago.{busy}")
     reasons = Counter(worker.get("why_host_memory") for node in nodes for worker in node.gpu_workers)
     for why, count in reasons.items() if record.spec.uses_ucx else ():
         notes += [f"The GPU data of {plural(count, 'worker')} goes through host memory, because {why}."] * bool(why)

@@ -71,10 +71,11 @@ def _read_files(config: Path | None) -> list[_File]:
     """The site's, the user's and the project's. One that was named has to exist."""
     named_site = os.environ.get("IBSTACK_SITE_CONFIG")
     user = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "ibstack/config.yaml")
-    candidates = [(Path(named_site or "/etc/ibstack/config.yaml"), named_site), (user, None)]
+    site, nothing = Path(named_site or "/etc/ibstack/config.yaml"), _File({}, {}, None)
     return [
-        _read_file(path) if named or os.path.exists(path) else _File({}, {}, None)
-        for path, named in (*candidates, (config or PROJECT_FILE, config))
+        _read_file(site) if named_site or os.path.exists(site) else nothing,
+        _read_file(user) if os.path.exists(user) else nothing,
+        _read_file(config or PROJECT_FILE, is_found=not config) if config or os.path.exists(PROJECT_FILE) else nothing,
     ]
 
 
@@ -168,8 +169,9 @@ def normal(key: str) -> str:
     return re.sub(r"[-\s]+", "_", tidy(key))
 
 
-def _read_file(path: Path) -> _File:
-    content = yaml_file.load(path)
+def _read_file(path: Path, *, is_found: bool = False) -> _File:
+    """Settings can run commands, so a file that nobody has named must be the user's own."""
+    content = yaml_file.load(path, must_be_own=is_found)
     written = _by_normal_name(content)
     special = {name: content.pop(written[name]) for name in ("format", "profile", "profiles") if name in written}
     if special.get("format") not in (None, str(SETTINGS_FORMAT)):
@@ -336,7 +338,6 @@ def _resolve(layers: list[Layer], *, expand: bool = True) -> Settings:
     if values.get("here"):
         values.setdefault("workers", 0)  # The planner fills the allocation.
     if "gpus_per_node" in values:
-        values.setdefault("protocol", "tls-ucx" if values.get("require_authentication") else "ucx")
         values.setdefault("workers", values["gpus_per_node"])
         values.setdefault("image", "cuda")
     if "adapt" in values and "workers" not in origins:

@@ -1,5 +1,6 @@
 """Reads YAML as text with line numbers. PyYAML's own typing would turn 12:00:00 into 43200 and 0123 into 83."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import yaml
 
 from ibstack.core.errors import InputError
 from ibstack.core.files import UNDECODABLE, as_text
+from ibstack.core.ownership import require_own
 from ibstack.core.settings.kinds import Text
 
 _MOST_BYTES = 1_000_000
@@ -17,9 +19,9 @@ _COLON = re.compile(r"\s*:")
 _NULLS = ("", "~", "null")
 
 
-def load(path: Path, *, sets: bool = False) -> dict[str, Any]:
+def load(path: Path, *, sets: bool = False, must_be_own: bool = False) -> dict[str, Any]:
     """Mappings, lists, Text, and None for an empty value. With `sets`, {a, b} is a list."""
-    text = _with_plain_spaces(as_text(_read(path)))
+    text = _with_plain_spaces(as_text(_read(path, must_be_own)))
     try:
         documents = [document for document in _Reader(text, path, sets).documents() if document is not None]
     except yaml.YAMLError as error:
@@ -32,9 +34,13 @@ def load(path: Path, *, sets: bool = False) -> dict[str, Any]:
     return dict(documents[0]) if documents else {}
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path, must_be_own: bool) -> bytes:
     try:
+        if must_be_own:
+            require_own(path)  # Opening another's named pipe would hang.
         with path.open("rb") as file:
+            if must_be_own:
+                require_own(path, os.fstat(file.fileno()))
             data = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.", "`ibstack init` writes a settings file.") from error

@@ -23,10 +23,11 @@ from ibstack.core.slurm.jobs import Array
 from ibstack.core.units import plural
 from ibstack.runtime.agent import forkserver
 from ibstack.runtime.agent.gpu_supervisor import GpuSupervisor
-from ibstack.runtime.agent.node import Node, ServerSource, dates_of
+from ibstack.runtime.agent.node import Node, ServerSource
 from ibstack.runtime.agent.placement import place
 from ibstack.runtime.agent.restarts import Slot
 from ibstack.runtime.agent.scratch import scratch_warning
+from ibstack.runtime.code_folders import job_module_folders
 from ibstack.runtime.gpu.devices import claim_gpus
 from ibstack.runtime.job_script import JobScript
 from ibstack.runtime.startup.dask_settings import configure_job
@@ -72,28 +73,28 @@ class Agent:
         configure_job(self.run)
         from ibstack.runtime.agent.worker import WorkerTemplate
         from ibstack.runtime.dask_internals.security import RunSecurity
-        from ibstack.runtime.startup.preload import preload
+        from ibstack.runtime.startup.preload import import_libraries
 
         # Last, so that a user's random.py cannot take the place of a library's.
-        sys.path += [str(self.scratch / "uploads"), self.run.record.workdir]
+        sys.path += [str(self.scratch / "uploads"), *job_module_folders(self.run.record)]
         (self.scratch / "uploads").mkdir()
-        # GPU workers are spawned, and do their own imports.
-        preloaded = None if gpus else preload(self.spec.protocol, self.spec.preload)
-        imported, dates = time.time(), dates_of(preloaded.files if preloaded else ())
+        if not gpus:  # GPU workers are spawned, and do their own imports.
+            import_libraries(self.spec.protocol, self.run.record.preloads)
+        imported = time.time()
         state = from_scheduler or self._wait_for_scheduler()
         if not state:
             return _LOST_SCHEDULER
         if not from_scheduler:
             network = self._resolve_network(state)
-        if not preloaded:
+        if gpus:
             security = RunSecurity(self.run.key_file, require_encryption=self.spec.protocol.startswith("tls"))
             gc.enable()
             return asyncio.run(self._supervise_gpus(gpus, network, security, state, imported))
         node = Node(self.run, self.spec, self.group, state.address, network, self.scratch)
-        template = WorkerTemplate.prepare(node, preloaded)
+        template = WorkerTemplate.prepare(node)
         channel = forkserver.start(template.run)
         gc.enable()
-        return asyncio.run(self._supervise(channel, template, ServerSource(node, dates), state, imported))
+        return asyncio.run(self._supervise(channel, template, ServerSource(node), state, imported))
 
     def _resolve_network(self, state: RunState | None) -> Network:
         network = Network.resolve(self.spec, "workers", state.control[0] if state else "")
@@ -175,7 +176,7 @@ class Agent:
         link = AgentLink(supervisor, nanny)
         JobScript(self.scratch)  # ends this process if the job script dies
         address = "tls://{}:{}".format(*state.control)
-        talking = asyncio.create_task(link.serve(address, security, report, self.spec.scheduler.grace))
+        talking = asyncio.create_task(link.serve(address, security, report, self.run))
         leaving = asyncio.create_task(link.dismissed.wait())
         endings: list[asyncio.Future[Any]] = [talking, leaving, supervisor.finished]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)

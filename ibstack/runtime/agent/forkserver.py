@@ -33,9 +33,10 @@ class ForkRequest:
 @dataclass(frozen=True)
 class WorkerEvent:
     slot: int
-    kind: Literal["forked", "joined", "worked", "exited"]
+    kind: Literal["forked", "joined", "worked", "failed", "exited"]
     pid: int = 0
     status: int = 0
+    failure: Failure | None = None
 
 
 def send(channel: socket.socket, message: ForkRequest | WorkerEvent | Failure) -> None:

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -60,7 +61,8 @@ class GpuSupervisor:
         )
         self.notes = list(dict.fromkeys(placement.note for placement in placements if placement.note))
         self._layout = scratch / "layout.pickle"
-        self._layout.write_bytes(pickle.dumps(NodeLayout(record.spec, placements, self._reports)))
+        layout = NodeLayout(replace(record.spec, preload=record.preloads), placements, self._reports)
+        self._layout.write_bytes(pickle.dumps(layout))
         self._arguments = gpu_options.worker_arguments(
             record.spec,
             scheduler=scheduler,

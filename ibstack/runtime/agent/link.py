@@ -11,6 +11,7 @@ from distributed.security import Security
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.records import encode
+from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import NodeState
 from ibstack.runtime.agent.gpu_supervisor import GpuSupervisor
 from ibstack.runtime.agent.nanny import NodeNanny
@@ -34,14 +35,26 @@ class AgentLink:
         self._tasks: set[asyncio.Task[None]] = set()
         self.dismissed = asyncio.Event()
 
-    async def serve(self, address: str, security: Security, report: NodeState, patience: float) -> None:
+    async def serve(self, address: str, security: Security, report: NodeState, run: RunDirectory) -> None:
         """Reports in, starts the workers, and answers the scheduler until the line breaks."""
+        patience = run.record.spec.scheduler.grace
+
+        async def next_message() -> Any:
+            reading = asyncio.ensure_future(comm.read())
+            try:
+                while not (await asyncio.wait([reading], timeout=patience))[0]:
+                    if not await asyncio.to_thread(run.is_busy, patience):
+                        raise asyncio.TimeoutError
+                return reading.result()
+            finally:
+                reading.cancel()
+
         try:
             comm = await connect(address, _CONNECT_SECONDS, **security.get_connection_args("worker"))
             await comm.write(encode(report))
-            self._beside(self._start(await asyncio.wait_for(comm.read(), patience)))
+            self._beside(self._start(await next_message()))
             while True:
-                self._beside(self._reply(comm, await asyncio.wait_for(comm.read(), patience)))
+                self._beside(self._reply(comm, await next_message()))
         except asyncio.TimeoutError as error:
             raise SchedulerLost(f"the scheduler froze: it gave no sign for {patience} s", frozen=True) from error
         except CommClosedError as error:
@@ -93,7 +106,7 @@ class AgentLink:
         if operation == "plugin_remove":
             await nanny.plugin_remove(request["name"])
         elif operation == "refresh":
-            await nanny.refresh(request["names"])
+            await nanny.try_preloads()
         else:
             raise NotImplementedError(f"ibstack's node agent has no nanny operation {operation}")
         return {"status": "OK"}

@@ -14,7 +14,9 @@ _LITTLE_SHARED = 128 * 2**20
 class MemoryGauge:
     """It is read ten times a second, so it keeps its file open. psutil takes ten times as long, and has no RssShmem."""
 
-    def __init__(self, pid: int, workers_on_node: int):
+    def __init__(self, pid: int, workers_on_node: int, limit: int):
+        # Spilling cannot free shared memory, so a worker that was charged all of it could stay paused for ever.
+        self._most_shared = limit // 4
         self._pid, self._workers_on_node = pid, workers_on_node
         self._statm = os.open(f"/proc/{pid}/statm", os.O_RDONLY)
 
@@ -25,7 +27,7 @@ class MemoryGauge:
         if int(files_and_shared) * mmap.PAGESIZE > _LITTLE_SHARED:
             found = re.search(rb"RssShmem:\s*(\d+)", Path(f"/proc/{self._pid}/status").read_bytes())
             shared = 1024 * int(found[1]) if found else 0
-            charged -= shared - shared // self._workers_on_node
+            charged -= shared - min(shared // self._workers_on_node, self._most_shared)
         return charged
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ import inspect
 import logging
 import pickle
 import threading
-from collections.abc import Collection, Coroutine
+from collections.abc import Coroutine
 from functools import cached_property
 from typing import Any
 
@@ -63,14 +63,13 @@ class NodeNanny:
                 await self._apart(self._set_up(plugin, name))
             except Exception:  # As in Dask, the workers start all the same.
                 logger.exception("Nanny plugin %s failed to set up.", name)
-        if names or plugins or self._source.is_outdated(for_all=False):
+        if names or plugins:
             await self._renew_server()
         self._supervisor.start()
 
-    async def refresh(self, names: Collection[str] | None) -> None:
+    async def try_preloads(self) -> None:
         """Before a restart, so that a preload that no longer imports costs no worker."""
-        if self._source.is_outdated(for_all=names is None or len(names) == len(self._supervisor.slots)):
-            await self._renew_server()
+        await self._source.try_preloads(self._variables())
 
     async def plugin_add(self, pickled: bytes, name: str) -> bool:
         """Returns whether the plugin wants the workers restarted."""
@@ -102,7 +101,10 @@ class NodeNanny:
 
     async def _renew_server(self) -> None:
         """Libraries read variables and paths as they are imported, and the old server has imported them."""
-        self._supervisor.fork_from(await self._source.start({name: str(value) for name, value in self.env.items()}))
+        self._supervisor.fork_from(await self._source.start(self._variables()))
+
+    def _variables(self) -> dict[str, str]:
+        return {name: str(value) for name, value in self.env.items()}
 
     async def _start_preloads(self, names: Any) -> None:
         arguments = dask.config.get("distributed.nanny.preload-argv")

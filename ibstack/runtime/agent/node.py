@@ -1,4 +1,4 @@
-"""What a node's workers have in common, and fork servers that bring them the code as it is now."""
+"""What a node's workers have in common, and the fork servers that follow the first."""
 
 import asyncio
 import os
@@ -6,7 +6,7 @@ import pickle
 import socket
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,33 +30,28 @@ class Node:
 
 
 class ServerSource:
-    def __init__(self, node: Node, preloaded: Mapping[str, int]):
-        """`preloaded` has the dates of the files that the user's preloads have imported."""
-        self._node, self._dates = node, preloaded
+    def __init__(self, node: Node):
+        self._node = node
 
-    def is_outdated(self, *, for_all: bool) -> bool:
-        """A preload may read any file. But while other workers stay, each new server is one more copy of the imports."""
-        return bool(self._dates) and (for_all or dates_of(self._dates) != self._dates)
+    async def try_preloads(self, variables: Mapping[str, str]) -> None:
+        """Raises if a new worker could not load them."""
+        if self._node.spec.preload:
+            (await self.start(variables, is_trial=True)).close()
 
-    async def start(self, variables: Mapping[str, str]) -> socket.socket:
+    async def start(self, variables: Mapping[str, str], *, is_trial: bool = False) -> socket.socket:
         """Returns its channel once it has done its imports."""
-        dates, (ours, theirs) = dates_of(self._dates), socket.socketpair(type=socket.SOCK_SEQPACKET)
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             command = [sys.executable, "-P", "-m", "ibstack.runtime.agent.fresh_server", str(theirs.fileno())]
             server = await asyncio.create_subprocess_exec(
                 *command, stdin=subprocess.PIPE, env={**os.environ, **variables}, pass_fds=[theirs.fileno()]
             )
         assert server.stdin
-        server.stdin.write(pickle.dumps((self._node, sys.path)))
+        server.stdin.write(pickle.dumps((self._node, sys.path, is_trial)))
         server.stdin.close()
         answer = await asyncio.to_thread(forkserver.receive, ours, Failure)
         if not answer or answer.error:
             ours.close()
             answer = answer or Failure("Python died in the workers' imports.", "its last lines are in the log.")
             raise IbstackError(answer.error, answer.hint)
-        self._dates = dates
         return ours
-
-
-def dates_of(files: Iterable[str]) -> dict[str, int]:
-    return {file: os.stat(file).st_mtime_ns if os.path.exists(file) else 0 for file in files}

@@ -115,7 +115,9 @@ class Supervisor:
         if event.kind == "forked":
             slot.pid, slot.memory = event.pid, 0
             with suppress(OSError):
-                self._gauges[slot] = MemoryGauge(slot.pid, len(self.slots))
+                self._gauges[slot] = MemoryGauge(slot.pid, len(self.slots), self._memory)
+        elif event.failure:
+            self.fail(IbstackError(event.failure.error, event.failure.hint))
         elif event.kind == "worked":
             slot.blameless = True
         else:

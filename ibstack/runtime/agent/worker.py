@@ -7,10 +7,11 @@ import resource
 import socket
 import sys
 from dataclasses import dataclass
-from types import ModuleType
 
 from distributed.security import Security
 
+from ibstack.core.errors import IbstackError
+from ibstack.core.run.files import Failure
 from ibstack.runtime.agent import forkserver
 from ibstack.runtime.agent.forkserver import ForkRequest, WorkerEvent
 from ibstack.runtime.agent.immortal import immortalise_imports
@@ -21,7 +22,7 @@ from ibstack.runtime.agent.warm_up import warm_up
 from ibstack.runtime.dask_internals.metering import METRIC, count_traffic, read_meter
 from ibstack.runtime.dask_internals.security import RunSecurity
 from ibstack.runtime.dask_internals.worker import QuietWorker, reseed
-from ibstack.runtime.startup.preload import Preloaded, SetupPlugin
+from ibstack.runtime.startup.preload import SetupPlugin, load_preloads
 
 # For fewer, a few MiB each are not worth the time.
 _MANY_WORKERS = 8
@@ -33,10 +34,9 @@ class WorkerTemplate:
 
     node: Node
     security: Security
-    setups: list[ModuleType]
 
     @staticmethod
-    def prepare(node: Node, preloaded: Preloaded) -> "WorkerTemplate":
+    def prepare(node: Node) -> "WorkerTemplate":
         security = RunSecurity(node.run.key_file, require_encryption=node.spec.protocol.startswith("tls"))
         warm_up(node.spec.protocol, security)
         count_traffic(node.spec.protocol, has_rdma=bool(node.network.policy.ports))
@@ -44,7 +44,7 @@ class WorkerTemplate:
             immortalise_imports()
         # Frozen objects are never visited by the collector, so their pages stay shared.
         gc.freeze()
-        return WorkerTemplate(node, security, preloaded.setups)
+        return WorkerTemplate(node, security)
 
     def run(self, request: ForkRequest, channel: socket.socket) -> int:
         if request.cpus:
@@ -56,6 +56,11 @@ class WorkerTemplate:
 
     async def _serve(self, request: ForkRequest, channel: socket.socket) -> int:
         slot, spec, group = request.slot, self.node.spec, self.node.group
+        try:
+            setups = load_preloads(self.node.run.record.preloads)
+        except IbstackError as error:
+            forkserver.send(channel, WorkerEvent(slot, "failed", failure=Failure.of(error)))
+            return 1
         worker = QuietWorker(
             self.node.scheduler,
             name=request.name,
@@ -70,9 +75,10 @@ class WorkerTemplate:
             connection_limit=max(512, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3),
             # Until the scheduler sets the pace, a heartbeat must not compete with the workers still joining.
             heartbeat_interval=min(1 + spec.most_workers / 50, 60) * 1000,
-            plugins=(SetupPlugin(self.setups),) if self.setups else (),
+            plugins=(SetupPlugin(setups),) if setups else (),
         )
-        worker.monitor.get_process_memory = MemoryGauge(os.getpid(), group.workers_per_node).read  # type: ignore[method-assign]
+        gauge = MemoryGauge(os.getpid(), group.workers_per_node, group.memory_per_worker)
+        worker.monitor.get_process_memory = gauge.read  # type: ignore[method-assign]
         worker.metrics[METRIC] = read_meter
         worker.on_first_task = lambda: forkserver.send(channel, WorkerEvent(slot, "worked"))
         await worker

@@ -26,7 +26,7 @@ def execute(run: RunDirectory, place: str, command: Sequence[str]) -> NoReturn:
     lead_path("PYTHONPATH", _HOOK)
     if door := os.environ.get("IBSTACK_RELAY"):  # Beside it is an `ibstack` that runs on the host.
         lead_path("PATH", Path(door).parent)
-    os.environ["IBSTACK_WORKDIR"] = run.record.workdir
+    os.environ["IBSTACK_WORKDIR"] = run.record.shared_workdir
     if descriptor := os.environ.get("IBSTACK_HINTS"):  # A child may have another file under that number.
         os.environ["IBSTACK_HINTS"] = f"{descriptor}:{os.fstat(int(descriptor)).st_ino}"
     if command[0] == "bash":

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.ucx_policy import needs_rdma
 from ibstack.core.manifest import is_in_image
-from ibstack.core.run.directory import RunDirectory, all_runs, find_run
+from ibstack.core.run.directory import RunDirectory, all_runs, find_run, open_run
 from ibstack.core.run.files import RunState
 from ibstack.core.run.loader import NEXT_LOADER, install_security_loader
 from ibstack.core.run.versions import check_versions
@@ -66,7 +66,7 @@ def connect(
 
 def security_for(asked: Mapping[str, str]) -> Security | None:
     """Dask's security loader: a Client that has only an address calls it."""
-    own = [RunDirectory(Path(path)) for path in [os.environ.get("IBSTACK_RUN", "")] if "/" in path]
+    own = [open_run(Path(path)) for path in [os.environ.get("IBSTACK_RUN", "")] if "/" in path and os.path.isdir(path)]
     for run in (*own, *reversed(all_runs())):
         if not run.end_file.exists() and (state := run.state()) and state.address == asked["address"]:
             return join(run, state)
@@ -114,7 +114,9 @@ def prepare_network(run: RunDirectory, state: RunState) -> None:
         if not needs_rdma(spec):
             hint += " To keep only this client off RDMA, set IBSTACK_RDMA=off."
         raise IbstackError(f"this client on {socket.gethostname()}: {error.message}", hint) from error
-    network.apply(gpu=has_gpu(spec))
+    # UCX reads one set of variables for the whole process, so a run with no RDMA must not take it from an earlier one.
+    if network.policy.ports or not _joined:
+        network.apply(gpu=has_gpu(spec))
     os.environ[_JOINED] = done
 
 
@@ -129,6 +131,7 @@ def _prepare_dask(run: RunDirectory, state: RunState) -> Security:
     from distributed.comm.registry import backends
 
     from ibstack.comm.backend import TlsUcxBackend
+    from ibstack.comm.messages import BulkPolicy
     from ibstack.runtime.client import preload
     from ibstack.runtime.dask_internals.dashboard_links import mend_links_to
     from ibstack.runtime.dask_internals.security import RunSecurity
@@ -138,19 +141,20 @@ def _prepare_dask(run: RunDirectory, state: RunState) -> Security:
     # Under `ibstack exec` it has been configured from the start, and the script's own changes since are to stay.
     if dask.config.get(dask_settings.RUN_KEY, None) != run.record.token:
         dask.config.update_defaults(dask_settings.nested(_for_clients(dask_settings.defaults(spec))))
-        dask.config.set(_for_clients(dask_settings.settings(run)) | {"ibstack.in-line": not _uses_ucx(spec)})
+        dask.config.set(_for_clients(dask_settings.settings(run)))
     if _uses_ucx(spec):
         initialize(spec, gpu=has_gpu(spec))
     backends.setdefault("tls-ucx", TlsUcxBackend())
     preload.runs[state.address] = run
     mend_links_to(state)
     _hide_preload_from_log()
-    return RunSecurity(run.key_file, require_encryption=spec.protocol.startswith("tls"))
+    policy = BulkPolicy(_uses_ucx(spec) and not _stays_off_rdma(spec), needs_rdma(spec), spec.ucx.threshold)
+    return RunSecurity(run.key_file, require_encryption=spec.protocol.startswith("tls"), policy=policy)
 
 
 def _for_clients(config: DaskConfig) -> DaskConfig:
     """The keys of other roles would only reach the program's other clusters."""
-    others = ("distributed.nanny.", "distributed.scheduler.", "distributed.worker.")
+    others = ("distributed.nanny.", "distributed.scheduler.", "distributed.worker.", "ibstack.require-rdma")
     return {key: value for key, value in config.items() if not key.startswith(others)}
 
 
@@ -159,8 +163,12 @@ def _hide_preload_from_log() -> None:
     logging.getLogger("distributed.preloading").addFilter(lambda line: _PRELOAD not in line.getMessage())
 
 
+def _stays_off_rdma(spec: Spec) -> bool:
+    return os.environ.get("IBSTACK_RDMA") == "off" and not needs_rdma(spec)
+
+
 def own_network(spec: Spec, role: str, scheduler_ip: str = "") -> Network:
-    if role == "clients" and os.environ.get("IBSTACK_RDMA") == "off" and not needs_rdma(spec):
+    if role == "clients" and _stays_off_rdma(spec):
         spec = replace(spec, rdma="off")
     return Network.resolve(spec, role, scheduler_ip)
 

@@ -14,5 +14,5 @@ async def dask_setup(client: Any) -> None:
     if not (run := runs.get(client.scheduler.address)):
         return
     follow_run(client, run)
-    if folders := folders_to_share(run.record.workdir):
+    if folders := folders_to_share(run.record.shared_workdir):
         await client.scheduler.add_code_folders(folders=folders)

@@ -1,19 +1,29 @@
 """Makes the links that a Client shows lead into a run's dashboard. Other clusters' links stay as they are."""
 
+from collections.abc import Callable
+from functools import partial
+
 import distributed.client
+import distributed.deploy.cluster
 import distributed.objects
 from distributed.utils import format_dashboard_link
 
 from ibstack.core.run.dashboard_link import link_host, plain_link, with_secret
 from ibstack.core.run.files import RunState
 
-LINK_MAKERS = (distributed.client, distributed.objects)
-_runs: dict[tuple[str, int], RunState] = {}
+LINK_MAKERS = (distributed.client, distributed.deploy.cluster, distributed.objects)
+_links: dict[tuple[str, int], Callable[[], str]] = {}
 
 
 def _link(host: str, port: int) -> str:
-    state = _runs.get((host, port))
-    return dashboard_link(state) if state else str(format_dashboard_link(host, port))
+    make = _links.get((host, port))
+    return make() if make else str(format_dashboard_link(host, port))
+
+
+def _mend(host: str, port: int, make: Callable[[], str]) -> None:
+    _links[host, port] = make
+    for module in LINK_MAKERS:
+        vars(module)["format_dashboard_link"] = _link
 
 
 def dashboard_link(state: RunState) -> str:
@@ -27,6 +37,9 @@ def dashboard_link(state: RunState) -> str:
 
 def mend_links_to(state: RunState) -> None:
     if state.dashboard:
-        _runs[state.control[0], state.dashboard[1]] = state
-        for module in LINK_MAKERS:
-            vars(module)["format_dashboard_link"] = _link
+        _mend(state.control[0], state.dashboard[1], partial(dashboard_link, state))
+
+
+def add_secret_to_links(host: str, port: int, secret: str) -> None:
+    """For a cluster in this process."""
+    _mend(host, port, lambda: with_secret(format_dashboard_link(host, port), secret))

@@ -1,6 +1,8 @@
 """Dask's scheduler, made to admit and close thousands of workers cheaply."""
 
+import asyncio
 import pickle
+import time
 from collections.abc import Collection
 from typing import Any
 
@@ -29,6 +31,12 @@ class ScalableScheduler(Scheduler):
         if self.status == Status.closing:
             return "OK"  # Telling every other worker of each departure is quadratic, and now of no use.
         return await super().remove_worker(address, stimulus_id=stimulus_id, expected=expected, close=close)
+
+    async def check_worker_ttl(self) -> None:
+        """After the loop was kept busy, every worker looks silent until its waiting heartbeat has been read."""
+        if self.worker_ttl and any(time.time() - w.last_seen > self.worker_ttl for w in self.workers.values()):
+            await asyncio.sleep(min(self.worker_ttl, 10))
+        await super().check_worker_ttl()
 
     async def remove_together(self, workers: Collection[WorkerState], stimulus_id: str, **options: Any) -> None:
         """They get none of each other's tasks, and hear nothing of each other."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from distributed.security import Security
 
+from ibstack.comm.messages import POLICY_OPTION, BulkPolicy
 from ibstack.comm.tls_streams import clear_errors_on_close
 
 
@@ -14,7 +15,8 @@ class RunSecurity(Security):
 
     _contexts: dict[tuple[str, ssl.Purpose], ssl.SSLContext] = {}  # noqa: RUF012
 
-    def __init__(self, key_file: Path, *, require_encryption: bool = True):
+    def __init__(self, key_file: Path, *, require_encryption: bool = True, policy: BulkPolicy | None = None):
+        self._policy = policy
         clear_errors_on_close()
         pem = str(key_file)
         certificates = {f"tls_{role}_cert": pem for role in ("client", "scheduler", "worker")}
@@ -24,6 +26,10 @@ class RunSecurity(Security):
         self._identity = key_file.read_text()
         self.get_connection_args("worker")
         self.get_listen_args("worker")
+
+    def get_connection_args(self, role: str) -> dict[str, Any]:
+        arguments: dict[str, Any] = super().get_connection_args(role)
+        return arguments | {POLICY_OPTION: self._policy} if self._policy else arguments
 
     def _get_tls_context(self, tls: dict[str, Any], purpose: ssl.Purpose) -> ssl.SSLContext:
         key = (self._identity, purpose)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.run.directory import RunDirectory
+from ibstack.runtime.code_folders import job_module_folders
 from ibstack.runtime.startup.dask_settings import configure_job
 from ibstack.runtime.startup.environment import ignore_ucx_files
 
@@ -52,5 +53,5 @@ if __name__ in ("__main__", "__mp_main__"):
     configure_job(_run)
 if __name__ == "__main__":
     # Last, so that a user's random.py cannot take the place of a library's.
-    sys.path.append(_run.record.workdir)
+    sys.path += job_module_folders(_run.record)
     sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import secrets
 import warnings
 from typing import Any
 
@@ -40,8 +41,14 @@ def start_cluster(spec: Spec) -> Any:
     import dask.config
     from dask_cuda import LocalCUDACluster
 
+    from ibstack.runtime.dask_internals.dashboard_guard import guarded_scheduler_options
+    from ibstack.runtime.dask_internals.dashboard_links import add_secret_to_links
     from ibstack.runtime.gpu.nanny import GpuNanny, NodeLayout
 
+    # With no dashboard, Dask still serves its other pages.
+    secret = secrets.token_hex(16) if spec.dashboard_secret or spec.dashboard == "off" else ""
+    if secret:  # Workers have an HTTP server too.
+        dask.config.set({"distributed.worker.http.routes": ["distributed.http.health"]})
     dask.config.set(dotted(spec.dask))
     process.initialize(spec, gpu=True)
     cluster = LocalCUDACluster(
@@ -50,6 +57,7 @@ def start_cluster(spec: Spec) -> Any:
         host=_HOST,
         security=spec.protocol not in UNAUTHENTICATED or None,
         dashboard_address=_dashboard_address(spec.dashboard),
+        scheduler_kwargs=guarded_scheduler_options(secret) if secret else {},
         threads_per_worker=spec.threads,
         memory_limit=spec.memory_per_worker or "auto",
         resources=gpu_options.resources(spec),
@@ -61,6 +69,7 @@ def start_cluster(spec: Spec) -> Any:
     if failure := next((nanny.failure for nanny in cluster.workers.values() if nanny.failure), None):
         cluster.close()
         raise failure
+    add_secret_to_links(_HOST, cluster.scheduler.http_server.port, secret)
     return cluster
 
 

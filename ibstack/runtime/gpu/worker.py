@@ -25,7 +25,7 @@ from ibstack.runtime.dask_internals.worker import device_memory_limit
 from ibstack.runtime.gpu import comm
 from ibstack.runtime.gpu.devices import Gpu, memory_of
 from ibstack.runtime.messages import GpuReport
-from ibstack.runtime.startup.preload import SetupPlugin, preload
+from ibstack.runtime.startup.preload import SetupPlugin, import_libraries, load_preloads
 
 _REPORT_SECONDS = 3
 _UNPLANNED = (
@@ -75,7 +75,8 @@ class GpuWorkerPlugin(WorkerPlugin):
         why_host_memory(worker.address)  # On tls-ucx this is the trial.
         count_traffic(self._spec.protocol, has_rdma=":" in os.environ.get("UCX_NET_DEVICES", ""))
         worker.metrics[METRIC] = read_meter
-        if setups := preload(self._spec.protocol, self._spec.preload).setups:
+        import_libraries(self._spec.protocol, ())
+        if setups := load_preloads(self._spec.preload):
             await worker.plugin_add(SetupPlugin(setups), catch_errors=False)
         if self._spec.gpu.log_spilling:
             _log_spilling(worker)

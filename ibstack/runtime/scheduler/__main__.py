@@ -19,6 +19,7 @@ from ibstack.core.fabric.checks import open_files
 from ibstack.core.files import write_json
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import Ending, RunState
+from ibstack.runtime.code_folders import job_module_folders
 from ibstack.runtime.gpu.process import has_gpu, initialize
 from ibstack.runtime.job_script import JobScript
 from ibstack.runtime.startup.dask_settings import configure_job, nested, run_config
@@ -119,7 +120,7 @@ def main(run: RunDirectory, scratch: Path) -> int:
         notes = stop_at_failure(open_files(run.record.spec)) + preflight(network)
         configure_job(run)
         initialize(run.record.spec, gpu=gpu)
-        sys.path.append(run.record.workdir)
+        sys.path += job_module_folders(run.record)
         asyncio.run(serve(run, network, scratch, notes))
     except IbstackError as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -10,10 +10,10 @@ import dask.config
 from distributed.core import Status
 from distributed.scheduler import WorkerState
 
+from ibstack.runtime.dask_internals.dashboard_guard import DashboardGuard
 from ibstack.runtime.dask_internals.scheduler import ScalableScheduler
 from ibstack.runtime.messages import node_of
 from ibstack.runtime.scheduler.agents import AgentConnections
-from ibstack.runtime.scheduler.dashboard_guard import DashboardGuard
 from ibstack.runtime.scheduler.restarting import (
     RESTART_STIMULUS,
     NamesByNode,

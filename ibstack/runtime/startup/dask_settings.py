@@ -64,7 +64,7 @@ def security(run: RunDirectory) -> DaskConfig:
 
 def settings(run: RunDirectory) -> DaskConfig:
     spec = run.record.spec
-    config: DaskConfig = {RUN_KEY: run.record.token, "ibstack.require-rdma": needs_rdma(spec), "ibstack.in-line": False}
+    config: DaskConfig = {RUN_KEY: run.record.token, "ibstack.require-rdma": needs_rdma(spec)}
     if spec.ucx.threshold:
         config["ibstack.threshold"] = spec.ucx.threshold
     return config | dotted(spec.dask)

@@ -1,15 +1,16 @@
-"""Imports done once a node, before the fork, so that workers share them."""
+"""Libraries are imported once a node, before the fork. The user's preloads are imported in each worker, as in Dask."""
 
+import ast
 import inspect
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from distributed import WorkerPlugin
 
@@ -26,15 +27,12 @@ _LAZY = (
     "tornado.platform.asyncio",
 )
 
-
-class Preloaded(NamedTuple):
-    setups: list[ModuleType]
-    """The user's modules that have a dask_setup or a dask_teardown."""
-    files: list[str]
-    """All that the user's modules have imported."""
+# Any other module may make a random generator, a connection or a name at import, which forked workers would then share.
+_SAFE_TO_FORK = "astropy cftime dask h5py matplotlib netCDF4 numpy pandas pyarrow scipy skimage sklearn xarray zarr"
 
 
-def preload(protocol: str, extra: Iterable[str]) -> Preloaded:
+def import_libraries(protocol: str, preloads: Iterable[str]) -> None:
+    """Those that every worker needs, and the well-known ones that the preloads are or import."""
     import dask.config
     from distributed.comm.registry import get_backend
 
@@ -43,16 +41,37 @@ def preload(protocol: str, extra: Iterable[str]) -> Preloaded:
     for name in (*_LIBRARIES, *_LAZY):
         with suppress(ImportError):
             import_module(name)
+    for name in (name for preload in preloads for name in _imports_of(preload)):
+        if name.partition(".")[0] in _SAFE_TO_FORK.split():
+            with suppress(Exception):  # The worker's own import reports it.
+                import_module(name)
     get_backend(protocol)
     get_backend("tls")
     cache_worker_versions()
     # The agent reports a lost scheduler once for the node, and an orderly end is no error.
     logging.getLogger("distributed.worker").addFilter(lambda line: "scheduler during heartbeat" not in str(line.msg))
     dask.config.set({"distributed.worker.http.routes": []})
-    known, modules = set(sys.modules), list(map(_load, extra))
-    files = (vars(module).get("__file__") for name, module in list(sys.modules.items()) if name not in known and module)
-    hooked = [module for module in modules if hasattr(module, "dask_setup") or hasattr(module, "dask_teardown")]
-    return Preloaded(hooked, list(filter(None, files)))
+
+
+def _imports_of(preload: str) -> Iterator[str]:
+    """Its own name, and those at the top of its file. Nothing of it is run."""
+    with suppress(Exception):
+        file = preload
+        if not preload.endswith(".py"):
+            yield preload
+            spec = find_spec(preload.partition(".")[0])
+            file = spec.origin if spec and spec.origin else ""
+        for statement in ast.parse(Path(file).read_bytes()).body:
+            if isinstance(statement, ast.Import):
+                yield from (alias.name for alias in statement.names)
+            elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
+                yield statement.module
+
+
+def load_preloads(preloads: Iterable[str]) -> list[ModuleType]:
+    """Returns those that have a dask_setup or a dask_teardown."""
+    modules = list(map(_load, preloads))
+    return [module for module in modules if hasattr(module, "dask_setup") or hasattr(module, "dask_teardown")]
 
 
 def _load(name: str) -> ModuleType:
@@ -64,7 +83,7 @@ def _load(name: str) -> ModuleType:
         spec.loader.exec_module(module)
     except Exception as error:
         raise IbstackError(
-            f"cannot preload {name}: {error!r}.",
+            f"cannot preload {Path(name).name}: {error!r}.",
             "name a module of the image or of the submitting folder, or a .py file that the nodes can see.",
         ) from error
     return module

@@ -3,6 +3,7 @@
 import hmac
 from typing import Any
 
+from distributed.scheduler import DEFAULT_EXTENSIONS
 from tornado import web
 from tornado.httputil import HTTPMessageDelegate, HTTPServerRequest
 from tornado.routing import Router
@@ -13,6 +14,16 @@ class _Refusal(web.RequestHandler):
         self.set_status(403)
         self.set_header("Content-Type", "text/plain")
         self.finish("This dashboard opens only by its run's own link. `ibstack dashboard` prints it.\n")
+
+
+def guarded_scheduler_options(secret: str) -> dict[str, Any]:
+    """For a stock Scheduler. An extension is made before its loop has run, so no request can come in unguarded."""
+
+    def guard(scheduler: Any) -> DashboardGuard:
+        scheduler.http_server.request_callback = made = DashboardGuard(scheduler.http_application, secret)
+        return made
+
+    return {"extensions": DEFAULT_EXTENSIONS | {"dashboard-guard": guard}}
 
 
 class DashboardGuard(Router):
