@@ -15,9 +15,9 @@ from distributed.comm.addressing import parse_host_port, unparse_host_port
 from distributed.comm.core import CommClosedError
 from distributed.comm.tcp import BaseTCPBackend, TLSConnector, TLSListener
 
-from ibstack.comm import doors, gpu_memory, media, peer_memory
+from ibstack.comm import doors, gpu_memory, media
 from ibstack.comm.connection import TlsUcx
-from ibstack.comm.local import LocalComm, allows_fetching
+from ibstack.comm.local import LocalComm
 from ibstack.comm.messages import POLICY_OPTION
 from ibstack.comm.sockets import hang_up
 from ibstack.comm.tls_streams import clear_errors_on_close
@@ -61,11 +61,14 @@ class TlsUcxConnector(TLSConnector):
 
     async def connect(self, address: str, deserialize: bool = True, **options: Any) -> Any:
         context, (host, port) = options.get("ssl_context"), parse_host_port(address)
+        if context is None:
+            raise TypeError(
+                f"{PREFIX}{address} lets in only those that have its run's certificate, and there is no ssl_context. "
+                "Use ibstack.connect() in place of Client(address), or ibstack.connect(RUN) if you have several runs."
+            )
         # GPU memory needs UCX, within a node too.
         if not (_uses_doors() and isinstance(context, ssl.SSLContext)) or (gpu_memory.is_enabled and deserialize):
             return await self._connect_by_tls(address, deserialize, options)
-        if allows_fetching():
-            peer_memory.let_own_account_read()
         known = _admitted_by.get(context)
         if not (line := known and doors.knock(_door_name(known, host, port))):
             comm = await self._connect_by_tls(address, deserialize, options)
@@ -106,8 +109,6 @@ class TlsUcxListener(TLSListener):
         await super().start()
         if not (_uses_doors() and (certificate := _certificate_of(self.server_args["ssl_options"]))):
             return
-        if allows_fetching():
-            peer_memory.let_own_account_read()
         self._address = self.contact_address
         host, port = parse_host_port(self._address.removeprefix(PREFIX))
         self._peers_address = PREFIX + unparse_host_port(host, 0)

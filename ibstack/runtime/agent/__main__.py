@@ -23,6 +23,7 @@ from ibstack.core.slurm.jobs import Array
 from ibstack.core.units import plural
 from ibstack.runtime.agent import forkserver
 from ibstack.runtime.agent.gpu_supervisor import GpuSupervisor
+from ibstack.runtime.agent.memory import memory_limit
 from ibstack.runtime.agent.node import Node, ServerSource
 from ibstack.runtime.agent.placement import place
 from ibstack.runtime.agent.restarts import Slot
@@ -30,6 +31,7 @@ from ibstack.runtime.agent.scratch import scratch_warning
 from ibstack.runtime.code_folders import job_module_folders
 from ibstack.runtime.gpu.devices import claim_gpus
 from ibstack.runtime.job_script import JobScript
+from ibstack.runtime.startup.contact import scheduler_contact
 from ibstack.runtime.startup.dask_settings import configure_job
 from ibstack.runtime.startup.network import Network
 from ibstack.runtime.startup.preflight import preflight
@@ -90,14 +92,16 @@ class Agent:
             security = RunSecurity(self.run.key_file, require_encryption=self.spec.protocol.startswith("tls"))
             gc.enable()
             return asyncio.run(self._supervise_gpus(gpus, network, security, state, imported))
-        node = Node(self.run, self.spec, self.group, state.address, network, self.scratch)
+        node = Node(
+            self.run, self.spec, self.group, scheduler_contact(self.spec, state).for_workers, network, self.scratch
+        )
         template = WorkerTemplate.prepare(node)
         channel = forkserver.start(template.run)
         gc.enable()
         return asyncio.run(self._supervise(channel, template, ServerSource(node), state, imported))
 
     def _resolve_network(self, state: RunState | None) -> Network:
-        network = Network.resolve(self.spec, "workers", state.control[0] if state else "")
+        network = Network.resolve(self.spec, "workers", scheduler_contact(self.spec, state).host if state else "")
         network.apply()
         return network
 
@@ -143,7 +147,7 @@ class Agent:
         places = place(self.workers, allowed, int(os.environ.get("SLURM_CPUS_ON_NODE", 0)))
         slots = [Slot(index, f"{self.name}-{index}", cpus) for index, cpus in enumerate(places)]
         share = _JOINING_AT_ONCE * self.workers // self.spec.most_workers
-        fatal = int(self.group.memory_per_worker * (dask.config.get("distributed.worker.memory.terminate") or 0))
+        fatal = int(memory_limit(self.group) * (dask.config.get("distributed.worker.memory.terminate") or 0))
         supervisor = Supervisor(channel, slots, self.scratch, fatal, pace=max(2, min(share, 2 * len(allowed))))
         nanny = NodeNanny(self.name, template.node, supervisor, source, template.security)
         report = self._report(template.node.network, imported)
@@ -156,7 +160,7 @@ class Agent:
     async def _supervise_gpus(
         self, gpus: list[Gpu], network: Network, security: Security, state: RunState, imported: float
     ) -> int:
-        record, scheduler = self.run.record, state.address
+        record, scheduler = self.run.record, scheduler_contact(self.spec, state).for_workers
         with closing(
             GpuSupervisor(record, self.group, self.name, gpus, network, scheduler, self.scratch)
         ) as supervisor:
@@ -175,8 +179,8 @@ class Agent:
 
         link = AgentLink(supervisor, nanny)
         JobScript(self.scratch)  # ends this process if the job script dies
-        address = "tls://{}:{}".format(*state.control)
-        talking = asyncio.create_task(link.serve(address, security, report, self.run))
+        contact = scheduler_contact(self.spec, state)
+        talking = asyncio.create_task(link.serve(contact, security, report, self.run))
         leaving = asyncio.create_task(link.dismissed.wait())
         endings: list[asyncio.Future[Any]] = [talking, leaving, supervisor.finished]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)

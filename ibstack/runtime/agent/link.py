@@ -17,6 +17,7 @@ from ibstack.runtime.agent.gpu_supervisor import GpuSupervisor
 from ibstack.runtime.agent.nanny import NodeNanny
 from ibstack.runtime.agent.supervisor import Supervisor
 from ibstack.runtime.messages import Reply, Request, Welcome
+from ibstack.runtime.startup.contact import AGENT_OPERATION, Contact
 
 _CONNECT_SECONDS = 30
 
@@ -35,7 +36,7 @@ class AgentLink:
         self._tasks: set[asyncio.Task[None]] = set()
         self.dismissed = asyncio.Event()
 
-    async def serve(self, address: str, security: Security, report: NodeState, run: RunDirectory) -> None:
+    async def serve(self, contact: Contact, security: Security, report: NodeState, run: RunDirectory) -> None:
         """Reports in, starts the workers, and answers the scheduler until the line breaks."""
         patience = run.record.spec.scheduler.grace
 
@@ -49,8 +50,11 @@ class AgentLink:
             finally:
                 reading.cancel()
 
+        address = contact.for_agents
         try:
             comm = await connect(address, _CONNECT_SECONDS, **security.get_connection_args("worker"))
+            if contact.shares_port:
+                await comm.write({"op": AGENT_OPERATION, "reply": False})
             await comm.write(encode(report))
             self._beside(self._start(await next_message()))
             while True:

@@ -6,9 +6,17 @@ import re
 from pathlib import Path
 
 from ibstack.core.files import read_line
+from ibstack.core.slurm.jobs import Group
 
 # Up to here it is the libraries' code, and not worth a slower look.
 _LITTLE_SHARED = 128 * 2**20
+
+
+def memory_limit(group: Group) -> int:
+    """A worker's share of its job, unless `--memory-limit` has set another. 0 is none."""
+    import dask.config
+
+    return int(dask.config.get("ibstack.memory-limit", group.memory_per_worker))
 
 
 class MemoryGauge:

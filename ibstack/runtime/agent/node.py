@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError
@@ -27,6 +27,7 @@ class Node:
     scheduler: str
     network: Network
     scratch: Path
+    agent_pid: int = field(default_factory=os.getpid)
 
 
 class ServerSource:

@@ -8,14 +8,16 @@ import socket
 import sys
 from dataclasses import dataclass
 
+import dask.config
 from distributed.security import Security
 
+from ibstack.comm import peer_memory
 from ibstack.core.errors import IbstackError
 from ibstack.core.run.files import Failure
 from ibstack.runtime.agent import forkserver
 from ibstack.runtime.agent.forkserver import ForkRequest, WorkerEvent
 from ibstack.runtime.agent.immortal import immortalise_imports
-from ibstack.runtime.agent.memory import MemoryGauge
+from ibstack.runtime.agent.memory import MemoryGauge, memory_limit
 from ibstack.runtime.agent.node import Node
 from ibstack.runtime.agent.restarts import CLOSE_SIGNAL, LIFETIME_OVER, RETIRED, UNPLANNED_END
 from ibstack.runtime.agent.warm_up import warm_up
@@ -50,6 +52,7 @@ class WorkerTemplate:
         if request.cpus:
             os.sched_setaffinity(0, request.cpus)
             os.environ.update(self.node.network.policy.variables(self.node.network.interface.name, request.cpus))
+        peer_memory.let_descendants_read(self.node.agent_pid)
         reseed()
         gc.enable()
         return asyncio.run(self._serve(request, channel))
@@ -66,7 +69,8 @@ class WorkerTemplate:
             name=request.name,
             host=self.node.network.interface.ip,
             nthreads=group.threads,
-            memory_limit=group.memory_per_worker,
+            port=dask.config.get("ibstack.worker-ports", None),
+            memory_limit=memory_limit(group),
             resources=spec.resources | ({"CPU": group.threads} if spec.gpus_per_node else {}) or None,
             local_directory=request.directory,
             security=self.security,

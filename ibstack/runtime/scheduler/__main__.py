@@ -22,6 +22,7 @@ from ibstack.core.run.files import Ending, RunState
 from ibstack.runtime.code_folders import job_module_folders
 from ibstack.runtime.gpu.process import has_gpu, initialize
 from ibstack.runtime.job_script import JobScript
+from ibstack.runtime.startup.contact import AGENT_OPERATION
 from ibstack.runtime.startup.dask_settings import configure_job, nested, run_config
 from ibstack.runtime.startup.network import Network
 from ibstack.runtime.startup.preflight import preflight, stop_at_failure
@@ -77,6 +78,7 @@ async def serve(run: RunDirectory, network: Network, scratch: Path, notes: list[
     spec = run.record.spec
     scheduler = await start_scheduler(run, network, scratch)
     scheduler.handlers["add_code_folders"] = CodeFolders(scheduler, run.record.workdir).add
+    scheduler.handlers[AGENT_OPERATION] = scheduler.agents.serve
     control = await listen(
         f"tls://{network.interface.ip}:0",
         scheduler.agents.serve,
