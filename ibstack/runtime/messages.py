@@ -38,6 +38,8 @@ class WorkerDeath(TypedDict):
     cause: str
     memory: int
     """Its last known size, if it died for that; else 0."""
+    tasks: list[str]
+    """The keys that it was running, if that is known."""
 
 
 class News(TypedDict):

@@ -19,6 +19,7 @@ from ibstack.runtime.agent import forkserver
 from ibstack.runtime.agent.forkserver import ForkRequest, WorkerEvent
 from ibstack.runtime.agent.memory import MemoryGauge, oom_kills
 from ibstack.runtime.agent.restarts import CLOSE_SIGNAL, LIFETIME_OVER, RETIRED, Slot, after_death
+from ibstack.runtime.dask_internals.running_tasks import last_running_tasks
 from ibstack.runtime.messages import News, WorkerDeath
 
 logger = logging.getLogger("ibstack.agent")
@@ -135,6 +136,7 @@ class Supervisor:
             slot.retired = True
             self._finish_if_empty()
             return
+        tasks = last_running_tasks(self._directory(slot))
         shutil.rmtree(self._directory(slot), ignore_errors=True)
         if status == -signal.SIGKILL and not slot.cause and oom_kills() > self._oom_kills:
             self._oom_kills += 1
@@ -147,7 +149,9 @@ class Supervisor:
         if restart.cause:
             logger.warning("Worker %s %s; restarting it.", slot.name, restart.cause)
             memory = max(slot.memory, 1) * slot.is_too_large
-            self._deaths.append({"time": time.time(), "name": slot.name, "cause": restart.cause, "memory": memory})
+            self._deaths.append(
+                {"time": time.time(), "name": slot.name, "cause": restart.cause, "memory": memory, "tasks": tasks}
+            )
         self.restarts += status != LIFETIME_OVER
         asyncio.get_running_loop().call_later(restart.pause, self._requeue, slot)
 

@@ -22,7 +22,9 @@ from ibstack.runtime.agent.node import Node
 from ibstack.runtime.agent.restarts import CLOSE_SIGNAL, LIFETIME_OVER, RETIRED, UNPLANNED_END
 from ibstack.runtime.agent.warm_up import warm_up
 from ibstack.runtime.dask_internals.metering import METRIC, count_traffic, read_meter
+from ibstack.runtime.dask_internals.running_tasks import RunningTasks
 from ibstack.runtime.dask_internals.security import RunSecurity
+from ibstack.runtime.dask_internals.task_output import label_task_output
 from ibstack.runtime.dask_internals.worker import QuietWorker, reseed
 from ibstack.runtime.startup.preload import SetupPlugin, load_preloads
 
@@ -49,6 +51,7 @@ class WorkerTemplate:
         return WorkerTemplate(node, security)
 
     def run(self, request: ForkRequest, channel: socket.socket) -> int:
+        label_task_output(request.name)
         if request.cpus:
             os.sched_setaffinity(0, request.cpus)
             os.environ.update(self.node.network.policy.variables(self.node.network.interface.name, request.cpus))
@@ -79,7 +82,7 @@ class WorkerTemplate:
             connection_limit=max(512, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3),
             # Until the scheduler sets the pace, a heartbeat must not compete with the workers still joining.
             heartbeat_interval=min(1 + spec.most_workers / 50, 60) * 1000,
-            plugins=(SetupPlugin(setups),) if setups else (),
+            plugins=(RunningTasks(request.directory), *([SetupPlugin(setups)] if setups else [])),
         )
         gauge = MemoryGauge(os.getpid(), group.workers_per_node, group.memory_per_worker)
         worker.monitor.get_process_memory = gauge.read  # type: ignore[method-assign]
