@@ -87,7 +87,13 @@ class GpuNanny(Nanny):
             cause = "was killed because it came too near its memory limit" if was_ended else how_it_ended(exitcode)
             logger.warning("GPU worker %s %s.", self.name, cause)
             memory = int(self.memory_manager.memory_limit or 1) * was_ended
-            death: WorkerDeath = {"time": time.time(), "name": str(self.name), "cause": cause, "memory": memory}
+            death: WorkerDeath = {
+                "time": time.time(),
+                "name": str(self.name),
+                "cause": cause,
+                "memory": memory,
+                "tasks": [],
+            }
             with suppress(OSError):
                 if self._reports:
                     write_json(self._reports / f"{time.time_ns()}{DEATH_SUFFIX}", death)
