@@ -1,6 +1,7 @@
 """Frames in GPU memory. The driver is called directly, and RMM allocates, so that the process's pool serves."""
 
 import ctypes
+import os
 from functools import cache
 from typing import Any
 
@@ -25,6 +26,23 @@ def allocate(size: int) -> Any:
     import rmm
 
     return rmm.DeviceBuffer(size=size)
+
+
+def can_be_mapped_whole() -> bool:
+    """Whether each GPU's window on the PCI bus, BAR1, spans all of its memory. A slice of a GPU does not say."""
+    try:
+        import pynvml
+    except ImportError:
+        return False
+    try:
+        pynvml.nvmlInit()
+        gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        return all(
+            pynvml.nvmlDeviceGetBAR1MemoryInfo(gpu).bar1Total >= pynvml.nvmlDeviceGetMemoryInfo(gpu).total
+            for gpu in gpus
+        ) and not os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-")
+    except pynvml.NVMLError:
+        return False
 
 
 @cache

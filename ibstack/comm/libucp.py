@@ -1,6 +1,7 @@
 """libucp's C interface, as far as tls-ucx needs it. Structs end at the last field used: UCX reads by field mask."""
 
 import ctypes
+import os
 from ctypes import (
     POINTER,
     Structure,
@@ -18,6 +19,7 @@ from ctypes import (
 from functools import cache
 from typing import Any
 
+from ibstack.core.fabric.loading import load_variables
 from ibstack.core.libraries import load_library
 
 # The oldest interface that is asked for.
@@ -165,6 +167,8 @@ _SLOW: dict[str, tuple[Any, ...]] = {
 @cache
 def functions() -> Any:
     """Calls that may copy, register or lock release the GIL. The others keep it: getting it back can take 5 ms."""
+    for name, value in load_variables("tls-ucx").items():
+        os.environ.setdefault(name, value)
     try:
         releasing = load_library("libucp.so.0")
     except OSError as error:

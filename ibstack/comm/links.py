@@ -14,10 +14,16 @@ from ibstack.comm.records import Hello
 from ibstack.comm.ucx_worker import Transfer, UcxWorker, open_worker
 
 _DRAINED_TAGS = 16
+# For a peer that seems to be on another fabric. For any other it is UCX that gives up, since a peer may just be busy.
+_TRIAL_SECONDS = 5
 
 
 def _random_number() -> int:
     return int.from_bytes(os.urandom(8), "little")
+
+
+def _separate_fabrics(theirs: str | None) -> libucp.UcxError:
+    return libucp.UcxError(f"the two ends are on separate fabrics ({media.fabric()}, and {theirs})")
 
 
 class LoopUcx:
@@ -32,6 +38,8 @@ class LoopUcx:
         self.endpoints_made: Counter[int] = Counter()
         self.failed_paths: dict[int, str] = {}
         """Why a transfer failed, by the peers that were alive when it did."""
+        self.other_fabrics: set[str] = set()
+        """Those on which a peer could not be reached."""
         self._opening: asyncio.Task[UcxWorker] | None = None
         self._opened_for_gpu = False
 
@@ -100,6 +108,8 @@ def current_ucx() -> LoopUcx:
 class _Endpoint:
     handle: int = 0
     users: int = 0
+    trial: Transfer | None = None
+    """An empty message, which shows that the peer can be reached before any frame depends on it."""
 
 
 @dataclass(eq=False)
@@ -163,12 +173,19 @@ class Link:
 class Channel:
     """One connection's share of a link. Its frames all bear one random tag, and UCX keeps their order."""
 
-    def __init__(self, ucx: LoopUcx, peer: int):
+    def __init__(self, ucx: LoopUcx, peer: int, peer_fabric: str | None = ""):
+        """`peer_fabric` is None for a client of an earlier release, which does not name it."""
         if peer in ucx.failed_paths:
             raise libucp.UcxError(f"an earlier transfer with this peer failed: {ucx.failed_paths[peer]}")
+        if peer_fabric in ucx.other_fabrics:
+            raise _separate_fabrics(peer_fabric)
+        if peer_fabric is None and media.may_take_dc():  # It would take RC in a small run, and the two never meet.
+            raise libucp.UcxError("the client's ibstack is older than the run's, and would choose another transport")
         if peer not in ucx.links:
             ucx.links[peer] = ucx.new_link(peer)
+            ucx.links[peer].drain(ucx.links[peer].token)  # for the peer's trial
         link = self._link = ucx.links[peer]
+        self._peer_fabric = peer_fabric
         link.users += 1
         self.hello = Hello(link.token, _random_number(), link.ordinal, link.worker.address)
         self._theirs: Hello | None = None
@@ -182,6 +199,30 @@ class Channel:
         self._endpoint.users += 1
         self._theirs = theirs
         self._link.drop_unused_endpoints()
+
+    @property
+    def needs_trial(self) -> bool:
+        if self._released or not self._theirs or self._link.owns_worker:
+            return False
+        trial = self._endpoint.trial
+        return not trial or not trial.done.done() or trial.failed
+
+    async def try_path(self) -> None:
+        """Raises UcxError unless the peer's adapter answers. An active port does not say which fabric it is on."""
+        if not (self.needs_trial and self._theirs):
+            return
+        endpoint, link, theirs = self._endpoint, self._link, self._peer_fabric
+        if not endpoint.trial:
+            endpoint.trial = link.worker.send(endpoint.handle, self._theirs.token, [memoryview(bytearray())])
+        looks_separate = theirs and theirs != media.fabric()
+        await asyncio.wait([endpoint.trial.done], timeout=_TRIAL_SECONDS if looks_separate else None)
+        if not self.needs_trial:
+            return
+        link.retire()
+        if theirs and looks_separate:
+            link.ucx.other_fabrics.add(theirs)
+            raise _separate_fabrics(theirs)
+        raise libucp.UcxError(f"the peer does not answer over RDMA ({endpoint.trial.done.result()})")
 
     def lanes(self) -> list[tuple[str, str]]:
         return libucp.lanes(self._endpoint.handle) if self._theirs and not self._released else []

@@ -6,15 +6,17 @@ import threading
 from functools import cache
 from pathlib import Path
 
-from ibstack.comm import libucp
+from ibstack.comm import gpu_memory, libucp
 from ibstack.core.fabric.gpudirect import gpudirect_by
-from ibstack.core.fabric.ports import best_ports, discover_ports
+from ibstack.core.fabric.ports import Port, best_ports, discover_ports
 from ibstack.core.files import read_line
 
 _SHARED_MEMORY = ("posix", "sysv", "cma", "knem", "xpmem")
 _ALIASES = {"all": _SHARED_MEMORY, "sm": _SHARED_MEMORY, "shm": _SHARED_MEMORY, "mm": ("posix", "sysv", "xpmem")}
 _RDMA = ("ib", "rc", "dc", "ud", "srd")
-_RC_PEERS_IN_UCX = 256
+_GPUDIRECT = "GPUDirect"
+_FIRST_WITH_BOUNDED_IPC = (1, 21)
+_MOST_OPEN_OF_A_PEER = 16
 
 
 def is_rdma(transport: str) -> bool:
@@ -52,6 +54,23 @@ def has_network(value: str) -> bool:
     return "tcp" in network or bool(network and best_ports(discover_ports()))
 
 
+@cache
+def _own_ports(value: str) -> list[Port]:
+    ports = discover_ports() if set(network_transports(value)) - {"tcp"} else []
+    named = os.environ.get("UCX_NET_DEVICES", "").split(",")
+    return [port for port in ports if port.name in named] or best_ports(ports)
+
+
+def fabric() -> str:
+    """What sysfs can tell of it. Two fabrics may look alike, and one changes its name with its subnet manager."""
+    ports = _own_ports(wanted())
+    return f"{ports[0].kind} {ports[0].subnet}".strip() if ports else ""
+
+
+def may_take_dc() -> bool:
+    return "dc" in network_transports(wanted()) and any(port.may_have_dc for port in _own_ports(wanted()))
+
+
 def cuda_transports(value: str) -> list[str]:
     names, negated = _parse(value)
     if negated or "all" in names:
@@ -65,7 +84,7 @@ def reach_of_gpu_memory(value: str) -> list[str]:
 
     Otherwise UCX would copy it in small pieces, which is slower than Dask's one copy to the host.
     """
-    reach = ["GPUDirect"] if has_network(value) and gpudirect_by(os.uname().release) else []
+    reach = [_GPUDIRECT] if has_network(value) and gpudirect_by(os.uname().release) else []
     notices = "network" if has_network(value) else "posix" if "posix" in shared_memory_transports(value) else ""
     if notices and {"cuda", "cuda_ipc"} & set(cuda_transports(value)):
         # UCX opens a peer's shared memory by way of its folder in /proc.
@@ -98,27 +117,48 @@ def context(*, gpu: bool = False) -> int:
 
 def _gpu_settings(value: str) -> dict[str, str]:
     notices = _settings(value)["TLS"] if has_network(value) else "posix"
-    return {
+    settings = {
         "TLS": notices if notices.startswith("^") else ",".join([notices, *cuda_transports(value)]),
         # With no NVLink, UCX would let only the sender copy.
         "CUDA_IPC_ENABLE_GET_ZCOPY": "on",
-        **({} if has_network(value) else {"POSIX_ERROR_HANDLING": "y"}),
     }
+    if not has_network(value):
+        settings["POSIX_ERROR_HANDLING"] = "y"
+    return settings | _unless_set(_pool_settings(value))
+
+
+def _pool_settings(value: str) -> dict[str, str]:
+    """Registering GPU memory takes milliseconds, so RMM's pool is registered as a whole, and once."""
+    settings = {}
+    if libucp.version() >= _FIRST_WITH_BOUNDED_IPC:  # A peer cannot give back memory that is open here.
+        settings["CUDA_IPC_CACHE_MAX_REGIONS"] = str(_MOST_OPEN_OF_A_PEER)
+    adapter_takes_only_host_memory = has_network(value) and _GPUDIRECT not in reach_of_gpu_memory(value)
+    if adapter_takes_only_host_memory or os.environ.get("UCX_RCACHE_ENABLE", "").lower() in ("n", "no", "0"):
+        return settings | {"CUDA_COPY_REG_WHOLE_ALLOC": "off"}
+    settings["RCACHE_ENABLE"] = "try"
+    if gpu_memory.can_be_mapped_whole():
+        settings["CUDA_COPY_MAX_REG_RATIO"] = "1.0"
+    return settings
+
+
+def _unless_set(settings: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in settings.items() if f"UCX_{name}" not in os.environ}
 
 
 def _settings(value: str) -> dict[str, str]:
     """What tls-ucx tells UCX on top of the UCX_* variables, which beat all but what correctness needs."""
-    chosen, quiet = network_transports(value), {}
-    peers, most = (os.environ.get(name, "") for name in ("UCX_NUM_EPS", "IBSTACK_MOST_RC_PEERS"))
-    if "ib" in chosen and peers.isdigit() and most.isdigit() and _RC_PEERS_IN_UCX < int(peers) <= int(most):
-        # With no DC, UCX would now take UD, which copies. Without UD it falls back to RC, and would warn of the missing DC.
-        chosen, quiet = ["rc", "dc"], {"WARN_INVALID_CONFIG": "n"}
-    return quiet | {
-        "TLS": ",".join(chosen),
+    defaults = {
+        # Registered memory is pinned, and open to the fabric. With no cache, a buffer is so only while it travels.
+        "RCACHE_ENABLE": "n",
+        # UCX would then rather copy frames of any size, into buffers of the receiver's that stay pinned.
+        "RNDV_THRESH": "64k",
+        # The TLS socket tells of a peer's death, so UCX needs no timer for it.
+        "KEEPALIVE_INTERVAL": "inf",
+    }
+    return _unless_set(defaults) | {
+        "TLS": ",".join(network_transports(value)),
         # The receiver fetches, so no peer ever writes to a buffer that has been given up.
         "RNDV_SCHEME": "get_zcopy",
-        # The TLS socket tells of a peer's death, so UCX needs no timer for it.
-        "KEEPALIVE_INTERVAL": os.environ.get("UCX_KEEPALIVE_INTERVAL", "inf"),
     }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from ibstack.comm.libucp import address_of
 
-_PR_SET_PTRACER, _ANY = 0x59616D61, -1
+_PR_SET_PTRACER = 0x59616D61
 _MOST_SPANS = 1024
 # A few milliseconds, so that the loop goes on between the steps of a large frame.
 _STEP_BYTES = 16 * 2**20
@@ -17,11 +17,6 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _readv = _libc.process_vm_readv
 _readv.restype = ctypes.c_ssize_t
 _readv.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_ulong, ctypes.c_char_p, ctypes.c_ulong, ctypes.c_ulong]
-
-
-def let_own_account_read() -> None:
-    """Under Yama only ancestors could. Other accounts still cannot. A child does not inherit it."""
-    _libc.prctl(_PR_SET_PTRACER, ctypes.c_long(_ANY), 0, 0, 0)
 
 
 def let_descendants_read(ancestor: int) -> None:
@@ -39,6 +34,14 @@ def can_read(pid: int) -> bool:
     """Not across user namespaces, for one. The kernel checks the permission before the address."""
     spare = ctypes.c_char()
     return pid > 0 and _copy(pid, [ctypes.addressof(spare), 1], [0, 1]) < 0 and ctypes.get_errno() == errno.EFAULT
+
+
+def is_write_protected(view: memoryview) -> bool:
+    """As a file that is mapped for reading is, and a bytes object is not. It copies a byte onto itself to see."""
+    if not (view.readonly and view.nbytes):
+        return False
+    first_byte = [address_of(view), 1]
+    return _copy(os.getpid(), first_byte, first_byte) < 0
 
 
 def read_in_steps(pid: int, addresses: Sequence[int], buffers: Sequence[memoryview]) -> Iterator[None]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ibstack.comm import libucp
 from ibstack.comm.gpu_memory import address_of
+from ibstack.comm.peer_memory import is_write_protected
 
 _ANY_TAG, _WHOLE_TAG = 0, 2**64 - 1
 _TURN_SECONDS = 0.005
@@ -61,6 +62,11 @@ def open_worker(context: int) -> int:
     status = libucp.functions().ucp_worker_create(context, ctypes.byref(parameters), ctypes.byref(handle))
     libucp.check(status, "open its transports")
     return handle.value or 0
+
+
+def _registrable(buffer: Any) -> Any:
+    """UCX registers all memory for writing, which the kernel refuses for pages that are only to be read."""
+    return memoryview(buffer.tobytes()) if type(buffer) is memoryview and is_write_protected(buffer) else buffer
 
 
 class UcxWorker:
@@ -145,7 +151,7 @@ class UcxWorker:
     def send(self, endpoint: int, tag: int, buffers: Sequence[Any]) -> Transfer:
         """Done when the peer has the data, and no longer depends on this end."""
         transfer = Transfer(self._loop)
-        for buffer in buffers:
+        for buffer in map(_registrable, buffers):
             request = self._ucp.ucp_tag_send_nbx(endpoint, address_of(buffer), buffer.nbytes, tag, self._sending)
             self._track(transfer, request, buffer, is_send=True)
         self._track(transfer, self._ucp.ucp_ep_flush_nbx(endpoint, self._sending), None)

@@ -11,6 +11,7 @@ import pytest
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric import checks
+from ibstack.core.fabric.node_report import examine
 from ibstack.core.fabric.ports import best_ports, discover_ports
 from ibstack.core.fabric.transfers import Lane
 from ibstack.core.fabric.ucx_policy import UcxPolicy
@@ -47,15 +48,40 @@ def variables(sysfs, cpus=(), ucx=None, **settings):
 
 
 def test_the_fastest_active_infiniband_ports_become_rails(two_sockets):
-    assert variables(two_sockets, workers=2560, memory_per_worker=2**32) == {
-        "UCX_TLS": "ib,sm,self",
-        "UCX_NET_DEVICES": "ibp0s12f4:1,mlx5_2:1,mlx5_10:1",
-        "UCX_MAX_RNDV_RAILS": "3",
-        "UCX_NUM_EPS": "2561",
-        "UCX_RCACHE_MAX_SIZE": str(2**31),
-        "UCX_RCACHE_MAX_REGIONS": "8192",
-        "IBSTACK_MOST_RC_PEERS": "512",
-    }
+    assert variables(two_sockets)["UCX_NET_DEVICES"] == "ibp0s12f4:1,mlx5_2:1,mlx5_10:1"
+
+
+@pytest.mark.parametrize("protocol", ["tls-ucx", "ucx"])
+def test_two_workers_differ_in_nothing_but_their_ports_whatever_the_size_that_each_joined_at(two_sockets, protocol):
+    early = variables(two_sockets, {64}, workers=8, protocol=protocol)
+    late = variables(two_sockets, {3}, workers=2000, workers_per_node=128, protocol=protocol)
+    assert [name for name in early | late if early.get(name) != late.get(name)] == ["UCX_NET_DEVICES"]
+    # In UCX, RC costs 1 ns a peer and DC 60 ns in all, and RC is ruled out beyond 256 peers.
+    assert 60 < int(early["UCX_NUM_EPS"]) <= 256
+    assert int(early["UCX_MAX_RNDV_RAILS"]) >= 2
+
+
+@pytest.mark.parametrize(
+    ("device", "workers", "status"), [("mlx5_0", 2560, "ok"), ("mlx4_0", 512, "ok"), ("mlx4_0", 513, "warning")]
+)
+def test_a_large_run_on_an_adapter_with_no_dc_gets_a_warning(tmp_path, device, workers, status):
+    add_port(tmp_path, device)
+    assert checks.queue_pairs(Spec(workers=workers, workers_per_node=128), discover_ports(tmp_path)).status == status
+
+
+def test_what_the_site_says_of_its_fabric_is_kept_and_doctor_shows_it(two_sockets, monkeypatch):
+    (two_sockets / "ucx.conf").write_text(
+        "UCX_IB_SL = 1\nUCX_TLS=tcp\n#UCX_IB_HOP_LIMIT=3\nUCX_IB_GID_INDEX=3 ; RoCE v2\n"
+        "[Other machines]\nCPU model=Grace\nUCX_IB_PATH_MTU=512\n[All]\nUCX_DC_MLX5_TRAFFIC_CLASS=106\n"
+    )
+    for name, value in {"HOME": two_sockets, "UCX_IB_SL": 5, "UCX_IB_PKEY": "0x8002", "UCX_RNDV_THRESH": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    chosen = variables(two_sockets, ucx={"env": {"UCX_IB_PKEY": "0x8003"}})
+    kept = {"UCX_DC_MLX5_TRAFFIC_CLASS": "106", "UCX_IB_GID_INDEX": "3", "UCX_IB_PKEY": "0x8003", "UCX_IB_SL": "5"}
+    assert {name: chosen[name] for name in chosen if "_IB_" in name or "_DC_" in name} == kept
+    assert (chosen["UCX_TLS"], "UCX_RNDV_THRESH" in chosen) == ("rc,dc,sm,self", False)
+    shown = {check.name: check.detail for check in examine(Spec(), None, two_sockets).checks}
+    assert shown["site's UCX settings"].endswith("UCX_IB_GID_INDEX=3 UCX_IB_PKEY=0x8002 UCX_IB_SL=5")
 
 
 @pytest.mark.parametrize(("cpus", "ports"), [({3}, "ibp0s12f4:1,mlx5_2:1"), ({64, 65}, "mlx5_10:1")])
@@ -66,13 +92,17 @@ def test_a_worker_gets_the_ports_near_its_cores(two_sockets, cpus, ports):
 @pytest.mark.parametrize(
     ("settings", "transports", "devices"),
     [
-        ({"ucx": {"devices": ("mlx5_0",)}}, "ib,sm,self", "mlx5_0:1"),
-        ({"ucx": {"devices": ("mlx5_3:1",), "shared_memory": False}}, "ib,self", "mlx5_3:1"),
+        ({"ucx": {"devices": ("mlx5_0",)}}, "rc,dc,sm,self", "mlx5_0:1"),
+        ({"ucx": {"devices": ("mlx5_3:1",), "shared_memory": False}}, "rc,dc,self", "mlx5_3:1"),
         ({"ucx": {"env": {"UCX_TLS": "dc", "UCX_NET_DEVICES": "mlx5_3:1"}}}, "dc", "mlx5_3:1"),
         ({"rdma": "off"}, "sm,self", None),
         ({"protocol": "ucx", "ucx": {"infiniband": False}}, "sm,tcp,self", "ib0"),
-        ({"protocol": "ucx", "ucx": {"devices": ("mlx5_2",)}}, "ib,sm,tcp,self", "mlx5_2:1,ib0"),
-        ({"protocol": "ucx", "ucx": {"devices": ("mlx5_2",), "rdmacm": True, "tcp": False}}, "ib,sm,self", "mlx5_2:1"),
+        ({"protocol": "ucx", "ucx": {"devices": ("mlx5_2",)}}, "rc,dc,sm,tcp,self", "mlx5_2:1,ib0"),
+        (
+            {"protocol": "ucx", "ucx": {"devices": ("mlx5_2",), "rdmacm": True, "tcp": False}},
+            "rc,dc,sm,self",
+            "mlx5_2:1",
+        ),
         ({"protocol": "tls"}, None, None),
     ],
 )

@@ -58,7 +58,7 @@ def devices(placements):
 
 def test_each_gpu_gets_the_port_on_its_switch_else_on_its_socket(placements):
     assert devices(placements()) == ["mlx5_2:1", "mlx5_3:1", "mlx5_0:1", "mlx5_0:1", *["mlx5_10:1"] * 4]
-    assert {placement.variables["UCX_TLS"] for placement in placements()} == {"ib,sm,tcp,self,cuda"}
+    assert {placement.variables["UCX_TLS"] for placement in placements()} == {"rc,dc,sm,tcp,self,cuda"}
     assert [min(placement.cpus) for placement in placements()] == [0] * 4 + [64] * 4
 
 

@@ -27,7 +27,7 @@ def test_a_transfer_works_without_a_warning(tmp_path):
     variables = {
         "UCX_TLS": "tcp",
         "UCX_NET_DEVICES": "lo",
-        "UCX_RCACHE_MAX_SIZE": "1048576",
+        "UCX_RCACHE_MAX_UNRELEASED": "0",
         "UCX_RCACHE_MAX_REGIONS": "8",
     }
     assert subprocess.check_output(python, cwd=REPOSITORY, env=variables, text=True, timeout=60) == "True tcp\n"

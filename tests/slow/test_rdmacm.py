@@ -13,4 +13,4 @@ def test_ucx_connects_through_rdmacm(two_cpu_guest):
     script = SCATTER_AND_GATHER + "    print(client.run_on_scheduler(lambda: __import__('os').environ['UCX_TLS']))\n"
     output = run_over_verbs(two_cpu_guest, script, "--protocol", "ucx", "--no-contain", *GIVING_WAY)
     assert_verify_names_verbs(two_cpu_guest)
-    assert output == ["[True, True]", "ib,sm,self"]
+    assert output == ["[True, True]", "rc,dc,sm,self"]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError
+from ibstack.core.fabric.footprint import MOST_QUEUE_PAIRS, has_too_many_peers_for_rc
 from ibstack.core.fabric.ports import SYSFS, Port
 from ibstack.core.files import read_line
 from ibstack.core.settings.spec import Spec
@@ -107,6 +108,22 @@ def map_count(spec: Spec, ports: Sequence[Port], setting: Path = Path("/proc/sys
             "if registration fails with out of memory, have it raised, or set UCX_IB_FORK_INIT: n under ucx.env.",
         )
     return Check(name, OK, f"vm.max_map_count is {limit:,}")
+
+
+def queue_pairs(spec: Spec, ports: Sequence[Port]) -> Check:
+    name = "queue pairs"
+    if not ports or "UCX_TLS" in spec.ucx.env:
+        return Check(name, OK, "as UCX_TLS says" if ports else "none without RDMA")
+    if all(port.may_have_dc for port in ports):
+        return Check(name, OK, "a few for all peers, if the adapter offers DC")
+    if not has_too_many_peers_for_rc(spec):
+        return Check(name, OK, "one for each peer, since the adapter has no DC")
+    return Check(
+        name,
+        WARNING,
+        f"{ports[0].device} has no DC, so {spec.most_workers:,} workers may need over {MOST_QUEUE_PAIRS:,} queue pairs on a node.",
+        "use fewer workers with more threads, or set UCX_TLS: ud,sm,self under ucx.env.",
+    )
 
 
 def open_files(spec: Spec) -> Check:

@@ -6,13 +6,14 @@ from ibstack.core.units import MIB, format_size
 # Two transports, each with 4,505 buffers to receive and 1,024 to send, of 8,256 bytes.
 PINNED_A_PORT = 87 * MIB
 MOST_QUEUE_PAIRS = 2**16
+# With fewer peers, little of those pools is ever filled.
 _SMALL_RUN = 256
 _FULL_NODE = 128
 
 
-def most_rc_peers(workers_per_node: int | None) -> int:
+def has_too_many_peers_for_rc(spec: Spec) -> bool:
     """RC needs a queue pair for each peer of each worker."""
-    return MOST_QUEUE_PAIRS // (workers_per_node or _FULL_NODE)
+    return spec.most_workers * (spec.workers_per_node or _FULL_NODE) > MOST_QUEUE_PAIRS
 
 
 def footprint_warnings(spec: Spec, memory_per_worker: int) -> list[str]:
@@ -24,9 +25,8 @@ def footprint_warnings(spec: Spec, memory_per_worker: int) -> list[str]:
             f"Where there is RDMA, it may pin {format_size(pinned)} of each worker's {format_size(memory_per_worker)}, "
             "which tasks then lack. Raise memory_per_worker, or use fewer workers with more threads."
         )
-    transports = spec.ucx.env.get("UCX_TLS", "ib")
-    is_held_to_rc = transports.startswith("rc") and "dc" not in transports
-    if is_held_to_rc and spec.most_workers > most_rc_peers(spec.workers_per_node):
+    transports = spec.ucx.env.get("UCX_TLS", "")
+    if transports.startswith("rc") and "dc" not in transports and has_too_many_peers_for_rc(spec):
         warnings.append(
             f"UCX_TLS={transports} may need over {MOST_QUEUE_PAIRS:,} queue pairs on a node. "
             "Leave it unset, so that UCX can take DC."

@@ -21,4 +21,5 @@ def gpudirect_by(kernel: str, sysfs: Path = SYSFS, proc: Path = Path("/proc")) -
     if module := next((module for file, module in _PEER_MEMORY.items() if (sysfs / file).exists()), None):
         return module
     is_open = "Open Kernel Module" in read_line(proc / "driver/nvidia/version")
-    return DMABUF * (is_open and tuple(map(int, re.findall(r"\d+", kernel)[:2])) >= _FIRST_KERNEL_WITH_DMABUF)
+    is_recent = tuple(map(int, re.findall(r"\d+", kernel)[:2])) >= _FIRST_KERNEL_WITH_DMABUF
+    return DMABUF if is_open and is_recent else ""

@@ -33,6 +33,9 @@ def examine(spec: Spec, manifest: Manifest | None, sysfs: Path = SYSFS) -> NodeR
         policy = UcxPolicy.resolve(spec, found)
         ports = policy.ports
         report.checks.append(_ports_check(policy, found))
+        if policy.site:
+            kept = " ".join(f"{name}={spec.ucx.env.get(name, value)}" for name, value in policy.site.items())
+            report.checks.append(Check("site's UCX settings", OK, kept))
     except IbstackError as error:
         report.checks.append(Check("RDMA ports", checks.FAILED, error.message, error.hint))
     report.rdma_devices = [port.name for port in ports]
@@ -49,6 +52,8 @@ def examine(spec: Spec, manifest: Manifest | None, sysfs: Path = SYSFS) -> NodeR
         return "; ".join([f"{chosen.name}, {chosen.ip}", *notes])
 
     report.checks.append(attempt("driver", driver))
+    if ports:
+        report.checks.append(checks.queue_pairs(spec, ports))
     if sysfs == SYSFS:
         report.checks.append(attempt("interface", interface))
         report.checks += [checks.locked_memory(spec, ports), checks.map_count(spec, ports), checks.open_files(spec)]
@@ -58,7 +63,7 @@ def examine(spec: Spec, manifest: Manifest | None, sysfs: Path = SYSFS) -> NodeR
 def _ports_check(policy: UcxPolicy, found: list[Port]) -> Check:
     if not policy.ports:
         wanted = policy.spec.uses_ucx and policy.spec.rdma != "off"
-        hint = "login nodes often have none: check a compute node with `ibstack doctor --job`." * wanted
+        hint = "login nodes often have none: check a compute node with `ibstack doctor --job`." if wanted else ""
         return Check("RDMA ports", WARNING if wanted else OK, f"no RDMA, because {policy.why_no_rdma}", hint)
     first = policy.ports[0]
     used = f"{', '.join(port.name for port in policy.ports)} ({first.kind}, {first.rate:g} Gb/s)"

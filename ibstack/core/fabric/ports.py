@@ -26,10 +26,15 @@ class Port:
     path: Path
     subnet: str = ""
     """An InfiniBand port's prefix and subnet manager. Ports that differ in it are on separate fabrics."""
+    driver: str = ""
 
     @property
     def name(self) -> str:
         return f"{self.device}:{self.number}"
+
+    @property
+    def may_have_dc(self) -> bool:
+        return self.driver.startswith("mlx5") or self.device.startswith("mlx5")
 
     @property
     def obstacle(self) -> str:
@@ -84,12 +89,17 @@ def _read_port(path: Path) -> Port:
         cpus=parse_cpu_list(read_line(device / "device/local_cpulist")),
         path=path,
         subnet=f"{read_line(path / 'gids/0')[:19]} {read_line(path / 'sm_lid')}" if layer == "InfiniBand" else "",
+        driver=_driver(device),
     )
+
+
+def _driver(device: Path) -> str:
+    return (device / "device/driver").resolve().name
 
 
 def _kind(device: Path, link_layer: str) -> str:
     # udev may rename a device, so its driver counts too.
-    names = (device.name, (device / "device/driver").resolve().name)
+    names = (device.name, _driver(device))
     if link_layer == "OmniPath" or any(name.startswith(("hfi", "opa")) for name in names):
         return "Omni-Path"
     is_rnic = "RNIC" in read_line(device / "node_type")

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.fabric.footprint import most_rc_peers
+from ibstack.core.fabric.loading import load_variables
 from ibstack.core.fabric.ports import Port, best_ports, nearest_ports
+from ibstack.core.fabric.site_variables import site_variables
 from ibstack.core.settings.gpu_options import without_cuda
 from ibstack.core.settings.spec import Spec
 
-_MOST_RAILS = 4
-_MOST_REGIONS = 8192
-_USUAL_MEMORY = 2 * 2**30
+# Each end of a pair picks its transports by itself. So nothing here may depend on the run's size or on the node.
+_FOR_RDMA = {
+    # UCX rates DC above RC from 60 peers on, and rules RC out above 256. So this is DC where there is one, else RC.
+    "UCX_NUM_EPS": "256",
+    # An upper bound: a pair uses as many ports as both ends have.
+    "UCX_MAX_RNDV_RAILS": "4",
+    # Where the registration cache is on, it would keep freed memory pinned. Each region can split a mapping in three.
+    "UCX_RCACHE_MAX_UNRELEASED": "0",
+    "UCX_RCACHE_MAX_REGIONS": "8192",
+}
 
 
 def needs_rdma(spec: Spec) -> bool:
     return spec.rdma == "require" or spec.ucx.infiniband is True or spec.ucx.tcp is False
-
-
-def size_variables(spec: Spec) -> dict[str, str]:
-    """RC serves up to 256 peers; told of more, UCX takes DC, else UD."""
-    return {"UCX_NUM_EPS": str(spec.most_workers + 1)}
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class UcxPolicy:
     ports: tuple[Port, ...]
     """What UCX gets. Empty without RDMA."""
     why_no_rdma: str
+    site: dict[str, str] = field(default_factory=dict)
+    """The site's own variables that describe the fabric."""
 
     @classmethod
     def resolve(cls, spec: Spec, found: Sequence[Port]) -> UcxPolicy:
@@ -42,7 +47,7 @@ class UcxPolicy:
         named = [name for name in named if spec.ucx.devices or ":" in name]
         ports = _named_ports(named, found) if named and found else best_ports(found)
         if ports:
-            return cls(spec, tuple(ports), "")
+            return cls(spec, tuple(ports), "", site_variables())
         why = "; ".join(f"{port.name}: {port.obstacle}" for port in found) or "there is no RDMA device"
         if needs_rdma(spec):
             raise IbstackError(
@@ -64,20 +69,21 @@ class UcxPolicy:
         # ucx:// connects through TCP unless rdmacm does it. tls-ucx has its own socket for that.
         rdmacm = bool(spec.ucx.rdmacm and ports)
         tcp = spec.protocol == "ucx" and not (rdmacm and spec.ucx.tcp is False)
-        transports = ["ib"] * bool(ports) + ["sm"] * spec.ucx.shared_memory + ["tcp"] * tcp + ["self"]
+        # Not `ib`, which includes UD: with no DC, UCX would take that, and it copies.
+        allowed = {"rc": bool(ports), "dc": bool(ports), "sm": spec.ucx.shared_memory, "tcp": tcp, "self": True}
+        transports = [name for name, is_allowed in allowed.items() if is_allowed]
         if gpu:
             transports += self._cuda_transports()
-        variables = {"UCX_TLS": ",".join(transports)}
-        if devices := [port.name for port in ports] + [interface] * tcp:
+        variables = {"UCX_TLS": ",".join(transports), **load_variables(spec.protocol)}
+        devices = [port.name for port in ports]
+        if tcp:
+            devices.append(interface)
+        if devices:
             variables["UCX_NET_DEVICES"] = ",".join(devices)
         if ports:
-            variables["UCX_MAX_RNDV_RAILS"] = str(min(len(ports), _MOST_RAILS))
-            variables |= size_variables(spec)
-        if ports and spec.protocol == "tls-ucx":
-            # Or UCX keeps pinned whatever it has sent or received. Each region can split a mapping in three.
-            variables["UCX_RCACHE_MAX_SIZE"] = str((spec.memory_per_worker or _USUAL_MEMORY) // 2)
-            variables["UCX_RCACHE_MAX_REGIONS"] = str(_MOST_REGIONS)
-            variables["IBSTACK_MOST_RC_PEERS"] = str(most_rc_peers(spec.workers_per_node))
+            variables |= self.site | _FOR_RDMA
+        if ports and "UCX_TLS" not in spec.ucx.env:
+            variables["UCX_WARN_INVALID_CONFIG"] = "n"  # Each process would warn if the adapter has no DC.
         if gpu and spec.protocol == "tls-ucx":
             # As ucxx has it. UCX then asks the driver what an address is, whenever and however it was allocated.
             variables["UCX_MEMTYPE_CACHE"] = "n"
@@ -99,7 +105,9 @@ class UcxPolicy:
         ucx = self.spec.ucx
         if ucx.nvlink is None and ucx.cuda_copy is None:
             return ["cuda"]
-        return ["cuda_copy"] * (ucx.cuda_copy is not False or bool(ucx.nvlink)) + ["cuda_ipc"] * bool(ucx.nvlink)
+        if ucx.nvlink:
+            return ["cuda_copy", "cuda_ipc"]
+        return [] if ucx.cuda_copy is False else ["cuda_copy"]
 
 
 def _named_ports(names: Sequence[str], found: Sequence[Port]) -> list[Port]:

@@ -15,12 +15,14 @@ from distributed.utils import import_term
 from tornado.ioloop import PeriodicCallback
 from zict import Buffer
 
+from ibstack.comm import peer_memory
 from ibstack.comm.gpu_trial import why_not_gpu_memory
 from ibstack.core.records import write_record
 from ibstack.core.run.files import GpuWorker
 from ibstack.core.settings.spec import Spec
 from ibstack.core.units import format_size
 from ibstack.runtime.dask_internals.metering import METRIC, count_traffic, read_meter
+from ibstack.runtime.dask_internals.task_output import label_task_output
 from ibstack.runtime.dask_internals.worker import device_memory_limit
 from ibstack.runtime.gpu import comm
 from ibstack.runtime.gpu.devices import Gpu, memory_of
@@ -44,6 +46,8 @@ def _make_worker(protocol: str, class_name: str | None, /, **options: Any) -> An
     """The first code of ours that runs once the process has its own variables, and before it has a comm."""
     if protocol == "ucx":
         comm.install()
+    else:
+        peer_memory.let_descendants_read(os.getppid())  # The parent has the nannies of all of the node's GPUs.
     base: Any = import_term(class_name) if class_name else Worker
 
     class RestartableWorker(base):
@@ -75,6 +79,7 @@ class GpuWorkerPlugin(WorkerPlugin):
         why_host_memory(worker.address)  # On tls-ucx this is the trial.
         count_traffic(self._spec.protocol, has_rdma=":" in os.environ.get("UCX_NET_DEVICES", ""))
         worker.metrics[METRIC] = read_meter
+        label_task_output(str(worker.name))
         import_libraries(self._spec.protocol, ())
         if setups := load_preloads(self._spec.preload):
             await worker.plugin_add(SetupPlugin(setups), catch_errors=False)

@@ -1,6 +1,5 @@
-"""Gives a run that `scale` has grown the timeouts and UCX settings of its new size."""
+"""Gives a run that `scale` has grown the timeouts of its new size."""
 
-import os
 from contextlib import suppress
 from typing import Any
 
@@ -8,7 +7,6 @@ import dask.config
 from distributed import Scheduler, WorkerPlugin
 from distributed.protocol.pickle import dumps
 
-from ibstack.core.fabric.ucx_policy import size_variables
 from ibstack.core.files import write_json
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.settings.spec import Spec
@@ -18,13 +16,11 @@ from ibstack.runtime.startup.dask_settings import nested, run_config
 async def adopt_size(run: RunDirectory, scheduler: Scheduler, spec: Spec) -> None:
     first = run_config(run, run.record.spec)
     config = {key: value for key, value in run_config(run, spec).items() if value != first.get(key)}
-    variables = {name: value for name, value in size_variables(spec).items() if name not in spec.ucx.env}
 
     # Defined here, it travels by value: a stock worker may have joined, which has no ibstack.
     class NewSize(WorkerPlugin):
         def setup(self, worker: Any) -> None:
             dask.config.set(config)
-            os.environ.update({name: value for name, value in variables.items() if name in os.environ})
 
     NewSize().setup(None)
     with suppress(OSError):
