@@ -18,9 +18,9 @@ from ibstack.core.settings.sections import GpuSettings
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm.jobs import Group
 from ibstack.core.units import GIB, MIB, format_size
+from ibstack.host.runs.certificate import write_certificate
 from ibstack.runtime.agent.gpu_supervisor import GpuSupervisor
 from ibstack.runtime.gpu import devices, process
-from ibstack.runtime.startup.certificate import write_certificate
 from ibstack.runtime.startup.dask_settings import configure_job
 from ibstack.runtime.startup.network import Network
 

@@ -21,8 +21,8 @@ from distributed.protocol import to_serialize
 
 from ibstack.core.files import read_json, write_json
 from ibstack.core.settings.spec import Spec
+from ibstack.host.runs.certificate import write_certificate
 from ibstack.runtime.dask_internals.security import RunSecurity
-from ibstack.runtime.startup.certificate import write_certificate
 from ibstack.runtime.startup.environment import raise_limits
 from ibstack.runtime.startup.network import Network
 

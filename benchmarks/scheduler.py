@@ -15,9 +15,9 @@ from distributed.comm import connect
 from distributed.versions import get_versions
 
 from benchmarks.places import show, show_targets
+from ibstack.host.runs.certificate import write_certificate
 from ibstack.runtime.dask_internals.security import RunSecurity
 from ibstack.runtime.scheduler.server import RunScheduler, calm_garbage_collector
-from ibstack.runtime.startup.certificate import write_certificate
 from ibstack.runtime.startup.environment import raise_limits
 
 SIZES = (256, 2560, 10000)

@@ -4,7 +4,15 @@
 
 # Notes this shell's variables for the role. A job does so right after its prologue.
 keep_variables() {
-    _ibstack_variables=$(command env -0 | command base64)
+    _ibstack_variables=$(IBSTACK_UCX_CONF=$(site_ucx_conf) command env -0 | command base64)
+}
+
+# Prints what this host's ucx.conf files say, in UCX's order. The role keeps what describes the fabric.
+site_ucx_conf() {
+    local folder
+    for folder in /etc/ucx "${HOME:-}" "${UCX_CONFIG_DIR:-}"; do
+        if [ -f "$folder/ucx.conf" ]; then printf '\n[]\n' && command head -c 30000 "$folder/ucx.conf" 2>/dev/null; fi
+    done
 }
 
 # Where a signature is required, only the bytes that `submit` has checked may run.
@@ -14,10 +22,10 @@ check_image() {
     return 1
 }
 
-# mount_folder FOLDER: at its own path. Unlike --bind, this takes any name.
+# mount_folder FOLDER [ro]: at its own path. Unlike --bind, this takes any name.
 mount_folder() {
     local quoted=${1//\"/\"\"}
-    mounts+=(--mount "type=bind,\"source=$quoted\",\"destination=$quoted\"")
+    mounts+=(--mount "type=bind,\"source=$quoted\",\"destination=$quoted\"${2:+,$2}")
 }
 
 # Prints this host's network file systems and the links that lead into them, each with a NUL after it.
@@ -61,12 +69,12 @@ mount_data_folders() {
     done < <({ network_folders && printf '%s\0' "${linked_folders[@]}"; } | LC_ALL=C sort -zu)
 }
 
-has_gpu() {
-    # On a compute node, only a GPU that Slurm has granted counts.
+needs_gpu_driver() {
+    # On a compute node, only a GPU that Slurm has granted counts. Any image may hold a package that uses it.
     if [ -n "${SLURMD_NODENAME:-}" ]; then
         [[ -n ${CUDA_VISIBLE_DEVICES:-} || ${group:-} = gpu ]]
     else
-        [ -e /dev/nvidiactl ]
+        $gpu_image && [ -e /dev/nvidiactl ]
     fi
 }
 
@@ -83,13 +91,14 @@ make_container() {
     if [ -n "$scratch" ]; then mount_folder "$scratch"; fi
     # Bound without --contain, the devices would be nodev and could not be opened.
     if $contain && [ -d /dev/infiniband ]; then mounts+=(--bind /dev/infiniband); fi
-    if $gpu_image && has_gpu; then mounts+=(--nv); fi
+    if needs_gpu_driver; then mounts+=(--nv); fi
+    if [ -d "$spare_ucx" ]; then mount_folder "$spare_ucx" ro; fi
     container+=("${mounts[@]}" --pwd "${start_folder:-$workdir}" "$image")
 }
 
 # start_role ROLE ARGUMENT...: takes the place of this shell, or of the subshell that calls it.
 start_role() {
-    local role=("$python" -I "$runtime" "$1" "$run" "$scratch" "${@:2}") variables
+    local role=("$python" "${python_options[@]}" "$runtime" "$1" "$run" "$scratch" "${@:2}") variables
     make_container
     # The role takes from these what it needs. They may be tokens, so they touch neither a disk nor a command line.
     exec {variables}< <(printf %s "$_ibstack_variables" | base64 -d)
@@ -104,5 +113,12 @@ print_role() {
     for name in CUDA_VISIBLE_DEVICES IBSTACK_RDMA; do
         if [ -n "${!name+set}" ]; then kept+=("$name=${!name}"); fi
     done
-    printf '%s\0' "${container[@]}" ${kept[0]:+env} "${kept[@]}" "$python" -I "$runtime" "$1" "$run" "$scratch" "${@:2}"
+    printf '%s\0' "${container[@]}" ${kept[0]:+env} "${kept[@]}"
+    printf '%s\0' "$python" "${python_options[@]}" "$runtime" "$1" "$run" "$scratch" "${@:2}"
+}
+
+# Prints the words that go before any command in the image, each with a NUL after it.
+print_container() {
+    make_container
+    printf '%s\0' "${container[@]}"
 }

@@ -61,7 +61,7 @@ def build(
         print_remark(f"[{time.monotonic() - start:4.0f} s] {step}")
 
     with signals_as_interrupts():
-        built = building.build(settings.spec, None if name is None else Name.parse(name), output, force, progress)
+        built = building.build(settings.spec, None if name is None else Name.new(name), output, force, progress)
     manifest = built.image.manifest
     versions = "Python {python}, Dask {dask}, UCX {ucx}".format(**manifest.versions)
     outcome = f"Built in {format_duration(time.monotonic() - start)}" if built.changed else "Up to date"

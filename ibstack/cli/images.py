@@ -88,7 +88,9 @@ def _print_stores(stores: list[Store], as_json: bool) -> None:
 def _row(image: Entry) -> list[str]:
     notes = [image.problem or ""]
     if manifest := image.manifest:
-        notes = [manifest.flavour, manifest.architecture, "Python {python}, Dask {dask}".format(**manifest.versions)]
+        notes = [manifest.flavour]
+        if not manifest.is_foreign:
+            notes += [manifest.architecture, "Python {python}, Dask {dask}".format(**manifest.versions)]
         notes += ["extended"] * bool(manifest.additions) + ["signed"] * bool(image.signed)
         notes += [f"{image.readers} only"] * (image.readers != "everyone")
     size = format_size(image.size) if image.size else "-"
@@ -113,7 +115,7 @@ def inspect(
     from ibstack.host.images.catalogue import describe
 
     holder, found = lookup.locate(image or settings.spec.image, _searched(settings, store))
-    loaded = lookup.read_image(found)
+    loaded = lookup.read_image(found, may_be_foreign=True)
     facts = describe(loaded.path, holder)
     if as_json:
         print_json(facts)
@@ -130,6 +132,9 @@ def _summary(facts: Entry, manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "Size", format_size(facts.size or 0)
     yield "Added", f"{facts.added} by {facts.owner}, readable by {facts.readers}"
     yield "Signed", "yes; `ibstack images verify --key` tells by whom" if facts.signed else "no"
+    if manifest.is_foreign:
+        yield "Kind", "not built by ibstack, so it has no manifest"
+        return
     yield "Kind", f"{manifest.flavour}, {manifest.architecture}"
     yield "Versions", ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
     yield "Verbs", f"{manifest.verbs_stack}; UCX modules {', '.join(manifest.transports)}"
@@ -148,7 +153,7 @@ def path(settings: Settings, image: OptionalImage = None, store: SearchedStore =
     """
     from ibstack.host.images.lookup import resolve
 
-    print(resolve(image or settings.spec.image, _searched(settings, store)).path)
+    print(resolve(image or settings.spec.image, _searched(settings, store), may_be_foreign=True).path)
 
 
 @app.command()
@@ -169,9 +174,9 @@ def publish(
     from ibstack.host.images.store import Name, Store, readers
     from ibstack.host.interrupts import signals_as_interrupts
 
-    source = lookup.resolve(image, _searched(settings, None)).path
+    source = lookup.resolve(image, _searched(settings, None), may_be_foreign=True).path
     target = Store.at(store) if store else Store.own()
-    new_name = Name.parse(name if name is not None else Path(image).stem if lookup.is_path(image) else image)
+    new_name = Name.new(name if name is not None else Path(image).stem if lookup.is_path(image) else image)
     with signals_as_interrupts():
         published = publishing.publish(source, target, new_name, group, key)
     print_remark(f"Published {new_name} in {target.path}, readable by {readers(published.stat())}.")
@@ -194,7 +199,7 @@ def tag(
     """
     from ibstack.host.images.store import Name
 
-    new_name = Name.parse(name)
+    new_name = Name.new(name)
     holder, found = _in_changed_store(settings, image, store)
     holder.tag(found, new_name)
     print_remark(f"{new_name} now points at {found.stem[:12]}.")
@@ -307,7 +312,7 @@ def verify(
     image, keys = image or settings.spec.image, key or settings.spec.trusted_keys
     found = lookup.locate(image, _searched(settings, store))[1]
     try:
-        file = lookup.read_image(found).path
+        file = lookup.read_image(found, may_be_foreign=True).path
         hashed = integrity.verify(file)
         if keys:
             signing.check_signature(file, keys, Apptainer.find(), afresh=True)

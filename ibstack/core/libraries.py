@@ -1,4 +1,4 @@
-"""Where code comes from. Shared libraries are the image's, else those of this Python's environment, else the system's."""
+"""Where code comes from: this ibstack, and the shared libraries of UCX and verbs."""
 
 import ctypes
 import os
@@ -9,12 +9,33 @@ from pathlib import Path
 IMAGE_PREFIX = Path("/opt/ibstack")
 RUNTIME_ROOT = Path(__file__).parents[2]
 """The entry of sys.path from which this ibstack was imported."""
+UCX_FOLDER = "IBSTACK_UCX_FOLDER"
+"""The variable in which runtime/startup/ucx_search.py leaves its choice. Empty stands for the system's."""
+SPARE_UCX = "IBSTACK_SPARE_UCX"
+"""The variable that names the folder of its last resort."""
+
+
+def offer_spare_ucx(prefix: str) -> None:
+    if prefix:
+        os.environ[SPARE_UCX] = f"{prefix}/lib"
+
+
+def has_verbs_stack(prefix: Path) -> bool:
+    """Whether an environment has a UCX or a libibverbs of its own."""
+    libraries = (prefix / "lib" / name for name in ("libucp.so.0", "libibverbs.so.1"))
+    return str(prefix) not in ("/", "/usr", "/usr/local") and any(map(Path.exists, libraries))
+
+
+def _ucx_folder() -> str:
+    folders = (f"{prefix}/lib" for prefix in (sys.base_prefix, IMAGE_PREFIX))
+    usual = next((folder for folder in folders if os.path.exists(f"{folder}/libucp.so.0")), "")
+    return os.environ.get(UCX_FOLDER, usual)
 
 
 @cache
 def load_library(soname: str) -> ctypes.CDLL:
-    files = (Path(prefix, "lib", soname) for prefix in (IMAGE_PREFIX, sys.base_prefix))
-    name = str(next(filter(Path.exists, files), soname))
+    folder = _ucx_folder()
+    name = f"{folder}/{soname}" if folder and os.path.exists(f"{folder}/{soname}") else soname
     # CDLL would hold the GIL while the library starts, which takes UCX 0.4 s.
     ctypes.CDLL(None).dlopen(os.fsencode(name), os.RTLD_NOW)
     return ctypes.CDLL(name, use_errno=True)

@@ -14,6 +14,8 @@ MANIFEST_FORMAT = 1
 MANIFEST_LABEL = "org.ibstack.manifest"
 IMAGE_PYTHON = str(IMAGE_PREFIX / "bin/python")
 MANIFEST_FILE = IMAGE_PREFIX / "manifest.json"
+FOREIGN = "foreign"
+"""The flavour of an image that ibstack did not build, and that so has no manifest of its own."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class Manifest:
     """What its dask-cuda accepts."""
     packages: dict[str, dict[str, str]] = field(default_factory=dict)
     """Name and version, under apt, conda, pip and, with a vendor's stack, ofed."""
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.flavour == FOREIGN
 
     def to_label(self) -> str:
         # Label values pass through a shell and a line parser.

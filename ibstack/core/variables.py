@@ -15,6 +15,11 @@ THREAD_COUNTS = tuple(f"{pool}_NUM_THREADS" for pool in ("OMP", "MKL", "OPENBLAS
 SLURM_NEEDS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SBATCH_WCKEY")
 """Slurm's commands cannot do without these, so they always pass."""
 
+UCX_FABRIC = (
+    r"UCX_(IB|(RC|DC|UD)(_MLX5|_VERBS)?)_(ADDR_TYPE|AR_ENABLE|FLID_ROUTE|GID_INDEX|HOP_LIMIT|IS_GLOBAL|LID_PATH_BITS"
+    r"|PATH_MTU|PKEY|REVERSE_SL|ROCE_\w+|SL|SUBNET_PREFIX|TRAFFIC_CLASS)"
+)
+"""The UCX variables that describe a site's fabric, which a run cannot work out for itself."""
 
 SET_ASIDE = "IBSTACK_SHELL_"
 """Leads the name of a shell's variable on its way through job scripts that have one of the same name."""
@@ -34,6 +39,8 @@ class Owner(Enum):
         "IBSTACK_JOINED",
         "IBSTACK_RELAY",
         "IBSTACK_RUN",
+        "IBSTACK_SPARE_UCX",
+        "IBSTACK_UCX_FOLDER",
     )
     """They would reach into the container, or lead the new run's roles to an earlier run."""
 
@@ -94,7 +101,9 @@ def pattern_of(*owners: Owner) -> str:
 
 
 def is_owned(name: str, *owners: Owner) -> bool:
-    return name not in SLURM_NEEDS and re.fullmatch(pattern_of(*owners), name) is not None
+    if name in SLURM_NEEDS or re.fullmatch(UCX_FABRIC, name):
+        return False
+    return re.fullmatch(pattern_of(*owners), name) is not None
 
 
 def without(variables: Mapping[str, str], *owners: Owner) -> dict[str, str]:

@@ -133,8 +133,7 @@ def test_environments_that_cannot_run_are_refused_with_the_command_that_mends_th
     alice.run("/usr/bin/python3", "-m", "venv", "--without-pip", "system")
     for prefix, words in (
         (environments.bare(), f"install -p {environments.bare()} -c conda-forge 'distributed>=2025.5'"),
-        ("system", f"`ibstack build --from-env {alice.folder}/system`"),
-        (accounts.TOOLS / "dev", "libucp.so"),
+        ("system", f"{alice.folder}/system/bin/python -m pip install 'distributed>=2025.5'"),
     ):
         refused = alice.ibstack("submit", "--python-env", prefix, check=False)
         assert (refused.returncode, words in refused.stderr) == (2, True), refused.stderr

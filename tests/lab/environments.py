@@ -1,16 +1,19 @@
 """Users' own environments, made once with their real tools and kept in the tools folder."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 from ibstack.host.images.micromamba import find_micromamba
 from tests.lab import accounts
 
 FOLDER = accounts.TOOLS / "environments"
 EDITABLE = FOLDER / "ocean-tools"
+_MANYLINUX = "libdl libgcc_s libpthread librt libstdc++ libutil"
 _PYPROJECT = """
     [build-system]
     requires = ["flit_core"]
@@ -70,6 +73,50 @@ def by_uv():
         _run(sys.executable, "-m", "pip", "--python", prefix / "bin/python", "install", "distributed")
 
     return _once("by-uv", make)
+
+
+def on_system_python():
+    """A virtual environment of /usr/bin/python3, with neither UCX nor cryptography."""
+
+    def make(prefix):
+        _run("/usr/bin/python3", "-m", "venv", "--without-pip", prefix)
+        _run(sys.executable, "-m", "pip", "--python", prefix / "bin/python", "install", "distributed", "numpy")
+
+    return _once("system", make)
+
+
+def mpi():
+    """MPICH brings a UCX and an rdma-core into it."""
+    return _once("mpi", lambda prefix: _conda(prefix, "python=3.12", "distributed", "numpy", "mpi4py", "mpich"))
+
+
+def foreign_sandbox(name="foreign", *, with_python=True, with_dask=True):
+    """An image that knows nothing of ibstack: this Debian's sh, env and python3, which is quicker than debootstrap."""
+    library = next(on_system_python().glob("lib/python3.*"))
+
+    def make(root):
+        programs = [Path("/bin/sh"), Path("/usr/bin/env")]
+        for folder in ("dev", "etc", "home", "proc", "sys", "tmp", "usr/bin", "usr/lib", "usr/lib64", "var/tmp"):
+            (root / folder).mkdir(parents=True)
+        for link in ("bin", "lib", "lib64"):
+            (root / link).symlink_to(f"usr/{link}")
+        for file in ("group", "hosts", "passwd", "resolv.conf"):
+            (root / "etc" / file).touch()
+        modules = []
+        if with_python:
+            programs.append(Path("/usr/bin/python3"))
+            shutil.copytree(f"/usr/lib/{library.name}", root / "usr/lib" / library.name, symlinks=True)
+            modules = [*Path("/usr/lib", library.name, "lib-dynload").glob("*.so")]
+        if with_dask:
+            shutil.copytree(library / "site-packages", root / "usr/lib/python3/dist-packages")
+        # What wheels expect of any Linux.
+        usual = [file for stem in _MANYLINUX.split() for file in Path("/usr/lib").glob(f"*/{stem}.so.[0-9]")]
+        needed = subprocess.run(["ldd", *programs, *modules], **accounts.CAPTURE).stdout
+        for file in {*programs, *usual, *map(Path, re.findall(r"(/\S+) \(0x", needed))}:
+            (copy := root / file.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, copy)
+
+    return _once(name, make)
 
 
 def with_ibstack(name="jobqueue-user", packages=("dask-jobqueue", "ipywidgets", "numpy", "pandas")):

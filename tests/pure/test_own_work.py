@@ -61,14 +61,9 @@ def test_an_environment_is_found_by_name_project_interpreter_or_activation(node,
         find_environment("ocaen")
 
 
-def test_an_old_python_is_refused_and_a_second_ucx_only_where_ucx_is_used(node):
+def test_an_old_python_is_refused(node):
     with pytest.raises(InputError, match=r"has Python 3\.9(.|\n)*'python>=3\.11'"):
-        check_files(find_environment(str(conda(node, "old", "3.9"))), Spec())
-    environment = find_environment(str(conda(node, "mpi")))
-    node.write("mpi/lib/libibverbs.so.1", "")
-    check_files(environment, Spec(protocol="tls"))
-    with pytest.raises(InputError, match="--from-env"):
-        check_files(environment, Spec())
+        check_files(find_environment(str(conda(node, "old", "3.9"))))
 
 
 @pytest.mark.parametrize(

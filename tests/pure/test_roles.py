@@ -53,11 +53,9 @@ def test_links_bring_their_folders_but_hide_neither_the_image_nor_an_explicit_bi
 
 
 @pytest.mark.parametrize(
-    ("is_gpu_image", "devices", "has_driver"), [(True, "0", True), (True, "", False), (False, "0", False)]
+    ("is_gpu_image", "devices", "has_driver"), [(True, "0", True), (True, "", False), (False, "0", True)]
 )
-def test_a_job_gets_the_driver_only_with_a_granted_gpu_and_a_gpu_image(
-    node, monkeypatch, is_gpu_image, devices, has_driver
-):
+def test_a_job_gets_the_driver_with_a_granted_gpu_in_any_image(node, monkeypatch, is_gpu_image, devices, has_driver):
     monkeypatch.setenv("SLURMD_NODENAME", "n1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", devices)
     assert ("--nv" in container_words(Spec(), is_gpu_image=is_gpu_image)) == has_driver

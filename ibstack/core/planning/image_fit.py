@@ -26,7 +26,7 @@ def check_image(spec: Spec, site: Site, manifest: Manifest) -> None:
         )
     if reason := manifest.unavailable_protocols.get(spec.protocol):
         raise InputError(f"image {spec.image} cannot run protocol {spec.protocol}: {reason}.", "use tls-ucx.")
-    if not spec.gpus_per_node:
+    if not spec.gpus_per_node or manifest.is_foreign:  # There the trial looks for dask-cuda.
         return
     if not manifest.flavour.startswith("cuda"):
         raise InputError(

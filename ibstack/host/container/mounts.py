@@ -112,10 +112,19 @@ def script_binds(command: Sequence[str], workdir: Path) -> list[Bind]:
     return [Bind(str(folder), str(folder)) for folder in outside if not is_the_images(folder)]
 
 
+def needs_a_container(spec: Spec, workdir: Path) -> str:
+    """Names a setting that only a container can honour."""
+    if spec.trusted_keys:
+        return "trusted_keys"
+    if spec.contain:
+        return "contain"
+    binds = parse_binds(spec.bind, workdir)
+    return next((f"the bind {bind.text()}" for bind in binds if bind.source != bind.target or bind.read_only), "")
+
+
 def check_binds_without_container(spec: Spec, workdir: Path) -> None:
-    for bind in parse_binds(spec.bind, workdir):
-        if bind.source != bind.target or bind.read_only:
-            raise InputError(f"the bind {bind.text()} needs a container.", "name an image, or remove the bind.")
+    if setting := needs_a_container(spec, workdir):
+        raise InputError(f"{setting} needs a container.", "name an image, or remove it.")
 
 
 def check_sources(spec: Spec, workdir: Path) -> None:

@@ -25,12 +25,15 @@ class Container:
     python: str
     runtime: str
     workdir: str
+    python_options: tuple[str, ...] = ()
+    """Only an ibstack image's Python is known to find Dask without PYTHONPATH, and only the node's may use ~/.local."""
     image: str = ""
     image_sha256: str = ""
     apptainer: tuple[str, ...] = ()
     """The command, up to its binds. Empty for a role that runs on the node itself."""
     contain: bool = False
     gpu_image: bool = False
+    spare_ucx: str = ""
     binds: tuple[str, ...] = ()
     bind_targets: tuple[str, ...] = ()
     """Of the user's own binds."""
@@ -52,11 +55,13 @@ def container_for(
     binds = mounts.run_binds(spec, run_path, *workdirs, read_only=record.env_folders, more=automatic)
     return replace(
         plain,
+        python_options=("-s",) if record.is_foreign_image else ("-I",),
         image=record.image,
         image_sha256=record.image_sha256,
         apptainer=tuple(Apptainer.find().exec_command(contain=spec.contain)),
         contain=spec.contain,
         gpu_image=record.is_gpu_image or bool(spec.gpus_per_node),
+        spare_ucx=record.spare_ucx,
         binds=tuple(word for bind in binds for word in bind.arguments()),
         bind_targets=tuple(bind.target for bind in mounts.parse_binds(spec.bind, workdirs[0])),
         linked_folders=(*mounts.linked_folders(*workdirs), *mounts.moved_home()),
@@ -93,7 +98,15 @@ def role_command(
 
 
 def printable_command(run: RunDirectory, role: str, *arguments: str, binds: Sequence[str] = ()) -> list[str]:
-    command = role_command(run, role, *arguments, binds=binds, action="print_role")
+    return _printed_by(role_command(run, role, *arguments, binds=binds, action="print_role"))
+
+
+def container_command(run: RunDirectory) -> list[str]:
+    """The words that go before a command, which then sees what the run's roles would."""
+    return _printed_by(role_command(run, "", action="print_container"))
+
+
+def _printed_by(command: Sequence[str]) -> list[str]:
     return os.fsdecode(subprocess.check_output(command, env=role_variables())).split("\0")[:-1]
 
 

@@ -73,6 +73,19 @@ def is_environment(folder: Path) -> bool:
     return os.path.isdir(folder / "conda-meta") or os.path.exists(folder / "pyvenv.cfg")
 
 
+def is_program(reference: str) -> bool:
+    """Whether python_env names an interpreter, which need not be an environment's, nor on this host."""
+    return reference in ("python", "python3") or re.fullmatch(r"(.*/)?bin/python[\d.]*t?", reference) is not None
+
+
+def find_program(reference: str) -> str:
+    """A bare name stays, since the prologue may change what it stands for."""
+    program = os.path.abspath(os.path.expanduser(reference)) if "/" in reference else reference
+    if not shutil.which(program):
+        raise InputError(f"there is no Python {program} on this host.", "check python_env.")
+    return program
+
+
 def activated_environment(script: str) -> str | None:
     """The name or folder of the last environment that some lines of shell activate."""
     found = None

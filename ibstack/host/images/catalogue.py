@@ -37,7 +37,7 @@ def describe(path: Path, store: Store | None) -> Entry:
         status = path.stat()
         entry.size, entry.owner, entry.readers = status.st_size, _user(status.st_uid), readers(status)
         entry.added = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(status.st_mtime))
-        entry.manifest = read_image(path).manifest
+        entry.manifest = read_image(path, may_be_foreign=True).manifest
         entry.signed = path.is_file() and bool(Sif.open(path).signatures)
     except InputError as error:
         entry.problem = error.message

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ibstack.core.errors import InputError, suggest
-from ibstack.core.manifest import MANIFEST_FORMAT, MANIFEST_LABEL, Manifest
+from ibstack.core.manifest import FOREIGN, MANIFEST_FORMAT, MANIFEST_LABEL, Manifest
 from ibstack.core.settings.spec import NO_IMAGE, Spec
 from ibstack.host.container.apptainer import Apptainer
 from ibstack.host.environments.location import is_environment
@@ -25,13 +25,17 @@ def is_path(reference: str) -> bool:
     return "/" in reference or reference.endswith(".sif")
 
 
+def is_address(reference: str) -> bool:
+    return "://" in reference
+
+
 def is_hash(reference: str) -> bool:
     return reference.startswith("sha256:")
 
 
 def locate(reference: str, stores: Sequence[Store]) -> tuple[Store | None, Path]:
     """The first store that has it, and its path there. A name's path is its link."""
-    if "://" in reference:
+    if is_address(reference):
         raise InputError(f"{reference} is an address.", "fetch it with `apptainer pull`, and give the file.")
     if is_path(reference):
         path = Path(reference).expanduser().absolute()
@@ -75,7 +79,7 @@ def locate(reference: str, stores: Sequence[Store]) -> tuple[Store | None, Path]
     )
 
 
-def read_image(path: Path) -> Image:
+def read_image(path: Path, *, may_be_foreign: bool = False) -> Image:
     path = Path(os.path.realpath(path))
     if not os.path.lexists(path):
         raise InputError(f"the image {path} is gone or out of your reach.", "build or publish it again.")
@@ -86,6 +90,9 @@ def read_image(path: Path) -> Image:
         raise InputError(f"{path} is a Python environment, not an image.", hint)
     labels = None if path.is_dir() else Sif.open(path).labels()
     label = (Apptainer.find().labels(path) if labels is None else labels).get(MANIFEST_LABEL)
+    if not label and may_be_foreign:
+        # Its Python is tried on this host before anything is queued.
+        return Image(path, Manifest(flavour=FOREIGN, architecture=os.uname().machine, verbs_stack="its own"))
     if not label:
         raise InputError(f"{path} was not built by ibstack.", f"build on it: `ibstack build --base {path}`.")
     try:
@@ -100,8 +107,15 @@ def read_image(path: Path) -> Image:
     return Image(path, manifest)
 
 
-def resolve(reference: str, stores: Sequence[Store]) -> Image:
-    return read_image(locate(reference, stores)[1])
+def resolve(reference: str, stores: Sequence[Store], *, may_be_foreign: bool = False) -> Image:
+    return read_image(locate(reference, stores)[1], may_be_foreign=may_be_foreign)
+
+
+def is_foreign(spec: Spec) -> bool:
+    """Whether the settings name an image that ibstack did not build. It pulls nothing."""
+    with suppress(InputError, OSError):
+        return is_address(spec.image) or resolve(spec.image, search_path(spec), may_be_foreign=True).manifest.is_foreign
+    return False
 
 
 def try_resolve(reference: str, stores: Sequence[Store]) -> Image | None:

@@ -24,7 +24,7 @@ def publish(image: Path, store: Store, name: Name, group: str | None, key: Path 
 def sign(reference: str, stores: Sequence[Store], key: Path) -> Path:
     """A signature changes the file, so in a store the name moves to a new image."""
     store, found = lookup.locate(reference, stores)
-    image = lookup.read_image(found).path
+    image = lookup.read_image(found, may_be_foreign=True).path
     if integrity.named_hash(image):
         if not store or lookup.is_hash(reference):
             raise InputError(f"{reference} is in a store, where images never change.", "give its name, and --store.")

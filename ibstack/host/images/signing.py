@@ -9,6 +9,7 @@ from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.settings.spec import Spec
 from ibstack.host.container.apptainer import Apptainer
 from ibstack.host.images import integrity, lookup
+from ibstack.host.images.pulling import pull
 from ibstack.host.images.sif import Sif
 from ibstack.host.images.store import Image
 
@@ -81,7 +82,11 @@ def signed_hash(image: Path, spec: Spec, apptainer: Apptainer) -> str:
 
 def trusted_image(spec: Spec, apptainer: Apptainer) -> Image:
     """The one that the settings name, if it is intact and has the signature that they ask for."""
-    image = lookup.resolve(spec.image, lookup.search_path(spec))
+    if spec.trusted_keys and spec.image.startswith("docker://"):
+        hint = "fetch it with `apptainer pull`, and have the file signed with `ibstack images sign`."
+        raise InputError(f"the image {spec.image} is not signed, and a signature is required.", hint)
+    reference = str(pull(spec.image, apptainer)) if lookup.is_address(spec.image) else spec.image
+    image = lookup.resolve(reference, lookup.search_path(spec), may_be_foreign=True)
     if image.path.is_file():
         integrity.check(image.path)
     if spec.trusted_keys:

@@ -22,6 +22,7 @@ from pathlib import Path
 from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.files import ibstack_home, read_json, sibling, write_json, write_text
 from ibstack.core.manifest import Manifest
+from ibstack.core.settings.spec import NO_IMAGE
 from ibstack.host.images import integrity
 from ibstack.host.images.sif import Sif
 
@@ -51,6 +52,13 @@ class Name:
                 "write NAME or NAME:TAG with letters, digits, dots, hyphens and underscores, and no .sif.",
             )
         return cls(match[1], match[2] or LATEST)
+
+    @classmethod
+    def new(cls, text: str) -> Name:
+        """One that an image is about to get."""
+        if (name := cls.parse(text)) == cls(NO_IMAGE):
+            raise InputError(f"{NO_IMAGE} cannot name an image: it means that a run has none.", "choose another name.")
+        return name
 
     @property
     def file_name(self) -> str:

@@ -11,12 +11,11 @@ from typing import Any
 
 from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.records import decode, encode
-from ibstack.core.settings.spec import Spec
+from ibstack.core.settings.spec import NO_IMAGE, Spec
 from ibstack.host import relay
-from ibstack.host.container.apptainer import Apptainer
-from ibstack.host.environments.location import find_environment
-from ibstack.host.environments.trial import check_files
-from ibstack.host.images.signing import trusted_image
+from ibstack.host.environments.location import is_environment
+from ibstack.host.environments.trial import needs_the_host
+from ibstack.host.images import lookup
 from ibstack.host.runs import lifecycle
 from ibstack.host.runs.launch import launch
 from ibstack.host.runs.owner_watch import watch_owner
@@ -38,7 +37,8 @@ class Order:
     owner: int = 0
     """The process with which the run ends."""
     may_run_frozen: bool = False
-    """If python_env cannot run in place, an image that was built from it serves."""
+    caller: dict[str, Any] | None = None
+    """For SLURMCluster, the settings that stand for the calling Python. Which of them count depends on the image."""
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,9 @@ def _as_plain_value(value: object) -> object:
 
 
 def _place_here(order: Order) -> Receipt:
-    config = Path(order.config) if order.config else None
-    spec = layers.load(order.settings, config, order.profile, defaults=order.defaults, unset=order.unset).spec
+    spec = _load(order, order.settings).spec if order.caller is None else _spec_for_caller(order, order.caller)
     notes: tuple[str, ...] = ()
-    if order.may_run_frozen and spec.python_env and _must_run_frozen(spec, spec.python_env):
+    if (order.may_run_frozen or order.caller is not None) and _is_frozen_in_image(spec):
         notes = (f"{spec.python_env} cannot run in place, so workers have it as it was frozen in image {spec.image}.",)
         spec = replace(spec, python_env=None)
     submission = prepare(spec)
@@ -91,20 +90,32 @@ def _place_here(order: Order) -> Receipt:
     return Receipt(str(run.path), (*notes, *submission.notes))
 
 
-def _must_run_frozen(spec: Spec, python_env: str) -> bool:
-    environment = find_environment(python_env)
-    try:
-        check_files(environment, spec)
-    except InputError as obstacle:
-        try:
-            additions = trusted_image(spec, Apptainer.find()).manifest.additions
-        except InputError:
-            additions = ()
-        if f"from-env {environment.prefix.name}" in additions:
-            return True
-        hint = obstacle.hint.replace("; then leave python_env out", ", which is then used")
-        raise InputError(obstacle.message, hint.replace("--protocol tls", 'protocol="tls"')) from None
-    return False
+def _load(order: Order, settings: dict[str, Any], **defaults: Any) -> layers.Settings:
+    config = Path(order.config) if order.config else None
+    return layers.load(settings, config, order.profile, defaults=order.defaults | defaults, unset=order.unset)
+
+
+def _spec_for_caller(order: Order, caller: dict[str, Any]) -> Spec:
+    """As under dask-jobqueue there is no image, unless the settings speak of one."""
+    named = _load(order, layers.laid_over({"image": caller.get("image")}, order.settings))
+    spec = named.spec
+    wants_image = "image" in named.origins or spec.bind or spec.contain or spec.copy_image or spec.trusted_keys
+    if not (wants_image and spec.has_image):
+        # The node has the caller's Python and folders already, and the prologue may add to its search paths.
+        kept = {key: value for key, value in caller.items() if key not in ("image", "python_env", "bind", "env")}
+        return _load(order, layers.laid_over(kept, {"python_env": ""}, order.settings), image=NO_IMAGE).spec
+    if lookup.is_foreign(spec):
+        caller = {key: value for key, value in caller.items() if key not in ("bind", "env")} | {"python_env": ""}
+    return _load(order, layers.laid_over(caller, order.settings)).spec
+
+
+def _is_frozen_in_image(spec: Spec) -> bool:
+    """Whether python_env cannot run in the image, and the image was built from it."""
+    if not (spec.has_image and spec.python_env and is_environment(Path(spec.python_env))):
+        return False
+    image = lookup.try_resolve(spec.image, lookup.search_path(spec))
+    is_built_from_it = image and f"from-env {Path(spec.python_env).name}" in image.manifest.additions
+    return bool(is_built_from_it and needs_the_host(spec.python_env))
 
 
 def _serve_a_container() -> None:

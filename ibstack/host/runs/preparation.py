@@ -12,7 +12,7 @@ from pathlib import Path
 from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.ownership import open_ancestor
 from ibstack.core.run.directory import runs_index
-from ibstack.core.run.files import Variables
+from ibstack.core.run.files import RunRecord, Variables
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm.site import Site
 from ibstack.core.submission import Draft, Submission, plan_submission
@@ -28,6 +28,10 @@ from ibstack.host.slurm.site_reader import read_site
 
 _QUALITIES = "amber brisk calm deft eager fleet glad hardy keen lively merry nimble quick spry swift tidy"
 _ANIMALS = "badger crane finch gecko heron ibex koala lynx marten newt otter puffin raven stoat tern wren"
+# Loading Apptainer's own module is what a prologue is for, with an image.
+_LOADS_SOFTWARE = re.compile(
+    r"(?m)^[^#\n]*(\b(module +(load|add)|ml|spack +load) +(?!(?i:apptainer|singularity)\S* *$)\w|\b(PYTHON)?PATH\+?=)"
+)
 _GPU_REQUEST = re.compile(r"--gres=(.*,)?gpu|--gpus|-G")
 
 
@@ -36,7 +40,8 @@ def prepare(
 ) -> Submission:
     """Check all that can be checked before queueing. `clients` jobs will each run the `client` command."""
     check_dask_files()
-    notes, image_problem = list(_remarks(spec)), None
+    notes: list[str] = []
+    image_problem = None
     if spec.here:
         spec = replace(spec, slurm=replace(spec.slurm, cluster=None))  # An allocation is on its own cluster.
         site = Site(allocation=read_allocation(Slurm(spec.slurm)), name=os.environ.get("SLURM_CLUSTER_NAME", ""))
@@ -52,6 +57,7 @@ def prepare(
         notes.append(f"A real submission would stop at the image: {error.message}")
     else:
         record = replace(with_trial(record), created=time.time())
+    notes += _remarks(record)
 
     submission = plan_submission(Draft(path, record, tuple(client), Variables(passed)), site)
     if dry_run:
@@ -78,7 +84,12 @@ def _read_queues_site(spec: Spec, notes: list[str] | None) -> Site:
         return Site()
 
 
-def _remarks(spec: Spec) -> Iterator[str]:
+def _remarks(record: RunRecord) -> Iterator[str]:
+    spec = record.spec
+    if record.why_no_image:
+        yield f"This run has no image, because {record.why_no_image}"
+    if spec.has_image and _LOADS_SOFTWARE.search(spec.prologue):
+        yield "An image has neither the prologue's search paths nor the node's programs. With --image none, tasks have both."
     if not spec.python_env and (name := activated_environment(spec.prologue)):
         python = "the image's Python" if spec.has_image else "the Python that submits"
         yield f"The prologue activates {name}, but workers run {python}. Set `python_env: {name}` to run on it."

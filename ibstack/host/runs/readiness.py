@@ -59,5 +59,5 @@ def startup_times(run: RunDirectory) -> dict[str, float]:
         return {}
     node = max(state.nodes, key=lambda node: node.imported)
     marks = [run.record.created, node.job_started, node.entered, node.imported, state.ready_at]
-    stages = ("queue", "container", "imports", "joining")
+    stages = ("queue", "container" if run.record.spec.has_image else "prologue", "imports", "joining")
     return {stage: max(marks[index + 1] - marks[index], 0) for index, stage in enumerate(stages)}

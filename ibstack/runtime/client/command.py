@@ -17,7 +17,7 @@ from ibstack.runtime.startup.activation import lead_path
 _HOOK = Path(__file__).with_name("hook")
 
 
-def execute(run: RunDirectory, place: str, command: Sequence[str]) -> NoReturn:
+def execute(run: RunDirectory, place: str, command: Sequence[str], python: str) -> NoReturn:
     """`place` is INDEX/COUNT for a client of `ibstack run`, which may have queued before the workers."""
     if place == NO_RUN:
         del os.environ["IBSTACK_RUN"]
@@ -32,6 +32,8 @@ def execute(run: RunDirectory, place: str, command: Sequence[str]) -> NoReturn:
     if command[0] == "bash":
         os.environ.pop("PROMPT_COMMAND", None)  # Apptainer's would set its own prompt
         os.environ["PS1"] = f"({'no run' if place == NO_RUN else run.name}) \\W \\$ "
+    if command[0] == "python":  # The run's own may be called python3.
+        command = [python, *command[1:]]
     try:
         os.execvp(command[0], list(command))
     except OSError as error:
@@ -39,10 +41,10 @@ def execute(run: RunDirectory, place: str, command: Sequence[str]) -> NoReturn:
             raise InputError(
                 f"cannot run {command[0]}: {error.strerror}.", "for a script write `python SCRIPT`."
             ) from error
-        raise InputError(
-            f"cannot run {command[0]} in the image: {error.strerror}.",
-            "for a script write `python SCRIPT`; add programs with `ibstack build --from default --pip NAME`.",
-        ) from error
+        hint = "for a script write `python SCRIPT`. A run with --image none has the node's programs"
+        if run.record.has_ibstack_image:
+            hint += "; or add one with `ibstack build --from default --conda NAME`"
+        raise InputError(f"cannot run {command[0]} in the image: {error.strerror}.", f"{hint}.") from error
 
 
 def _lead_to(run: RunDirectory, place: str) -> None:

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import wraps
@@ -15,6 +16,7 @@ _SAID = "IBSTACK_SAID_LOCAL"
 _LOCAL_CLUSTER = (
     "this asks for a local cluster {}. To use the run, call `Client()` with no cluster and no worker options."
 )
+_SHELL_FOUND_NO_COMMAND = 127
 _MISSING = re.compile(r"(?i)no such file|not ?found|does not exist|not exist")
 
 
@@ -31,9 +33,26 @@ def watch() -> None:
         with suppress(OSError, ValueError):
             descriptor, inode = map(int, os.environ.get("IBSTACK_HINTS", "").split(":"))
             if os.fstat(descriptor).st_ino == inode:
-                os.write(descriptor, b"".join(os.fsencode(word) + b"\0" for word in _bind_hints(error)))
+                hints = _software_hint(error, trace) or _bind_hints(error)
+                os.write(descriptor, b"".join(os.fsencode(word) + b"\0" for word in hints))
 
-    sys.excepthook = explain
+    if "APPTAINER_CONTAINER" in os.environ or "SINGULARITY_CONTAINER" in os.environ:
+        sys.excepthook = explain
+
+
+def _software_hint(error: BaseException, trace: Any) -> tuple[str, ...]:
+    """For a program or a module that the image lacks, in the form of _bind_hints."""
+    was_to_run = any(frame.f_code.co_name == "_execute_child" for frame, _ in traceback.walk_tb(trace))
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        missing = f"the module {error.name}"
+    elif isinstance(error, FileNotFoundError) and was_to_run and "/" not in str(error.filename or ""):
+        missing = error.filename or "that program"
+    elif getattr(error, "returncode", None) == _SHELL_FOUND_NO_COMMAND:
+        missing = "that program"
+    else:
+        return ()
+    advice = "With --image none, a run has the node's programs and the prologue's search paths."
+    return "/", f"Hint: {missing} is not in the container. {advice}"
 
 
 def _bind_hints(error: BaseException) -> Iterator[str]:

@@ -19,8 +19,6 @@ _MODULES = ("ssl", "ctypes", "distributed", "ibstack.comm.backend", "ibstack.run
 
 def _needed_packages(spec: Spec) -> list[str]:
     needed = ["dask", "distributed"]
-    if not spec.has_image:  # Else the image's Python makes the run's certificate.
-        needed.append("cryptography")
     if spec.protocol == "ucx":
         needed.append("distributed_ucxx")
     if spec.gpus_per_node:
@@ -28,17 +26,12 @@ def _needed_packages(spec: Spec) -> list[str]:
     return needed
 
 
-def _load_libraries(spec: Spec) -> list[str]:
-    """An environment that was made for the host may lack a library in the image, or bring a second UCX."""
-    from ibstack.runtime.startup import ucx_library
-
+def _import_modules() -> None:
+    """An environment that was made for the host may lack a library in the image."""
     for name in _MODULES:
         import_module(name)
     if find_spec("numpy"):
         import_module("numpy")
-    if spec.uses_ucx:
-        ucx_library.load_module("ib")
-    return ucx_library.mixed_stacks()
 
 
 def try_here(spec: Spec) -> Trial:
@@ -55,8 +48,8 @@ def try_here(spec: Spec) -> Trial:
         )
     if release != release_of(versions["dask"]):
         return Trial("unfit", "dask {dask} beside distributed {distributed}".format(**versions))
-    if spec.has_image and (mixed := _load_libraries(spec)):
-        return Trial("broken", mixed[0])
+    if spec.has_image:
+        _import_modules()
     if release > NEWEST_TESTED_DASK:
         from ibstack.runtime.dask_internals.fit import misfits
         from ibstack.runtime.scheduler.server import RunScheduler

@@ -1,6 +1,7 @@
 """Does what activating an environment does, with no conda to call."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -14,6 +15,16 @@ _SOURCE_ALL = 'for script; do . "$script" >&2; done; exec /usr/bin/env -0'
 
 def lead_path(name: str, folder: Path) -> None:
     os.environ[name] = os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
+
+
+def put_on_path(python: Path) -> None:
+    """So that `python` is this one. Folders that have no Python keep their place before it."""
+    folders = list(filter(None, os.environ.get("PATH", "").split(os.pathsep)))
+    has_python = (any(os.path.exists(f"{folder}/{name}") for name in ("python", "python3")) for folder in folders)
+    place = next((index for index, found in enumerate(has_python) if found), len(folders))
+    if folders[place : place + 1] != [str(python.parent)]:
+        folders.insert(place, str(python.parent))
+    os.environ["PATH"] = os.pathsep.join(folders)
 
 
 def parse_dump(dump: bytes) -> dict[str, str]:
@@ -36,8 +47,9 @@ def activate(prefix: Path) -> None:
     for variables in (*declared, read_json(prefix / "conda-meta/state").get("env_vars", {})):
         os.environ.update({name: str(value) for name, value in variables.items() if value != "***unset***"})
     if scripts:
+        shell = shutil.which("bash", path="/bin:/usr/bin:/usr/local/bin") or "/bin/sh"
         answer = subprocess.run(
-            ["/bin/bash", "-c", _SOURCE_ALL, "activate", *scripts], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
+            [shell, "-c", _SOURCE_ALL, "activate", *scripts], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
         )
         if not answer.stdout:
             raise IbstackError(f"an activation script of {prefix} exits early.", "see etc/conda/activate.d in it.")

@@ -1,4 +1,4 @@
-"""Checks, from inside the container, that a node's RDMA works. Jobs run them before they start; so does `doctor`."""
+"""Checks, from where the roles run, that a node's RDMA works. Jobs run them before they start; so does `doctor`."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from ibstack.core.libraries import own_module
 from ibstack.core.manifest import own_manifest
 from ibstack.core.records import decode
 from ibstack.runtime.startup.network import Network
+from ibstack.runtime.startup.ucx_search import NO_UCX, how_to_get_ucx
 
 # Known faults fail at once. This only ends a hang, and must outlast a cold image on a busy node.
 _PROBE_SECONDS = 120
@@ -25,6 +26,8 @@ _PROBE_FINDINGS = 3
 def preflight(network: Network) -> list[str]:
     """Raises at the first failure, and returns the warnings."""
     spec, ports = network.policy.spec, network.policy.ports
+    if network.policy.why_no_rdma.startswith(NO_UCX):
+        return [f"Data goes by TLS, because {NO_UCX}. For RDMA, {how_to_get_ucx(spec)}"]
     if not ports:
         return []
     check_pair(host_driver(SYSFS), own_manifest())

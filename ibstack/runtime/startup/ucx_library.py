@@ -50,6 +50,16 @@ def load_provider(name: str) -> None:
     ctypes.CDLL(str(files[0]))
 
 
+def verbs_devices() -> dict[str, ctypes.c_void_p]:
+    """By name, those for which libibverbs has a provider."""
+    verbs, count = load_library("libibverbs.so.1"), ctypes.c_int()
+    verbs.ibv_get_device_list.restype = ctypes.POINTER(ctypes.c_void_p)
+    verbs.ibv_get_device_name.restype = ctypes.c_char_p
+    listing = verbs.ibv_get_device_list(ctypes.byref(count))
+    handles = [ctypes.c_void_p(listing[index]) for index in range(count.value if listing else 0)]
+    return {verbs.ibv_get_device_name(handle).decode(): handle for handle in handles}
+
+
 def load_module(name: str) -> None:
     """Raises OSError with the loader's reason, which UCX itself keeps to its debug log."""
     ctypes.CDLL(str(module_folder() / f"libuct_{name}.so.0"))

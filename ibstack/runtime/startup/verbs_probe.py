@@ -40,7 +40,8 @@ def load_libraries() -> str:
         ) from error
     if mixed := ucx_library.mixed_stacks():
         raise IbstackError(f"{mixed[0]}.", _ONE_STACK)
-    return f"UCX {ucx_library.version()} with {min(ucx_library.loaded_copies('libibverbs')).name}"
+    folder, verbs = ucx_library.module_folder().parent, min(ucx_library.loaded_copies("libibverbs"))
+    return f"UCX {ucx_library.version()} with {verbs.name}, from {folder}"
 
 
 def _verbs(name: str, *arguments: Any) -> Any:
@@ -50,10 +51,7 @@ def _verbs(name: str, *arguments: Any) -> Any:
 
 
 def register_memory(devices: Sequence[str]) -> str:
-    count = ctypes.c_int()
-    listing = ctypes.cast(_verbs("ibv_get_device_list", ctypes.byref(count)), ctypes.POINTER(ctypes.c_void_p))
-    handles = [ctypes.c_void_p(listing[index]) for index in range(count.value if listing else 0)]
-    known = {ctypes.string_at(_verbs("ibv_get_device_name", handle)).decode(): handle for handle in handles}
+    known = ucx_library.verbs_devices()
     memory = ctypes.create_string_buffer(MIB)
     for device in devices:
         if device not in known:

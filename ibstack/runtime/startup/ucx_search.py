@@ -1,0 +1,123 @@
+"""Chooses the UCX of a process that has RDMA ports. UCX and its verbs libraries always come from one place.
+
+Run as a program, it tries one choice: a library that has been loaded cannot be taken back.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from ibstack.comm import libucp
+from ibstack.core.environments import dotted_release
+from ibstack.core.errors import IbstackError
+from ibstack.core.fabric.ucx_policy import UcxPolicy, needs_rdma
+from ibstack.core.libraries import IMAGE_PREFIX, SPARE_UCX, UCX_FOLDER, has_verbs_stack, load_library, own_module
+from ibstack.core.manifest import is_in_image
+from ibstack.core.settings.spec import Spec
+from ibstack.runtime.startup import ucx_library
+
+NO_UCX = "no UCX can be used"
+_SYSTEM = ""
+"""In the place of a folder: wherever the loader looks, which a prologue's `module load ucx` can add to."""
+_TRIAL_SECONDS = 120
+
+
+def with_usable_ucx(policy: UcxPolicy) -> UcxPolicy:
+    """Chooses for this process and its children. If no UCX can use the policy's ports, it loses them."""
+    if not policy.ports or UCX_FOLDER in os.environ:
+        return policy
+    if is_in_image() and not _environments_folder(policy.spec):
+        return policy  # The build has tested the image's, so a fault in it is an error of the preflight.
+    obstacles = []
+    for folder in _folders(policy.spec):
+        if not (obstacle := _obstacle(folder, tuple(port.device for port in policy.ports))):
+            os.environ[UCX_FOLDER] = folder
+            return policy
+        obstacles.append(f"{folder or 'the system'} {obstacle}")
+    why = f"{NO_UCX}, as {' and '.join(obstacles)}"
+    if needs_rdma(policy.spec):
+        raise IbstackError(f"RDMA is required, but {why}.", how_to_get_ucx(policy.spec))
+    return replace(policy, ports=(), why_no_rdma=why)
+
+
+def how_to_get_ucx(spec: Spec) -> str:
+    if folder := _environments_folder(spec):
+        return f"run `conda install -p {Path(folder).parent} -c conda-forge 'ucx>=1.19'`."
+    build = "run `ibstack build` once, and later runs borrow that image's UCX"
+    if spec.has_image:
+        return f"{build}."
+    return f"{build}; or install conda-forge's ucx in your environment, or load a UCX module in the prologue."
+
+
+def claim_ucx(policy: UcxPolicy) -> None:
+    """Loads the chosen UCX now if a user's import could bring another, which would then serve both under one name."""
+    is_spare = SPARE_UCX in os.environ and os.environ.get(UCX_FOLDER) == os.environ[SPARE_UCX]
+    has_wheel = "libucx" in sys.modules or find_spec("libucx") is not None  # PyPI's, which has no verbs
+    if (policy.ports and (is_spare or has_wheel)) or policy.spec.protocol == "ucx":
+        try:
+            load_library("libucp.so.0")
+            load_library("libibverbs.so.1")
+        except OSError:
+            return  # Then ucxx may use the wheel's, over TCP.
+        os.environ["RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY"] = "1"
+
+
+def _environments_folder(spec: Spec) -> str:
+    """That of the roles' Python, if it has libraries of its own."""
+    prefix = Path(sys.base_prefix)
+    if prefix == IMAGE_PREFIX and spec.python_env:  # The launcher, which runs on the image's Python.
+        prefix = Path(spec.python_env, "bin/python").resolve().parents[1]
+    return str(prefix / "lib") if prefix != IMAGE_PREFIX and has_verbs_stack(prefix) else ""
+
+
+def _folders(spec: Spec) -> list[str]:
+    """An environment's packages load its own libraries, so beside those no other place will do."""
+    if own := _environments_folder(spec):
+        return [own]
+    if ucx_library.loaded_copies("libucs") or ucx_library.loaded_copies("libibverbs"):  # A client has imported MPI.
+        return [_SYSTEM]
+    spare = os.environ.get(SPARE_UCX, "")
+    return [_SYSTEM, spare] if os.path.isdir(spare) else [_SYSTEM]
+
+
+@cache
+def _obstacle(folder: str, devices: tuple[str, ...]) -> str:
+    if folder and not Path(folder, "libucp.so.0").exists():
+        return "has verbs libraries and no UCX"
+    command, variables = [*own_module(__name__), *devices], os.environ | {UCX_FOLDER: folder}
+    try:
+        trial = subprocess.run(
+            command, cwd="/", env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TRIAL_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return "has one that hangs"
+    if trial.returncode == 0:
+        return ""
+    return trial.stdout.decode(errors="replace").strip().rpartition("\n")[2] or "has one that crashes"
+
+
+def _try_here(devices: Sequence[str]) -> str:
+    try:
+        load_library("libucp.so.0")
+    except OSError as error:
+        return "has none" if str(error).startswith("libucp.so.0: cannot open") else f"has one that fails: {error}"
+    if not ucx_library.version_at_least(*libucp.API_VERSION):
+        return f"has {ucx_library.version()}, which is older than {dotted_release(libucp.API_VERSION)}"
+    try:
+        ucx_library.load_module("ib")
+    except OSError as error:
+        return f"has one without verbs: {error}"
+    if unseen := set(devices) - set(ucx_library.verbs_devices()):
+        return f"has a libibverbs that does not find {', '.join(sorted(unseen))}"
+    return next((f"has one in which {mixed}" for mixed in ucx_library.mixed_stacks()), "")
+
+
+if __name__ == "__main__":
+    found = _try_here(sys.argv[1:])
+    print(found, flush=True)
+    os._exit(1 if found else 0)
