@@ -31,7 +31,9 @@ def preflight(network: Network) -> list[str]:
     if not ports:
         return []
     check_pair(host_driver(SYSFS), own_manifest())
-    warnings = stop_at_failure(checks.locked_memory(spec, ports), checks.map_count(spec, ports))
+    warnings = stop_at_failure(
+        checks.locked_memory(spec, ports), checks.map_count(spec, ports), checks.queue_pairs(spec, ports)
+    )
     return warnings + stop_at_failure(*try_devices(network))
 
 
