@@ -1,0 +1,57 @@
+"""How large a batch should be, and how many should be under way. No I/O."""
+
+import math
+
+MOST_INPUTS = 4096
+_MOST_BYTES, _MOST_BYTES_UNDER_WAY = 4 * 2**20, 256 * 2**20
+_GROWTH, _WEIGHT_OF_THE_LATEST = 16, 0.2
+_LONG_SECONDS, _SHORT_SECONDS = 2, 0.05
+# Client and scheduler each spend about this on a batch, and have to serve every thread.
+_SECONDS_A_BATCH = 0.002
+# Dask's adapt asks for the workers that would finish the scheduler's tasks in 5 s. With this much, it doubles them.
+_BACKLOG_SECONDS = 10
+_LEAST_UNDER_WAY = 32
+
+
+class Pacing:
+    def __init__(self) -> None:
+        self.threads = 1
+        self.inputs_left: int | None = None
+        self._seconds_each = self._reading_seconds_each = self._bytes_each = 0.0
+        self._largest_done = 0
+
+    def note_batch(self, inputs: int, seconds: float, size: int) -> None:
+        weight = _WEIGHT_OF_THE_LATEST if self._largest_done else 1
+        self._seconds_each += weight * (seconds / inputs - self._seconds_each)
+        self._bytes_each += weight * (size / inputs - self._bytes_each)
+        self._largest_done = max(self._largest_done, inputs)
+
+    def note_reading(self, inputs: int, seconds: float) -> None:
+        """A slow generator must not keep the workers waiting for a large batch."""
+        self._reading_seconds_each += _WEIGHT_OF_THE_LATEST * (seconds / inputs - self._reading_seconds_each)
+
+    def seconds(self) -> float:
+        """That a batch should take. Towards the end they are shorter, so that the workers finish together."""
+        shortest = max(_SHORT_SECONDS, _SECONDS_A_BATCH * self.threads)
+        longest = max(_LONG_SECONDS, 3 * shortest)
+        if self.inputs_left is None:
+            return longest
+        return min(max(self.inputs_left * self._seconds_each / self.threads / 8, shortest), longest)
+
+    def size(self) -> int:
+        limits = (
+            MOST_INPUTS,
+            _GROWTH * self._largest_done,
+            self.seconds() / max(self._seconds_each, 1e-9),
+            _LONG_SECONDS / 10 / max(self._reading_seconds_each, 1e-9),
+            _MOST_BYTES / max(self._bytes_each, 1),
+        )
+        return max(int(min(limits)), 1)
+
+    def has_room(self, batches: int, size: int) -> bool:
+        """For one more, beside those under way. Dask queues tasks, and spreads them, once each thread has over two."""
+        if size > _MOST_BYTES_UNDER_WAY:
+            return batches < self.threads
+        seconds = self.size() * self._seconds_each
+        depth = 2 if seconds < _LONG_SECONDS / 4 else min(max(math.ceil(_BACKLOG_SECONDS / seconds), 2), 8)
+        return batches <= max(depth * self.threads, _LEAST_UNDER_WAY)
