@@ -36,7 +36,7 @@ def doctor(
     Example: ibstack doctor --job --partition compute
     """
     from ibstack.core.fabric.checks import FAILED
-    from ibstack.host import doctor as examiner
+    from ibstack.host.doctor import node as examiner
 
     if sysfs and job:
         raise InputError("--sysfs and --job contradict each other.", "a job reads its own node's /sys.")

@@ -6,11 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ibstack.core.files import read_line
+from ibstack.core.variables import UCX_FABRIC
 
-UCX_FABRIC = (
-    r"UCX_(IB|(RC|DC|UD)(_MLX5|_VERBS)?)_(ADDR_TYPE|AR_ENABLE|FLID_ROUTE|GID_INDEX|HOP_LIMIT|IS_GLOBAL|LID_PATH_BITS"
-    r"|PATH_MTU|PKEY|REVERSE_SL|ROCE_\w+|SL|SUBNET_PREFIX|TRAFFIC_CLASS)"
-)
 # slurm/container.sh puts the text of the host's files here, since an image has files of its own.
 _HOST_FILES = "IBSTACK_UCX_CONF"
 _CONDITIONS = ("CPU vendor", "CPU model", "Product name")

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from ibstack.core.fabric.interfaces import Interface, choose_interface, list_interfaces, route_source
 from ibstack.core.fabric.ports import best_ports, discover_ports
 from ibstack.core.fabric.ucx_policy import UcxPolicy
-from ibstack.core.libraries import load_library
 from ibstack.core.settings.spec import Spec
 from ibstack.runtime.startup.environment import ignore_ucx_files, set_ucx_variables
+from ibstack.runtime.startup.ucx_search import claim_ucx, with_usable_ucx
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Network:
     @classmethod
     def resolve(cls, spec: Spec, role: str, scheduler_ip: str = "") -> Network:
         found = discover_ports()
-        policy = UcxPolicy.resolve(spec, found)
+        policy = with_usable_ucx(UcxPolicy.resolve(spec, found))
         # A client does not listen, and its node may lack the interface that the others use.
         wanted = spec.interface_for(role) if role != "clients" or isinstance(spec.interface, dict) else None
         routed = route_source(scheduler_ip or socket.gethostname())
@@ -38,5 +38,4 @@ class Network:
         set_ucx_variables(self.policy.variables(self.interface.name, cpus, gpu=gpu))
         if self.policy.spec.uses_ucx:
             ignore_ucx_files()
-        if self.policy.spec.python_env and self.policy.spec.protocol == "ucx":
-            load_library("libucp.so.0")  # Its ucxx asks by name alone, and is to find this one.
+        claim_ucx(self.policy)

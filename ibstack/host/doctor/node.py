@@ -120,8 +120,10 @@ def _check_tools(spec: Spec) -> tuple[list[Check], Resources | None, RunRecord |
         record = with_image(new_record(spec, "doctor"), site)
     except IbstackError as error:
         return [*found, Check(stage, FAILED, error.message, error.hint)], resources, None
-    versions = "Dask {dask}, UCX {ucx}".format(**record.versions) if spec.has_image else f"roles run on {record.python}"
-    return [*found, Check(stage, OK, f"{spec.image}: {versions}")], resources, record
+    versions = f"roles run on {record.python}"
+    if record.has_ibstack_image:
+        versions = "Dask {dask}, UCX {ucx}".format(**record.versions)
+    return [*found, Check(stage, OK, f"{record.spec.image}: {versions}")], resources, record
 
 
 def _parse(text: str) -> NodeReport | None:
@@ -139,7 +141,8 @@ def _run_job(spec: Spec, group: Group, folder: Path, waiting: Callable[[str], No
     own += jobs.size_options(spec.slurm, 1, 1)
     own += [option for option in group.options if not option.startswith(("--time", "--exclusive"))]
     own += jobs.memory_options(spec.slurm.memory_request, _JOB_MEMORY, 1, gpus=bool(group.gres))
-    own += [f"--gres={group.gres}:1"] * bool(group.gres)
+    if group.gres:
+        own.append(f"--gres={group.gres}:1")
     start, said, reasons = time.monotonic(), "", dict[str, float]()
     with signals_as_interrupts():
         try:
