@@ -54,8 +54,8 @@ def project(alice, outside):
     return alice
 
 
-def assert_ran(output, prefix, workers, *, tides=True, task=None):
-    facts = [*VERSIONS, str(prefix), TOKEN, f"{prefix}/share" if tides else None, False]
+def assert_ran(output, prefix, workers, *, task=None):
+    facts = [*VERSIONS, str(prefix), TOKEN, f"{prefix}/share", False]
     assert json.loads(output.splitlines()[-1]) == [42, "2025", task, [facts] * (workers + 2)]
 
 

@@ -114,6 +114,36 @@ def test_freezing_takes_each_version_and_leaves_the_stack_to_the_image(node):
     assert files["sources"][0].startswith("1 /opt/ibstack-build/")
 
 
+def test_freezing_keeps_the_users_own_activation_and_points_it_into_the_image(node):
+    prefix = conda(node, "env")
+    record = {"name": "gdal", "version": "3", "build": "h1", "files": ["etc/conda/activate.d/gdal.sh"]}
+    node.write("env/conda-meta/gdal.json", json.dumps(record))
+    node.write("env/etc/conda/activate.d/gdal.sh", "export GDAL=1")
+    node.write("env/etc/conda/activate.d/mine.sh", f"export TIDES={prefix}/share OTHER={prefix}2")
+    node.write("env/conda-meta/state", json.dumps({"env_vars": {"GRID": f"{prefix}/grid"}}))
+    folder = staged(node, from_env=str(prefix))[1].folder / "activation/etc/conda"
+    assert {file.name: file.read_text() for file in folder.glob("*/*")} == {
+        "mine.sh": f"export TIDES=/opt/ibstack/share OTHER={prefix}2",
+        "zz-config-vars.json": '{"GRID": "/opt/ibstack/grid"}',
+    }
+
+
+def test_a_spec_file_is_read_as_conda_reads_it(node):
+    lines = ["xarray >=0.10", "python >=3.9", "esmf=*=nompi_*", "netcdf4 1.7.* nompi*", "bioconda::samtools", "scipy"]
+    spec = node.write("spec.txt", "\n".join(["# Base", *lines, "dask >=2025.5", "pip"]))
+    assert staged(node, environment=str(spec))[0] == {"conda": lines, "pip": ["dask>=2025.5"]}
+
+
+@pytest.mark.parametrize(
+    "address", ["file:more.txt", "file:./more.txt", "file:{}/more.txt", "file://localhost{}/more.txt"]
+)
+def test_a_file_address_under_pip_is_followed(node, address):
+    node.write("sub/more.txt", "tabulate==0.9\n")
+    line = f"-r {address.format(node.folder / 'sub')}"
+    file = node.write("sub/environment.yml", f"dependencies:\n  - pip:\n    - {line}\n")
+    assert staged(node, environment=str(file))[0] == {"pip": ["tabulate==0.9"]}
+
+
 def test_a_freeze_from_conda_is_built_by_name_with_a_note(node):
     files, additions = staged(node, requirements=(str(node.write("r.txt", "six @ file:///croot/six_1/work\n")),))
     assert (files["pip"], "six is taken by name" in additions.warnings[0]) == (["six"], True)

@@ -54,7 +54,7 @@ def test_frozen(project):
     assert_nothing_is_left(project, 120)
     log = (faults.run_directory(project) / "logs/client-0.log").read_text()
     assert project.status()["state"] == "stopped", project.all_logs()
-    own_work.assert_ran(log, "/opt/ibstack", 1, tides=False)
+    own_work.assert_ran(log, "/opt/ibstack", 1)
     assert not (faults.run_directory(project) / "variables.json").exists()
 
 

@@ -4,6 +4,8 @@ import os
 import re
 import shlex
 import shutil
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -93,6 +95,13 @@ def activated_environment(script: str) -> str | None:
         if match := _ACTIVATION.match(line):
             found = (match[2] or match[1] or "base").strip("\"'")
     return found
+
+
+def is_this_environment(reference: str) -> bool:
+    """Whether a name or a folder, as a line of shell has it, is that of the running Python."""
+    with suppress(InputError):
+        return find_environment(os.path.expandvars(reference)).prefix.samefile(sys.prefix)
+    return Path(reference).name == Path(sys.prefix).name
 
 
 def find_environment(reference: str) -> PythonEnv:

@@ -18,7 +18,15 @@ from ibstack.core.errors import InputError
 from ibstack.core.files import as_text
 from ibstack.core.settings.sections import BuildSettings
 from ibstack.host.environments.location import PythonEnv, find_environment
-from ibstack.host.images.conda_entries import CONDA_LINE, DASK, IMPLIED_CHANNELS, STACK, UNDER_THE_STACK, conda_listing
+from ibstack.host.images.conda_entries import (
+    CONDA_LINE,
+    DASK,
+    IMPLIED_CHANNELS,
+    STACK,
+    UNDER_THE_STACK,
+    conda_listing,
+    is_spec_file,
+)
 from ibstack.host.images.freezing import freeze
 from ibstack.host.images.ofed import stage_bundle
 from ibstack.host.settings import yaml_file
@@ -26,6 +34,8 @@ from ibstack.host.settings import yaml_file
 _IN_BUILD = Path("/opt/ibstack-build/additions")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 _PATH_OPTION = re.compile(r"(-[rcef]|--(?:requirement|constraint|editable|find-links)(?=[=\s]))[=\s]*(.+)")
+# pip also takes a relative path after file:, and conda's own manual writes `-r file:requirements.txt`.
+_FILE_ADDRESS = re.compile(r"(?:^|[\s@+])file:(?://(?:localhost)?)?([^#]*)")
 _ENDING = re.compile(r"\s*;\s.*|\s+--\w.*")
 _LITTER = shutil.ignore_patterns(".*", "__pycache__", "*.sif", "*.egg-info", "node_modules")
 
@@ -109,6 +119,9 @@ class Additions:
         self.append("sources.txt", [f"{version} {self.local(source)}" for version, source in frozen.sources])
         self.append("exact.txt", frozen.pip)
         self.append("keep.txt", frozen.names)
+        for name, content in frozen.activation.items():
+            (file := self.folder / "activation" / name).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
         self.warnings += frozen.warnings
         self.describe("from-env", environment.prefix.name)
 
@@ -117,9 +130,7 @@ class Additions:
             hint = f"build with `--from-env {file}`, or run on it as it is with `ibstack submit --python-env {file}`."
             raise InputError(f"{file} is a folder, not an environment file.", hint)
         lines = _logical_lines(file)
-        # As `conda list` writes it, with --export or --explicit.
-        is_listing = any(map(CONDA_LINE.fullmatch, lines[:3]))
-        content = conda_listing(lines) if is_listing else yaml_file.load(file)
+        content = conda_listing(lines) if is_spec_file(file, lines) else yaml_file.load(file)
         dependencies, channels = content.get("dependencies"), content.get("channels") or []
         if not isinstance(dependencies, list) or not isinstance(channels, list):
             raise InputError(f"{file} has no list of dependencies.", "give a conda environment.yml.")
@@ -137,7 +148,7 @@ class Additions:
 
     def add_conda(self, entry: str) -> None:
         """The image has these already, so a version of Python or Dask among conda's packages is a choice of it."""
-        match = re.fullmatch(r"(?:[\w-]+::)?(\w[\w.-]*)\s*(.*)", entry)
+        match = re.fullmatch(r"(?:\S+::)?(\w[\w.-]*)\s*(.*)", entry)
         if not match:
             raise InputError(f"{entry!r} is not a conda package.", "write NAME, or NAME=VERSION.")
         name, exact = match[1].lower(), re.match(r"=*\s*(\d+\.\d+(\.\d+)?)", match[2])
@@ -178,11 +189,12 @@ class Additions:
             option, ending = _PATH_OPTION.fullmatch(line), _ENDING.search(line)
             subject, conditions = (line[: ending.start()], ending[0]) if ending else (line, "")
             letter, value = (option[1].lstrip("-")[0], option[2].strip("'\"")) if option else ("", subject)
-            value = unquote(value.partition("file://")[2]) if "file://" in value else value
+            if address := _FILE_ADDRESS.search(value):
+                value = unquote(address[1])
             path, extras = re.fullmatch(r"(.*?)(\[[\w, -]*\])?", value).groups("")  # type: ignore[union-attr]
-            named = re.match(r"([\w.-]+)(\[.*?])?\s*@\s*file://", subject)
+            named = re.match(r"([\w.-]+)(\[.*?])?\s*@\s*file:", subject)
             pinned = re.fullmatch(r"(?i)(dask|distributed)(?:\[.*])?\s*==\s*([\d.]+)", subject)
-            if named and not os.path.exists(path):  # `pip freeze` names the folder in which conda built it.
+            if named and not os.path.exists(folder / path):  # `pip freeze` names the folder in which conda built it.
                 self.warnings.append(f"{named[1]} is taken by name, in any version: {path} is not on this host.")
                 yield named[1] + conditions
             elif CONDA_LINE.fullmatch(line):

@@ -1,11 +1,16 @@
 """`build --from-env`: lists what an environment has installed, so that a build can install the same."""
 
+import json
+import os
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ibstack.core.environments import dotted_release
 from ibstack.core.errors import InputError
 from ibstack.core.files import read_json
+from ibstack.core.libraries import IMAGE_PREFIX
 from ibstack.host.environments.contents import conda_packages, path_entries, python_packages
 from ibstack.host.environments.location import PythonEnv
 from ibstack.host.images.conda_entries import DASK, STACK
@@ -22,13 +27,17 @@ class FrozenEnvironment:
     """The version and the source of each package that was installed from this host."""
     names: list[str] = field(default_factory=list)
     """The names of all its Python packages."""
+    activation: dict[str, bytes] = field(default_factory=dict)
+    """The user's own scripts and variables, by their paths in the image's environment."""
     warnings: list[str] = field(default_factory=list)
 
 
 def freeze(environment: PythonEnv) -> FrozenEnvironment:
     """Takes each package as it is, whatever the others declare. A local one is built from its source as that is now."""
     frozen = FrozenEnvironment()
+    from_packages: set[str] = set()
     for package in conda_packages(environment):
+        from_packages.update(package.files)
         if package.channel == "defaults":  # Anaconda's builds have other names than conda-forge's.
             frozen.conda.append(f"{package.name}=={package.version}")
         else:
@@ -58,6 +67,21 @@ def freeze(environment: PythonEnv) -> FrozenEnvironment:
     for folder in path_entries(environment):
         if not any(map(folder.is_relative_to, sources)):
             frozen.warnings.append(f"{folder} is on the environment's path, but is no package: add it with --project.")
-    if names := read_json(environment.prefix / "conda-meta/state").get("env_vars"):
-        frozen.warnings.append(f"An image holds no variables, so set these under env: {', '.join(names)}.")
+    frozen.activation = _own_activation(environment.prefix, from_packages)
+    if frozen.activation:
+        frozen.warnings.append(
+            "The image holds the environment's own variables and activation scripts, and whoever may read it sees them."
+        )
     return frozen
+
+
+def _own_activation(prefix: Path, from_packages: Collection[str]) -> dict[str, bytes]:
+    """Packages bring theirs again. Paths into the environment become paths into the image's."""
+    files = [file for folder in ("activate.d", "env_vars.d") for file in (prefix / "etc/conda" / folder).rglob("*")]
+    names = (str(file.relative_to(prefix)) for file in files if file.is_file())
+    own = {name: (prefix / name).read_bytes() for name in names if name not in from_packages}
+    if variables := read_json(prefix / "conda-meta/state").get("env_vars"):
+        # These are read in the order of their names, and `conda env config vars` beats the others.
+        own["etc/conda/env_vars.d/zz-config-vars.json"] = json.dumps(variables, ensure_ascii=False).encode()
+    old = re.escape(os.fsencode(prefix)) + rb"(?![\w.-])"
+    return {name: re.sub(old, bytes(IMAGE_PREFIX), content) for name, content in own.items()}

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ibstack.core.errors import InputError, suggest
+from ibstack.core.files import read_json
 from ibstack.core.manifest import FOREIGN, MANIFEST_FORMAT, MANIFEST_LABEL, Manifest
 from ibstack.core.settings.spec import NO_IMAGE, Spec
 from ibstack.host.container.apptainer import Apptainer
@@ -88,7 +89,7 @@ def read_image(path: Path, *, may_be_foreign: bool = False) -> Image:
     if is_environment(path):
         hint = f"run on it with `--python-env {path}`, or make an image of it with `ibstack build --from-env {path}`."
         raise InputError(f"{path} is a Python environment, not an image.", hint)
-    labels = None if path.is_dir() else Sif.open(path).labels()
+    labels = _sandbox_labels(path) if path.is_dir() else Sif.open(path).labels()
     label = (Apptainer.find().labels(path) if labels is None else labels).get(MANIFEST_LABEL)
     if not label and may_be_foreign:
         # Its Python is tried on this host before anything is queued.
@@ -105,6 +106,12 @@ def read_image(path: Path, *, may_be_foreign: bool = False) -> Image:
             "upgrade ibstack.",
         )
     return Image(path, manifest)
+
+
+def _sandbox_labels(folder: Path) -> dict[str, str]:
+    if not any(os.path.lexists(folder / name) for name in (".singularity.d", "bin")):
+        raise InputError(f"{folder} is not a usable image.", "give a SIF file or a sandbox, or run `ibstack build`.")
+    return read_json(folder / ".singularity.d/labels.json")
 
 
 def resolve(reference: str, stores: Sequence[Store], *, may_be_foreign: bool = False) -> Image:

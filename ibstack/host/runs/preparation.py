@@ -19,7 +19,7 @@ from ibstack.core.submission import Draft, Submission, plan_submission
 from ibstack.core.variables import matching
 from ibstack.host.container.mounts import check_sources
 from ibstack.host.dask_files import check_dask_files
-from ibstack.host.environments.location import activated_environment
+from ibstack.host.environments.location import activated_environment, is_this_environment
 from ibstack.host.runs.drafting import foreign_module, new_record, with_image, with_trial
 from ibstack.host.slurm.adapter import Slurm, UnknownCluster
 from ibstack.host.slurm.allocation_reader import read_allocation
@@ -90,7 +90,8 @@ def _remarks(record: RunRecord) -> Iterator[str]:
         yield f"This run has no image, because {record.why_no_image}"
     if spec.has_image and _LOADS_SOFTWARE.search(spec.prologue):
         yield "An image has neither the prologue's search paths nor the node's programs. With --image none, tasks have both."
-    if not spec.python_env and (name := activated_environment(spec.prologue)):
+    name = activated_environment(spec.prologue)
+    if name and not spec.python_env and (spec.has_image or not is_this_environment(name)):
         python = "the image's Python" if spec.has_image else "the Python that submits"
         yield f"The prologue activates {name}, but workers run {python}. Set `python_env: {name}` to run on it."
     if found := foreign_module(Path.cwd()):

@@ -35,16 +35,16 @@ def parse_dump(dump: bytes) -> dict[str, str]:
 
 def activate(prefix: Path) -> None:
     scripts = sorted(prefix.glob("etc/conda/activate.d/*.sh"))
+    lists = sorted(prefix.glob("etc/conda/env_vars.d/*.json"))
     if prefix != IMAGE_PREFIX:
         lead_path("PATH", prefix / "bin")
-    elif not scripts:
+    elif not scripts and not lists:
         return
     if not (prefix / "conda-meta").is_dir():
         os.environ["VIRTUAL_ENV"] = str(prefix)
         return
     os.environ.update(CONDA_PREFIX=str(prefix), CONDA_DEFAULT_ENV=prefix.name)
-    declared = [*map(read_json, sorted(prefix.glob("etc/conda/env_vars.d/*.json")))]
-    for variables in (*declared, read_json(prefix / "conda-meta/state").get("env_vars", {})):
+    for variables in (*map(read_json, lists), read_json(prefix / "conda-meta/state").get("env_vars", {})):
         os.environ.update({name: str(value) for name, value in variables.items() if value != "***unset***"})
     if scripts:
         shell = shutil.which("bash", path="/bin:/usr/bin:/usr/local/bin") or "/bin/sh"
