@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from ibstack.local_cuda import local_cuda_cluster
     from ibstack.runtime.client.broadcast import broadcast
     from ibstack.runtime.client.joining import connect
+    from ibstack.runtime.sweep.driver import sweep
+    from ibstack.runtime.sweep.errors import SweepError
 
 _EXPORTS = {
     "Cluster": "ibstack.deploy.cluster",
@@ -21,13 +23,24 @@ _EXPORTS = {
     "InputError": "ibstack.core.errors",
     "SLURMCluster": "ibstack.deploy.slurm_cluster",
     "Status": "ibstack.host.runs.status",
+    "SweepError": "ibstack.runtime.sweep.errors",
     "broadcast": "ibstack.runtime.client.broadcast",
     "connect": "ibstack.runtime.client.joining",
     "local_cuda_cluster": "ibstack.local_cuda",
+    "sweep": "ibstack.runtime.sweep.driver",
 }
-__all__ = ["Cluster", "IbstackError", "InputError", "Status", "__version__", "connect", "local_cuda_cluster"]
+__all__ = [
+    "Cluster",
+    "IbstackError",
+    "InputError",
+    "Status",
+    "SweepError",
+    "__version__",
+    "connect",
+    "local_cuda_cluster",
+]
 if find_spec("distributed"):  # `import *` has to work with no Dask too.
-    __all__ += ["SLURMCluster", "broadcast"]
+    __all__ += ["SLURMCluster", "broadcast", "sweep"]
 
 
 def __getattr__(name: str) -> Any:

@@ -37,7 +37,11 @@ call_slurm() (
 # notices a write that fails only as the file is closed, as over a quota on NFS.
 publish() {
     local partial=${1%/*}/.$host.$$.part
-    if printf '%s\n' "$2" | cat >"$partial"; then ln "$partial" "$1"; else disk_full=true; fi 2>/dev/null
+    if printf '%s\n' "$2" | cat >"$partial"; then
+        ln "$partial" "$1" || mv -n "$partial" "$1" # Some BeeGFS and FUSE mounts have no hard links.
+    else
+        disk_full=true
+    fi 2>/dev/null
     rm -f "$partial"
 }
 
@@ -124,6 +128,7 @@ before_prologue() {
         exit 1
     fi
     path_before=$PATH
+    ulimit -Sc 0 # Or each worker that crashes leaves a core file on the shared file system. The prologue can raise it.
     unset "${thread_counts[@]}"
     # The prologue shares this shell, and a start-up file may use any of these names, or change an option.
     local name declaration

@@ -5,7 +5,18 @@ run=$1
 : 2>/dev/null <"${run%/*}" # Or NFS may still take this name for an earlier run's.
 # shellcheck source=slurm/common.sh
 source "$run/slurm/common.sh"
+: 2>/dev/null >>"$run/scheduler-began" # Its date is for the report.
 calls=() frozen=false
+handing_over=75 # The runtime's exit status when its workers are still in the queue, and its time runs short.
+
+# Queues a new scheduler, and new jobs for the clients that wait with it. The worker jobs keep their place in the queue.
+hand_over() {
+    local job
+    date +%s >"$run/handover" && rm -f "$run/state.json" || return
+    call_slurm "${cancel_clients[@]}"
+    job=$(call_slurm "${submit_scheduler[@]}" | grep -oE '[0-9]+(;\S+)?$' | tail -n 1) && [ "$job" ] || return
+    if [ ${#submit_clients[@]} -gt 0 ]; then call_slurm "${submit_clients[@]//<scheduler>/${job%;*}}"; fi
+}
 
 explain_end() {
     local status=$1 how due state code
@@ -23,6 +34,13 @@ explain_end() {
 finish() {
     local status=$? _
     await_cancellation "$status"
+    if [ "$status" = "$handing_over" ] && ! $cancelled; then
+        if hand_over; then
+            remove_scratch
+            exit 0
+        fi
+        end_run failed scheduler-failed "the workers were still in the queue, and no new scheduler could be queued" scheduler.log
+    fi
     explain_end "$status"
     remove_scratch
     # An sbatch that is under way must land before the cancelling.
@@ -36,6 +54,10 @@ finish() {
         done
     fi
     call_slurm_with_retries "${cancel_workers[@]}"
+    # Only a lost scheduler and the time limit are followed by another attempt.
+    if has slurm/retry.sh && ! grep -qsE '"(scheduler-failed|time-limit)"' "$run/end.json"; then
+        call_slurm_with_retries "${cancel_retry[@]}"
+    fi
     call_slurm_with_retries "${cancel_clients[@]}"
     if $frozen; then call_slurm_with_retries "${cancel_scheduler[@]}"; fi
 }

@@ -14,6 +14,7 @@ fi
 source "$run/slurm/common.sh"
 node=$((${SLURM_ARRAY_TASK_ID:-0} * nodes_per_task + ${SLURM_NODEID:-0}))
 lost_scheduler=3
+: 2>/dev/null >>"$run/workers-began" # Its date is the first job's start, for the report.
 
 # take_turn JOB: true for one task of the run in each ten seconds, so that a thousand do not call Slurm at once.
 take_turn() {
@@ -25,7 +26,7 @@ take_turn() {
 # True only if Slurm answers and has no such job.
 scheduler_is_gone() {
     local jobs
-    jobs=$(call_slurm "${list_scheduler[@]}") && ! has_jobs 'PENDING|RUNNING|SUSPENDED|CONFIGURING' "$jobs" || return
+    jobs=$(call_slurm "${list_scheduler[@]}") && ! has_jobs 'PENDING|RUNNING|SUSPENDED|CONFIGURING|REVOKED' "$jobs" || return
     : <"$run/logs"
     if has logs/scheduler.log; then
         end_run failed scheduler-failed "the scheduler's job was killed or lost its node" scheduler.log
@@ -70,6 +71,11 @@ before_prologue "$workers_folder"
 # shellcheck source=/dev/null
 source "$run/slurm/prologue.sh"
 after_prologue
+# The scheduler has handed over to a new job, which may still be in the queue.
+while has handover && ! has scheduler.json; do
+    if has end.json || { take_turn waiting && scheduler_is_gone; }; then exit $lost_scheduler; fi
+    sleep 1
+done
 start_runtime agent "$array" "$group" "$tasks" "$nodes_per_task" "$workers" "$node"
 
 # Slurm also releases this job when the scheduler's is cancelled while pending.

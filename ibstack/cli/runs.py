@@ -76,7 +76,7 @@ def submit(
     if as_json:
         print_json(status)
         return
-    if run.record.spec.python_env or not run.record.spec.has_image:
+    if run.record.spec.python_env or not run.record.has_ibstack_image:
         print("Connect with `ibstack exec -- python SCRIPT`.")
     else:
         print("Connect with `ibstack exec -- python SCRIPT`, or with ibstack.connect() in the image:")
@@ -96,16 +96,19 @@ def _left_running_on_interrupt(run: RunDirectory) -> Iterator[None]:
 
 def _describe_plan(submission: Submission) -> None:
     spec = submission.record.spec
-    lasts = " to ".join(format_duration(time) for time in (spec.min_time, spec.time) if time)
     for group in submission.resources.groups:
+        own = spec.for_group(group.name)
+        lasts = " to ".join(format_duration(time) for time in (own.min_time, own.time) if time)
+        heading = f"Pool {group.name}: " if group.name in spec.pools else ""
         nodes = sum(array.nodes for array in submission.resources.arrays if array.group == group.name)
-        kind = "GPU worker" if group.gres else "CPU worker" if spec.gpus_per_node else "worker"
+        kind = "GPU worker" if group.gres else "CPU worker" if spec.has_gpus else "worker"
         print_remark(
-            f"{plural(group.workers, kind)} on {plural(nodes, 'node')}, each with "
+            f"{heading}{plural(group.workers, kind)} on {plural(nodes, 'node')}, each with "
             f"{plural(group.threads, 'CPU' if group.gres else 'thread')} and {format_size(group.memory_per_worker)}, "
             f"for {lasts}."
         )
-    if prefix := spec.python_env:
+    foreign = f"{submission.record.python} of {spec.image}" if submission.record.is_foreign_image else ""
+    if prefix := spec.python_env or foreign:
         versions = submission.record.versions
         print_remark(
             f"On {prefix}" + (": Python {python}, Dask {dask}.".format(**versions) if "dask" in versions else ".")
@@ -159,6 +162,7 @@ def scale(
     workers: Annotated[str, typer.Argument(help="The number of workers to have.", metavar="WORKERS")],
     run: RunArgument = None,
     wait: Annotated[bool, typer.Option("--wait", help="Return when the run has that many.")] = False,
+    pool: Annotated[str | None, typer.Option(metavar="NAME", help="Scale this pool.")] = None,
     no_check: Annotated[bool, typer.Option("--no-check", help="Leave the site's limits to Slurm.")] = False,
 ) -> None:
     """Grow a run by new jobs, or shrink it by retiring nodes with their data moved first.
@@ -167,15 +171,16 @@ def scale(
     """
     from ibstack.core.units import parse_count
     from ibstack.host.runs.lifecycle import select_run
-    from ibstack.host.runs.scaling import request_size
+    from ibstack.host.runs.scaling import pool_sizes, request_size
 
     directory = select_run(run)
-    when = "" if request_size(directory, workers, check=not no_check) else " once its scheduler has started"
-    print(f"Run {directory.name} is going to {plural(parse_count(workers), 'worker')}{when}.", flush=True)
+    when = "" if request_size(directory, workers, pool=pool, check=not no_check) else " once its scheduler has started"
+    subject = f"Pool {pool} of run" if pool else "Run"
+    print(f"{subject} {directory.name} is going to {plural(parse_count(workers), 'worker')}{when}.", flush=True)
     if wait:
-        others = sum(group.workers for group in directory.record.groups[1:])
+        sizes = pool_sizes(directory) | {pool or directory.record.groups[0].name: parse_count(workers)}
         with _left_running_on_interrupt(directory):
-            status = await_workers(directory, parse_count(workers) + others)
+            status = await_workers(directory, sum(sizes.values()))
         print(f"{plural(status.workers, 'worker')} ready.")
 
 

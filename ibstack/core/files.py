@@ -50,9 +50,13 @@ def write_json(path: Path, value: object, mode: int = 0o600) -> None:
 
 def write_json_once(path: Path, value: object, mode: int = 0o600) -> None:
     """Write unless the file exists: of several writers, the first wins."""
-    with sibling(path) as temporary, suppress(FileExistsError):
+    with sibling(path) as temporary:
         _create(temporary, json.dumps(value, indent=1) + "\n", mode)
-        os.link(temporary, path)
+        try:
+            os.link(temporary, path)
+        except OSError:  # Some BeeGFS and FUSE mounts have no hard links.
+            if not os.path.lexists(path):
+                temporary.rename(path)
 
 
 def _create(path: Path, text: str, mode: int) -> None:

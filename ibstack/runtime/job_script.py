@@ -1,6 +1,7 @@
 """The line to the job script outside the container, which can call Slurm. See slurm/common.sh."""
 
 import asyncio
+import fcntl
 import itertools
 import os
 import signal
@@ -24,6 +25,8 @@ class JobScript:
         self._unread = b""
         self._to_script = os.open(scratch / "to-shell", os.O_RDWR | os.O_NONBLOCK)
         asyncio.get_running_loop().add_reader(0, self._read)
+        with suppress(OSError):  # Room for the log's lines while its file system stalls.
+            fcntl.fcntl(1, fcntl.F_SETPIPE_SZ, 2**20)
 
     def _read(self) -> None:
         data = os.read(0, 4096)

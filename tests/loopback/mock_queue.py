@@ -47,6 +47,7 @@ class Job:
     gpus: int
     seconds: int
     after: int | None
+    after_end_of: int | None
     begin: float
     is_held: bool
 
@@ -187,6 +188,8 @@ class Queue:
             return "JobHeldUser"
         # As in Slurm, `after` is also met by a job that was cancelled before it started.
         if job.after and any(earlier.state == "PENDING" for earlier in self.find(job.after)):
+            return "Dependency"
+        if job.after_end_of and not all(earlier.has_ended for earlier in self.find(job.after_end_of)):
             return "Dependency"
         if job.seconds > MAX_SECONDS:
             return "PartitionTimeLimit"

@@ -97,7 +97,7 @@ class MockSlurm:
         options = parse(
             words,
             flags="--parsable --no-requeue --exclusive --hold --wait --test-only",
-            values="--job-name --chdir --output --array --partition --nodes -w/--nodelist --ntasks --ntasks-per-node "
+            values="--job-name --chdir --output --array --partition --nodes -w/--nodelist --exclude --ntasks --ntasks-per-node "
             "--cpus-per-task --mem --gres --time --dependency --begin --licenses --wrap --export --propagate",
         )
         if options.licenses:
@@ -123,6 +123,7 @@ class MockSlurm:
     def _job(self, options, job_id, array_id, task, variables, folder):
         cpus = int(options.ntasks_per_node or 1) * int(options.cpus_per_task or 1)
         workdir = Path(folder, options.chdir or ".")
+        kind, _, earlier = (options.dependency or "").partition(":")
         return Job(
             id=job_id,
             array_id=array_id,
@@ -135,12 +136,15 @@ class MockSlurm:
             log=workdir / (options.output or f"slurm-{job_id}.out").replace("%a", str(task)),
             partition=options.partition or "batch",
             node_count=int(options.nodes or 1),
-            allowed_nodes=options.nodelist.split(",") if options.nodelist else NODES,
+            allowed_nodes=[
+                n for n in NODES if is_among(n, options.nodelist) and n not in (options.exclude or "").split(",")
+            ],
             cpus=CPUS if options.exclusive else cpus,
             memory_mib=slurm_bytes(options.mem) // MIB if options.mem else cpus * 1000,
             gpus=int(options.gres.rpartition(":")[2]) if options.gres else 0,
             seconds=slurm_seconds(options.time) if options.time else MAX_SECONDS,
-            after=int(options.dependency.removeprefix("after:")) if options.dependency else None,
+            after=int(earlier) if kind == "after" else None,
+            after_end_of=int(earlier) if kind == "afterany" else None,
             begin=time.time() + int(options.begin.removeprefix("now+")) if options.begin else 0,
             is_held=options.hold,
         )

@@ -10,10 +10,10 @@ pytestmark = pytest.mark.xdist_group("one node")
 CORES = sorted(os.sched_getaffinity(0))[:2]
 WATCH = """
     import os, sys
-    agent, touched, setups = os.getpid(), [], []
+    touched, setups = [], []
 
     def note(event, arguments):
-        if event in ("open", "os.listdir", "os.scandir", "os.mkdir", "import") and os.getpid() != agent:
+        if event in ("open", "os.listdir", "os.scandir", "os.mkdir", "import"):
             touched.append(str(arguments[0]))
 
     def dask_setup(worker):
@@ -42,7 +42,7 @@ def test_a_forked_worker_touches_no_shared_file_and_reports_its_figures(alice):
 
         def facts():
             watch, local = sys.modules["watch"], ("/dev", "/proc", "/sys", os.environ["TMPDIR"])
-            return [[p for p in watch.touched if not p.startswith(local)], len(watch.setups), watch.agent]
+            return [[p for p in watch.touched if not p.startswith(local)], len(watch.setups), os.getppid()]
 
         client.gather([client.submit(task, address, workers=[address]) for address in client.nthreads()])
         figures = lambda: [w["metrics"] for w in client.scheduler_info()["workers"].values()]

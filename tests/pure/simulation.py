@@ -6,16 +6,17 @@ from pathlib import Path
 
 from ibstack.core.backends.choice import backend_of
 from ibstack.core.errors import IbstackError
-from ibstack.core.run.files import Exit, RunRecord
+from ibstack.core.run.files import AdaptRequest, Exit, RunRecord
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm.commands import QueueRow
 from ibstack.core.slurm.jobs import Array
 from ibstack.core.slurm.site import Site
 from ibstack.core.submission import Draft, plan_submission
-from ibstack.runtime.scheduler.actions import Cancel, RetireJob, Submit
+from ibstack.runtime.scheduler.actions import Cancel, FailWaitingTasks, RetireJob, Submit, WarnClients
 from ibstack.runtime.scheduler.adapt import AdaptPolicy
 from ibstack.runtime.scheduler.endings import EndRules, Usage
 from ibstack.runtime.scheduler.fleet import Fleet
+from ibstack.runtime.scheduler.stranded import StrandedTasks
 from ibstack.runtime.scheduler.worker_jobs import LastWords, NodeView, Observation
 
 START = 1000.0
@@ -43,6 +44,7 @@ class SlurmJob:
     reason: str = "None"
     has_called: bool = False
     is_connected: bool = False
+    nbytes: int = 0
     exit: Exit | None = None
     last_words: LastWords = LastWords()  # noqa: RUF009
 
@@ -61,7 +63,10 @@ class Simulation:
         backend = backend_of(self.record, submission.draft.path, "workers")
         self.fleet = Fleet(self.record, backend, site, START)
         self.rules = EndRules(self.spec.idle_timeout, START, backend.out_of_time)
-        self.adapt = self.spec.adapt and AdaptPolicy(self.spec, self.record.groups[0].workers_per_node)
+        self.adapt = self.spec.adapt and AdaptPolicy(
+            self.record.groups[0], AdaptRequest(*self.spec.adapt, self.spec.adapt_wait)
+        )
+        self.stranded, self.told, self.has_data, self.submits = StrandedTasks(), [], False, []
         self.jobs, self.retirements, self.sizes, self.ending = [], [], [0], None
         self.fate, self.queue_seconds, self.demand, self.is_in_use = fate, 1, 0, True
         self.sbatch_error, self.sbatch_queues_anyway, self.slurm_answers = None, False, True
@@ -95,7 +100,8 @@ class Simulation:
         return self.now - start
 
     def scale(self, workers):
-        self._act(self.fleet.scale(workers, exactly=True))
+        self.fleet.start_afresh("cpu")
+        self._act(self.fleet.scale(workers, "cpu", exactly=True))
 
     def _queue(self, arrays):
         queued = [replace(array, job_id=str(100 + array.number)) for array in arrays]
@@ -109,10 +115,17 @@ class Simulation:
             self._advance(job)
         self._act(self.fleet.decide(self._observation(), self._rows() if self.slurm_answers else None))
         if self.adapt:
-            self._act(self.adapt.decide(self.fleet, self.demand, self.now))
+            try:
+                self._act(self.adapt.decide(self.fleet, self.demand, self.now))
+            except IbstackError as error:
+                self.fleet.not_grown("cpu", error)
+        waiting = [frozenset(["cpu"])] if self.demand and not self.workers else []
+        self._act(self.stranded.decide(self.fleet, waiting, self.now))
         if self.workers != self.sizes[-1]:
             self.sizes.append(self.workers)
-        usage = Usage(self.now, self.fleet.scheduler_deadline - self.now, self.is_in_use)
+        usage = Usage(
+            self.now, self.fleet.scheduler_deadline - self.now, self.is_in_use, has_published_data=self.has_data
+        )
         self.ending = self.fleet.ending or self.rules.ending(usage)
 
     def _advance(self, job):
@@ -137,12 +150,15 @@ class Simulation:
                 job.starts_at * job.has_called,
                 job.is_connected,
                 job.array.workers_on(node) * job.is_connected,
+                nbytes=job.nbytes,
                 exit=job.exit,
             )
             for job in self.jobs
             for node in job.array.nodes_of(job.task)
         }
-        return Observation(self.now, self.workers, nodes, (), lambda job: self._find(job).last_words)
+        return Observation(
+            self.now, self.workers, nodes, (), lambda job: self._find(job).last_words, self.rules.is_idle
+        )
 
     def _find(self, seen):
         return next(job for job in self.jobs if (job.array.job_id, job.task) == seen.key)
@@ -158,7 +174,10 @@ class Simulation:
     def _act(self, actions):
         for action in actions:
             if isinstance(action, Submit):
+                self.submits.append(action)
                 self._submit(action)
+            elif isinstance(action, FailWaitingTasks | WarnClients):
+                self.told.append(action)
             elif isinstance(action, Cancel):
                 for job in self.jobs:
                     if {job.array.job_id, f"{job.array.job_id}_{job.task}"} & set(action.job_ids):

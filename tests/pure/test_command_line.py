@@ -6,6 +6,7 @@ from importlib import metadata
 
 import pytest
 
+from ibstack.core.run.directory import FOLDERS
 from tests.lab.accounts import REPOSITORY
 
 
@@ -64,7 +65,8 @@ def test_a_verb_with_no_run_says_how_to_get_one(python, verb):
 
 def test_bash_completes_verbs_flags_choices_profiles_and_runs(python, tmp_path):
     (tmp_path / "ibstack.yaml").write_text("profiles: {gpu: {}, debug: {}}")
-    (tmp_path / ".ibstack/runs/brisk-otter").mkdir(parents=True)
+    for folder in FOLDERS:
+        (tmp_path / ".ibstack/runs/brisk-otter" / folder).mkdir(parents=True)
     (tmp_path / ".ibstack/runs/brisk-otter/run.json").touch()
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/ibstack").write_text(f'#!/bin/sh\nexec {sys.executable} -m ibstack "$@"\n')

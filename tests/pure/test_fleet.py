@@ -70,7 +70,7 @@ def test_node_that_falls_silent_is_replaced_and_its_job_cancelled():
 @pytest.mark.parametrize(
     ("fate", "words"),
     [
-        ("launch", "on n100-0 failed: Slurm could not start the job script"),
+        ("launch", "on n100-0 could not open its log in the run's directory"),
         ("hangs", "was not ready within 30s (startup_timeout)"),
         ("prologue", "failed in its prologue"),
     ],

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from ibstack.core.run.directory import FOLDERS, RunDirectory
-from ibstack.core.settings.sections import SchedulerSettings
+from ibstack.core.settings.sections import SchedulerSettings, SlurmSettings
 from ibstack.host.runs.run_files import run_files
 from tests.pure.login_node import LoginNode
 from tests.pure.simulation import planned
@@ -43,7 +43,7 @@ def node(tmp_path, monkeypatch, capsys):
 
 def signalled(cause):
     line = f"*** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 {cause} ***"
-    return f"echo '{line}'; kill $(ps -o ppid= -p $PPID); cat"
+    return f"echo '{line}' >>run/logs/scheduler.log; kill $(ps -o ppid= -p $PPID); cat"
 
 
 @pytest.mark.parametrize(
@@ -114,3 +114,35 @@ def test_a_prologue_may_source_what_a_plain_job_may(node, prologue, stage):
     assert json.loads((run.exits / "0.0.json").read_text()).items() >= {"stage": stage, "host": "n1"}.items()
     assert not list(node.folder.glob("scratch/*"))
     assert stage == "prologue" or "SEEN=1" in (node.folder / "environment").read_text().split("\0")
+
+
+def test_the_end_is_recorded_with_no_hard_links(node):
+    node.program("ln", "exit 1")
+    assert "exited with status 3" in node.job("scheduler.sbatch", runtime="exit 3").ending().reason
+
+
+def test_what_a_role_prints_is_never_taken_for_slurms_word(node):
+    run = node.job("scheduler.sbatch", runtime=signalled("DUE TO PREEMPTION").replace(">>run/logs/scheduler.log", ""))
+    assert run.ending().reason_code == "cancelled"
+
+
+def test_a_role_goes_on_printing_to_a_full_disk(node):
+    (node.folder / "run/logs").mkdir(parents=True)
+    (node.folder / "run/logs/scheduler.log").symlink_to("/dev/full")
+    run = node.job("workers.sbatch", "0", "cpu", "1", "1", "1", runtime="seq 30000 && touch printed")
+    assert (json.loads((run.exits / "0.0.json").read_text())["status"], (node.folder / "printed").exists()) == (0, True)
+
+
+def test_workers_start_in_the_folder_that_their_chdir_option_names(node):
+    (node.folder / "sub").mkdir()
+    slurm = SlurmSettings(options=("--chdir=sub",))
+    node.job("workers.sbatch", "0", "cpu", "1", "1", "1", runtime="touch here", slurm=slurm)
+    assert (node.folder / "sub/here").exists()
+
+
+@pytest.mark.parametrize(("mode", "stage"), [(0o777, "scratch"), (0o1777, "container")])
+def test_scratch_is_refused_where_every_account_could_swap_it(node, mode, stage):
+    (node.folder / "scratch").mkdir()
+    (node.folder / "scratch").chmod(mode)
+    run = node.job("workers.sbatch", "0", "cpu", "1", "1", "1")
+    assert json.loads((run.exits / "0.0.json").read_text())["stage"] == stage

@@ -1,6 +1,7 @@
 """What the login node, a client and the scheduler's calls make of faults, from files and made-up answers."""
 
 import asyncio
+import os
 import socket
 import time
 from dataclasses import replace
@@ -10,14 +11,15 @@ import pytest
 from ibstack.core.errors import IbstackError, SlurmDown
 from ibstack.core.records import write_record
 from ibstack.core.run.directory import RunDirectory
-from ibstack.core.run.files import RunState
+from ibstack.core.run.files import Ending, RunState
 from ibstack.core.run.waiting import wait_for_state
-from ibstack.core.settings.sections import SchedulerSettings
-from ibstack.core.slurm.commands import QueueRow
+from ibstack.core.settings.sections import SchedulerSettings, SlurmSettings
+from ibstack.core.slurm.commands import QueueRow, parse_queue
 from ibstack.core.slurm.jobs import split
 from ibstack.host.runs.dashboard import find_dashboard
 from ibstack.host.runs.lifecycle import reconcile
 from ibstack.host.runs.status import status_of
+from ibstack.host.slurm.adapter import Slurm
 from ibstack.runtime.client import joining
 from ibstack.runtime.job_script import Answer
 from ibstack.runtime.scheduler.slurm_calls import SlurmCalls
@@ -45,7 +47,7 @@ def test_scheduler_that_loses_its_node(run):
     assert status.reason == "the scheduler's job lost its node"
 
 
-@pytest.mark.parametrize(("age", "state"), [(5, "running"), (60, "failed")])
+@pytest.mark.parametrize(("age", "state"), [(5, "running"), (400, "failed")])
 def test_run_that_slurm_does_not_list_is_another_clusters_while_it_reports(run, age, state):
     publish(run, age)
     reconcile(run, [], submitted=True)
@@ -103,3 +105,49 @@ def test_dashboard_on_every_address_or_off(run):
     publish(run)
     with pytest.raises(IbstackError, match="has its dashboard off"):
         find_dashboard(run, 8787)
+
+
+def test_one_empty_answer_from_squeue_does_not_fail_a_pending_run(run, monkeypatch):
+    pending, start = QueueRow("7", None, "PENDING", 60, "", "", run.record.job_name("scheduler"), "None"), time.time()
+    for seconds, rows in ((0, []), (20, [pending]), (40, []), (50, [])):
+        monkeypatch.setattr(time, "time", lambda seconds=seconds: start + seconds)
+        reconcile(run, rows, submitted=True)
+        assert not run.ending()
+    monkeypatch.setattr(time, "time", lambda: start + 75)
+    reconcile(run, [], submitted=True)
+    assert "has left the queue" in run.ending().reason
+
+
+@pytest.mark.parametrize("reason", ["JobLaunchFailure", "RaisedSignal:53(Real-time_signal_19)"])
+def test_nodes_that_cannot_write_the_log_are_told_apart_from_a_prolog(run, reason):
+    reconcile(
+        run, [QueueRow("7", None, "FAILED", 0, "", "n1", run.record.job_name("scheduler"), reason)], submitted=True
+    )
+    assert ("Prolog" in run.ending().reason, "runs_dir" in run.ending().hint) == (False, True)
+
+
+@pytest.mark.parametrize("others", ["", "7|N/A|RUNNING|1:00:00|N/A|n1|{name}|None\n"])
+def test_a_revoked_copy_in_a_federation_is_not_the_jobs_end(run, others):
+    rows = parse_queue(
+        ("7|N/A|REVOKED|1:00:00|N/A||{name}|None\n" + others).format(name=run.record.job_name("scheduler"))
+    )
+    reconcile(run, rows, submitted=True)
+    assert (len(rows), rows[0].state == "RUNNING", run.ending()) == (1, bool(others), None)
+
+
+@pytest.mark.parametrize(
+    "said", ["Slurm backup controller in standby mode", "Rate limit exceeded, please retry momentarily"]
+)
+def test_a_controller_that_turns_a_job_away_is_asked_again(tmp_path, said):
+    script = f'if [ -e "$0" ]; then echo 42; else touch "$0"; echo "sbatch: error: {said}" >&2; exit 1; fi'
+    assert Slurm(SlurmSettings()).submit(["/bin/sh", "-c", script, str(tmp_path / "asked")]) == "42"
+
+
+def test_the_end_is_recorded_with_no_hard_links(run, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "link", refuse)
+    for reason in ("first", "second"):
+        run.end(Ending("stopped", reason))
+    assert run.ending().reason == "first"

@@ -7,16 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ibstack.core.run.directory import RunDirectory
-from ibstack.core.run.files import Ending
-from ibstack.core.settings.spec import Spec
+from ibstack.core.run.files import AdaptRequest, Ending
 from ibstack.core.slurm.commands import parse_queue
+from ibstack.core.slurm.jobs import Group
 from ibstack.runtime.agent.scratch import scratch_warning
 from ibstack.runtime.scheduler.adapt import AdaptPolicy
+
+FOUR_A_NODE = Group("cpu", 0, 4, 1, 2**30, 1, 1000, ())
 
 
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=120))
 def test_adapt_keeps_its_range_and_gives_up_no_node_that_was_wanted_lately(demands):
-    adapter, size = AdaptPolicy(Spec(adapt=(4, 24), adapt_wait=10), workers_per_node=4), 4
+    adapter, size = AdaptPolicy(FOUR_A_NODE, AdaptRequest(4, 24, 10)), 4
     for second, demand in enumerate(demands):
         target = adapter.target(demand, size, second)
         assert target in range(4, 25, 4)
@@ -28,7 +30,7 @@ def test_adapt_keeps_its_range_and_gives_up_no_node_that_was_wanted_lately(deman
 
 
 def test_adapt_follows_a_lasting_change_and_ignores_a_spike():
-    adapter, sizes = AdaptPolicy(Spec(adapt=(0, 24), adapt_wait=3), workers_per_node=4), [0]
+    adapter, sizes = AdaptPolicy(FOUR_A_NODE, AdaptRequest(0, 24, 3)), [0]
     for second, demand in enumerate([0, 99, 0, 5, 5, 0, 0, 0, 0]):
         sizes.append(adapter.target(demand, sizes[-1], second))
     assert sizes[1:] == [0, 0, 0, 0, 8, 8, 8, 8, 0]

@@ -97,7 +97,7 @@ class UcxPolicy:
             # ucxx sets variables that only GPUs use. A user's own may be misspelt, and then the warning stays.
             variables["UCX_WARN_UNUSED_ENV_VARS"] = "y" if spec.ucx.env else "n"
         variables |= spec.ucx.env
-        if not gpu and spec.gpus_per_node:
+        if not gpu and spec.has_gpus:
             variables["UCX_TLS"] = without_cuda(variables["UCX_TLS"])
         return variables
 

@@ -28,7 +28,7 @@ class Limit(NamedTuple):
 
 
 def find_partition(site: Site, names: str | None, role: str) -> Partition | None:
-    """Of several, the first is planned for."""
+    """Of several, the one that the site has chosen for the role, or else the first."""
     if role in site.routes:
         return site.partitions.get(site.routes[role])
     if not site.partitions:
@@ -37,12 +37,33 @@ def find_partition(site: Site, names: str | None, role: str) -> Partition | None
         if name not in site.partitions:
             raise InputError(f"there is no partition {name}.", suggest(name, site.partitions, "partitions"))
     default = next((partition for partition in site.partitions.values() if partition.is_default), None)
-    partition = site.partitions[names.split(",")[0]] if names else default
+    partition = site.partitions[site.choices.get(role) or names.split(",")[0]] if names else default
     if not partition:
         raise InputError("this cluster has no default partition.", f"give --partition: {', '.join(site.partitions)}.")
     if partition.state in ("DRAIN", "INACTIVE"):
         raise InputError(f"partition {partition.name} takes no jobs: it is {partition.state}.", "choose another.")
     return partition
+
+
+def check_access(site: Site, partition: Partition, account: str | None, qos: str | None) -> None:
+    """Slurm may accept a job that the partition is closed to, and leave it pending."""
+    account = account or site.default_account
+    qos = qos or site.default_qos(partition.name, account)
+    for kind, name, allowed, denied in (
+        ("account", account, partition.allowed_accounts, partition.denied_accounts),
+        ("qos", qos, partition.allowed_qos, partition.denied_qos),
+    ):
+        noun = "QOS" if kind == "qos" else kind
+        if name and allowed and name.lower() not in allowed:
+            raise InputError(
+                f"partition {partition.name} does not take {noun} {name}: it allows {', '.join(allowed)}.",
+                f"give one of those with --{kind}, or choose another partition.",
+            )
+        if name and not allowed and name.lower() in denied:
+            raise InputError(
+                f"partition {partition.name} does not take {noun} {name}.",
+                f"give another with --{kind} or --partition.",
+            )
 
 
 def _first(quotas: list[Quota], name: str) -> Limit | None:

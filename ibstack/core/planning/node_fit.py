@@ -98,7 +98,9 @@ class NodeFit:
         fits = [shape.cpus // self._spec.threads, *([self._gpus(shape)] if self._is_gpu else [])]
         if _has_memory(shape):
             # A user who gives both the limits and the job's memory has left the room that they want.
-            is_given = self._spec.memory_per_worker and jobs.granted_memory(self._spec.slurm.options, 1, 1)
+            slurm = self._spec.slurm
+            is_users = jobs.has_memory_option(slurm.options) or not jobs.asks_for_memory(slurm)
+            is_given = self._spec.memory_per_worker and is_users
             fits.append((shape.memory - (0 if is_given else NODE_OVERHEAD)) // self.memory_per_worker)
         return min(fits)
 

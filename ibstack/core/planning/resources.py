@@ -2,9 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import TypeVar
 
 from ibstack.core.errors import InputError
 from ibstack.core.planning import limits
@@ -17,6 +19,7 @@ from ibstack.core.slurm.jobs import NODE_OVERHEAD, Array, Group
 from ibstack.core.slurm.site import Partition, Quota, Site
 from ibstack.core.units import GIB, MIB, format_duration, format_size, plural, slurm_time
 
+Planned = TypeVar("Planned")
 _LONGEST_SCHEDULER = 7 * 86400
 _LONGEST_SCHEDULER_HERE = 365 * 86400
 
@@ -53,9 +56,27 @@ def _with_fewer_limits(spec: Spec, site: Site) -> Iterator[Site]:
         yield from (site.without_limits(), Site(array_limit=site.array_limit))
 
 
+def _in_any_partition(spec: Spec, site: Site, plan: Callable[[Site], Planned]) -> Planned:
+    """Where jobs name several partitions, the plan is for the first that can take them."""
+    named = {name: spec.for_group(name).slurm.partition for name in spec.all_pools()}
+    named["scheduler"] = spec.scheduler.partition or spec.cpu_partition or spec.slurm.partition
+    named["clients"] = spec.clients.partition or named["scheduler"]
+    lists = list(dict.fromkeys(names for names in named.values() if names and "," in names))
+    refusals = []
+    for choice in product(*(names.split(",") for names in lists)):
+        chosen = dict(zip(lists, choice, strict=True))
+        try:
+            return plan(
+                replace(site, choices={role: chosen[names] for role, names in named.items() if names in chosen})
+            )
+        except InputError as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
+
+
 def plan_resources(spec: Spec, site: Site, client_jobs: int = 0) -> Resources:
     try:
-        return _plan(spec, site, client_jobs)
+        return _in_any_partition(spec, site, lambda chosen: _plan(spec, chosen, client_jobs))
     except InputError as refusal:
         for looser in _with_fewer_limits(spec, site):
             with suppress(InputError):
@@ -72,8 +93,12 @@ def _with_scheduler_time(spec: Spec, site: Site) -> Spec:
     try:
         time = _SchedulerJob(spec, site).time()
     except InputError:
-        time = spec.scheduler.time or spec.time
+        time = spec.scheduler.time or _longest_time(spec)
     return replace(spec, scheduler=replace(spec.scheduler, time=time))
+
+
+def _longest_time(spec: Spec) -> int:
+    return max(pool.time or spec.time for pool in spec.all_pools().values())
 
 
 def _plan(spec: Spec, site: Site, client_jobs: int) -> Resources:
@@ -89,29 +114,36 @@ def _plan(spec: Spec, site: Site, client_jobs: int) -> Resources:
             f"{client_jobs} client jobs do not fit an array of {site.array_limit} (MaxArraySize).", "lower --clients."
         )
     scheduler = _SchedulerJob(spec, site)
-    wanted = [("gpu" if spec.gpus_per_node else "cpu", spec.workers)]
-    if spec.cpu_workers:
-        wanted.append(("cpu", spec.cpu_workers))
+    wanted = [(name, pool.first_size) for name, pool in spec.all_pools().items()]
     groups: list[Group] = []
     arrays: list[Array] = []
     planners: list[_GroupPlanner] = []
     for name, workers in wanted:
-        planner = _GroupPlanner(spec, site, scheduler, name, workers)
         # A later group needs one job at least.
         other_jobs = client_jobs + len(wanted) - len(groups) + sum(array.tasks for array in arrays)
-        groups.append(planner.within_limits(planner.new_group(), planner.most, other_jobs, planners))
+        try:
+            planner = _GroupPlanner(spec, site, scheduler, name, workers)
+            groups.append(planner.within_limits(planner.new_group(), planner.most, other_jobs, planners))
+        except InputError as refusal:
+            if name not in spec.pools:
+                raise
+            raise InputError(f"pool {name}: {refusal.message}", refusal.hint) from None
         planners.append(planner)
         arrays += jobs.split(groups[-1], workers, len(arrays))
         notes += planner.fit.notes
     time = scheduler.time()
-    lasts = time if spec.renew or spec.adapt else min(spec.time, time)
+
+    def lasts(limit: int) -> int:
+        return time if spec.renew or spec.adapts else min(limit, time)
+
     client = _client_job(spec, site) if client_jobs else None
     beside = scheduler.cpus_held() + (client_jobs * client.cpus_held() if client else 0)
     if scheduler.partition and scheduler.cpus_held() > scheduler.share.cpus:
         notes.append(
             f"The scheduler takes a whole node of {scheduler.partition.name}; scheduler.partition can name a shared one."
         )
-    at_stake = lasts * (beside + sum(planner.cores(group) for planner, group in zip(planners, groups, strict=True)))
+    at_stake = lasts(_longest_time(spec)) * beside
+    at_stake += sum(lasts(p.spec.time) * p.cores(group) for p, group in zip(planners, groups, strict=True))
     options = scheduler.options(time), _client_options(client, time) if client else ()
     return Resources(spec, tuple(groups), tuple(arrays), time, *options, tuple(dict.fromkeys(notes)), {}, at_stake)
 
@@ -132,7 +164,8 @@ def plan_growth(record: RunRecord, site: Site | None, name: str, *, size: int, m
 
     A node's share stays as run.json has it, since that is what its agent reads. With no site, all of the shape does.
     """
-    group, spec = record.group(name), replace(record.spec, adapt=None)
+    pools = {key: replace(pool, adapt=None) for key, pool in record.spec.pools.items()}
+    group, spec = record.group(name), replace(record.spec, adapt=None, pools=pools)
 
     def against(site: Site) -> Group:
         scheduler = _SchedulerJob(spec, site)
@@ -141,7 +174,7 @@ def plan_growth(record: RunRecord, site: Site | None, name: str, *, size: int, m
         return planner.within_limits(group, more, 1 + record.client_jobs + held_jobs, others)
 
     try:
-        return against(site) if site else group
+        return _in_any_partition(spec, site, against) if site else group
     except InputError:
         for looser in _with_fewer_limits(spec, site or Site()):
             with suppress(InputError):
@@ -166,14 +199,15 @@ class _SchedulerJob:
         self.qos = spec.scheduler.qos or spec.slurm.qos
         # Some sites reject any job without a constraint, and others mark their InfiniBand nodes with one.
         inherited = spec.slurm.constraint if self.partition_names == spec.slurm.partition else None
-        if spec.cpu_constraint and self.partition_names == spec.for_cpu_workers().slurm.partition:
-            inherited = spec.for_cpu_workers().slurm.constraint
+        if spec.cpu_constraint and self.partition_names == (cpu := spec.for_pool(spec.cpu_pool()).slurm).partition:
+            inherited = cpu.constraint
         self.constraint = spec.scheduler.constraint or inherited
         self._is_a_job = is_a_job = section != "scheduler" or spec.scheduler.where == "job"
         self.partition = limits.find_partition(site, self.partition_names, section) if is_a_job else None
         self.quotas = site.quotas(self.partition, spec.slurm.account, self.qos) if is_a_job else []
         self.share = Share(spec.scheduler.cpus, spec.scheduler.memory or 4 * GIB + 2 * MIB * spec.most_workers)
         if self.partition:
+            limits.check_access(site, self.partition, spec.slurm.account, self.qos)
             self._fit_to(self.partition)
 
     def _fit_to(self, partition: Partition) -> None:
@@ -213,9 +247,10 @@ class _SchedulerJob:
         limits.check_time(
             "scheduler.time" if spec.scheduler.time else "min_time" if spec.min_time else "time", least, limit
         )
-        open_ended = spec.renew or spec.adapt or spec.starts_empty
+        open_ended = spec.renew or spec.adapts or spec.starts_empty
+        time = _longest_time(spec)
         longest = _LONGEST_SCHEDULER if self._is_a_job else _LONGEST_SCHEDULER_HERE
-        wish = max(longest, spec.time) if open_ended else spec.time + max(spec.time, 3600)
+        wish = max(longest, time) if open_ended else time + max(time, 3600)
         return spec.scheduler.time or min(wish, limit.value if limit else wish)
 
     def options(self, time: int) -> tuple[str, ...]:
@@ -233,13 +268,15 @@ class _GroupPlanner:
         self, spec: Spec, site: Site, scheduler: _SchedulerJob, name: str, workers: int, old: Group | None = None
     ):
         self.site, self.scheduler, self.name, self.workers = site, scheduler, name, workers
-        self.is_gpu = name == "gpu"
-        is_first = self.is_gpu or not spec.gpus_per_node
-        spec = spec.for_group(name)
+        pool = spec.all_pools()[name]
+        self.is_gpu = bool(pool.gpus_per_node)
+        spec = replace(spec.for_pool(pool), gpus_per_node=pool.gpus_per_node)
         self.partition_names = spec.slurm.partition
         self.partition = limits.find_partition(site, self.partition_names, name)
         self.quotas = site.quotas(self.partition, spec.slurm.account, spec.slurm.qos)
-        self.most = spec.adapt[1] if spec.adapt and is_first else workers
+        if self.partition:
+            limits.check_access(site, self.partition, spec.slurm.account, spec.slurm.qos)
+        self.most = pool.adapt[1] if pool.adapt else workers
         # These have to run at once for the run to be ready.
         self.needed = min(spec.min_workers or workers, workers)
         limit = limits.time_limit(spec, self.partition, self.quotas)
@@ -254,6 +291,12 @@ class _GroupPlanner:
         beside = scheduler.share if same_nodes else None
         # An empty run may grow to any size, so its nodes are planned full.
         self.fit = NodeFit(spec, self.partition, self.most or MAX_WORKERS, beside, is_gpu=self.is_gpu)
+        scheduler_limit = limits.time_limit(spec, scheduler.partition, scheduler.quotas)
+        if name in spec.pools and scheduler_limit and scheduler_limit.value < spec.time:
+            self.fit.notes.append(
+                f"The run ends after {format_duration(scheduler_limit.value)}, which {scheduler_limit.owner} allows "
+                f"its scheduler, though pool {name} asks for longer. Set scheduler.partition."
+            )
         if limit and is_cut:
             self.fit.notes.append(
                 f"Worker jobs get at most {format_duration(limit.value)}, which {limit.owner} allows."

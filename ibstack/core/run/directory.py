@@ -18,6 +18,7 @@ from ibstack.core.files import ibstack_home, look_again, read_json, sibling, tai
 from ibstack.core.ownership import objection_to, require_own
 from ibstack.core.records import decode, encode, read_record
 from ibstack.core.run.files import RUN_FORMAT, Ending, RunRecord, RunState
+from ibstack.core.run.reasons import SCHEDULER_LOST_HINT
 from ibstack.core.settings.spec import Spec
 
 FOLDERS = ("exits", "logs", "nodes", "requests", "slurm")
@@ -44,6 +45,9 @@ class RunDirectory:
         self.awaited_file = path / "awaited"
         self.owned_file = path / "owned"
         self.busy_file = path / "busy"
+        self.script_file = path / "script.json"
+        self.no_retry_file = path / "no-retry"
+        self.handover_file = path / "handover"
         self.key_file = path / "tls.pem"
         self.dask_config_file = path / "dask.yaml"
         self.exits = path / "exits"
@@ -60,7 +64,7 @@ class RunDirectory:
         """A damaged run is one too, so that it can be stopped. A folder that merely has a run.json is not."""
         look_again(self.path)
         has_folders = all(os.path.isdir(self.path / name) for name in FOLDERS)
-        return has_folders or {"token", "groups", "spec"} <= read_json(self.record_file).keys()
+        return has_folders or {"token", "groups", "scheduler_time"} <= read_json(self.record_file).keys()
 
     def require_own(self) -> None:
         """A run names commands and holds code, which every look at it would execute."""
@@ -126,11 +130,15 @@ class RunDirectory:
     def ending(self) -> Ending | None:
         look_again(self.path)
         try:
-            return decode(Ending, json.loads(self.end_file.read_bytes()))
+            ending = decode(Ending, json.loads(self.end_file.read_bytes()))
         except OSError:  # absent, or out of reach for a moment
             return None
         except (ValueError, TypeError):
             return Ending("failed", "its end.json is damaged")
+        was_lost = "was pre-empted" in ending.reason or "lost its node" in ending.reason
+        if ending.reason_code == "scheduler-failed" and was_lost and not ending.hint:  # Job scripts write no hints.
+            return replace(ending, hint=SCHEDULER_LOST_HINT)
+        return ending
 
     def end(self, ending: Ending) -> Ending:
         """Record how the run ended, unless that is known already. A full disk must not stop the clean-up."""

@@ -146,6 +146,21 @@ class NodeState:
 
 
 @dataclass(frozen=True)
+class PoolState:
+    name: str
+    workers: int
+    expected_workers: int
+
+
+@dataclass(frozen=True)
+class JobState:
+    node: str
+    job_id: str
+    group: str
+    workers: int
+
+
+@dataclass(frozen=True)
 class RunState:
     """state.json: the scheduler's last word."""
 
@@ -169,6 +184,9 @@ class RunState:
     """Part of format 1: the clients inside stored images ask for it."""
     grown_to: int = 0
     """The most workers that `scale` or adapt has asked for."""
+    pools: tuple[PoolState, ...] = ()
+    jobs: tuple[JobState, ...] = ()
+    """The worker jobs that are meant to stay, queued or running: one entry for each of their nodes."""
     shuffle: str = "dask"
     """The one in force: node or dask."""
     dashboard_secret: str = field(default="", repr=False)
@@ -195,6 +213,10 @@ class ScaleRequest:
     """In place of `workers`."""
     drops_data: bool = False
     """The last workers go at once, whatever they hold."""
+    pool: str = ""
+    """By default, the first."""
+    leaving: tuple[str, ...] = ()
+    """Nodes whose jobs go first."""
 
 
 @dataclass(frozen=True)

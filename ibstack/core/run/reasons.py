@@ -22,6 +22,12 @@ RETIREMENT_IS_STUCK = "Some workers that are to retire stay for now: no other wo
 SETUP_STAGES = ("prologue", "scratch", "signature")
 OOM_KILLER = "the kernel's OOM killer"
 NEVER_BEGAN = "ended before its script began, as when the site's Prolog fails"
+SCHEDULER_LOST_HINT = (
+    "`ibstack run --retries N` starts again by itself. To keep the scheduler safe, set scheduler.partition "
+    "to one that does not pre-empt, or scheduler.where to here."
+)
+NO_LOG = "could not open its log in the run's directory"
+RUNS_DIR_HINT = "set `runs_dir` to a folder that the compute nodes can write to."
 PRINTED_MARK = "printed by a task: "
 """In a job's log, it leads a line that could be taken for Slurm's own."""
 LOGGED_CAUSES = {

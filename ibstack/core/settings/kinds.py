@@ -134,7 +134,7 @@ def _names(raw: Any) -> tuple[str, ...]:
     return tuple(name.strip() for item in listed(_word).read(raw) for name in item.split(",") if name.strip())
 
 
-def _mapping(raw: Any) -> dict[str, Any]:
+def as_mapping(raw: Any) -> dict[str, Any]:
     """A mapping, or NAME=VALUE items as flags give them."""
     if isinstance(raw, Mapping):
         return {_line(key): value for key, value in raw.items()}
@@ -146,7 +146,7 @@ def _mapping(raw: Any) -> dict[str, Any]:
 
 
 def _environment(raw: Any) -> dict[str, str]:
-    variables = {name: "" if value is None else _text(value) for name, value in _mapping(raw).items()}
+    variables = {name: "" if value is None else _text(value) for name, value in as_mapping(raw).items()}
     for name in variables:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise InputError(f"{name!r} cannot name a variable.", "use letters, digits and underscores.")
@@ -165,7 +165,7 @@ def _variable_names(raw: Any) -> tuple[str, ...]:
 
 
 def _amounts(raw: Any) -> dict[str, float]:
-    amounts = {name: _word(value).replace("_", "") for name, value in _mapping(raw).items()}
+    amounts = {name: _word(value).replace("_", "") for name, value in as_mapping(raw).items()}
     for name, amount in amounts.items():
         if not re.fullmatch(r"\d+(\.\d*)?([eE]\+?\d\d?)?", amount):
             raise InputError(f"the amount of {name}, {amount!r}, is not a number.", f"write {name}: 1.")
@@ -195,7 +195,7 @@ def _typed(raw: Any) -> Any:
 
 
 def _free_form(raw: Any) -> dict[str, Any]:
-    pairs = _mapping(raw)
+    pairs = as_mapping(raw)
     if not isinstance(raw, Mapping):
         pairs = {key: Text(value) for key, value in pairs.items()}
     return {key: _typed(value) for key, value in pairs.items()}

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from ibstack.core.settings.dask_keys import LOGGING_KEYS, dotted
@@ -60,6 +61,17 @@ def conflicts(spec: Spec) -> Iterator[Conflict]:
     yield from _transport_conflicts(spec)
     yield from _gpu_conflicts(spec)
     yield from _logging_conflicts(spec)
+    yield from _pool_conflicts(spec)
+
+
+def _pool_conflicts(spec: Spec) -> Iterator[Conflict]:
+    """A pool is held to the rules of the run's own workers."""
+    for name, pool in spec.pools.items():
+        if spec.here:
+            yield Conflict(("here", "pools"), "an allocation gets one kind of worker.", "remove one.")
+        alone = replace(spec.for_pool(pool), workers=pool.first_size, adapt=pool.adapt, min_workers=None)
+        for conflict in (*_size_conflicts(alone), *_slurm_conflicts(alone)):
+            yield Conflict(("pools",), f"in pool {name}, {conflict.message}", conflict.hint)
 
 
 def _no_image_conflicts(spec: Spec) -> Iterator[Conflict]:
@@ -112,9 +124,12 @@ def _size_conflicts(spec: Spec) -> Iterator[Conflict]:
 
 
 def _slurm_conflicts(spec: Spec) -> Iterator[Conflict]:
+    replaced = {f"--{name.strip('-=')}" for name in spec.slurm.omit}  # What ibstack leaves out, the user may give.
     for key in ("slurm.options", "cpu_options", "scheduler.options", "clients.options"):
         section = key.partition(".")[0]
         for name in map(option_name, value_of(spec, key) or ()):
+            if key == "slurm.options" and name in replaced:
+                continue
             instead = setting_for_option(name)
             if key == "cpu_options" and instead in ("slurm.partition", "slurm.constraint"):
                 instead = instead.replace("slurm.", "cpu_")
@@ -133,9 +148,8 @@ def _slurm_conflicts(spec: Spec) -> Iterator[Conflict]:
                 f"{name!r} is not an option's long name.",
                 "write it like --time; in a flag, like --time,--mem.",
             )
-    if {"cpus-per-task", "ntasks-per-node", "mincpus"} <= {
-        name.strip("-=") for name in spec.slurm.omit
-    } and not spec.slurm.exclusive:
+    has_own_size = not {"--nodes", "--ntasks", "--ntasks-per-node"}.isdisjoint(map(option_name, spec.slurm.options))
+    if {"--cpus-per-task", "--ntasks-per-node", "--mincpus"} <= replaced and not (spec.slurm.exclusive or has_own_size):
         message = "without these options a job has no way to ask for its CPUs."
         yield Conflict(("slurm.omit",), message, "keep one of the three, or set exclusive.")
     if spec.slurm.memory_request == "gpu" and not spec.gpus_per_node:

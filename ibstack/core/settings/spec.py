@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ibstack.core.settings import kinds as k
+from ibstack.core.settings.pools import POOLS, Pool
 from ibstack.core.settings.schema import keys, section, setting
 from ibstack.core.settings.sections import (
     BuildSettings,
@@ -39,7 +40,7 @@ class Spec:
     workers_per_node: int | None = setting(k.count(1, 65536), None, "At most this many a node.", unset="what fits")
     threads: int = setting(k.count(1, 4096), 1, "Threads, and so CPUs, of each worker.")
     memory_per_worker: int | None = setting(
-        k.size(128 * MIB), None, "Memory limit of each worker.", unset="its CPUs' share of the node"
+        k.size(32 * MIB), None, "Memory limit of each worker.", unset="its CPUs' share of the node"
     )
     time: int = setting(k.duration(60), 3600, "Time limit of worker jobs.")
     min_time: int | None = setting(
@@ -68,6 +69,7 @@ class Spec:
     cpu_options: tuple[str, ...] | None = setting(
         k.OPTIONS, None, "More sbatch options for them; [] for none.", unset="slurm.options"
     )
+    pools: dict[str, Pool] = setting(POOLS, {}, "More kinds of worker, by name: big.workers=2.")
     adapt: tuple[int, int] | None = setting(k.SPAN, None, "Follow the load, between MIN and MAX workers.")
     renew: bool = setting(k.FLAG, False, "Replace worker jobs before their time limit.")
     retire_before: int | None = setting(
@@ -115,7 +117,25 @@ class Spec:
 
     @property
     def most_workers(self) -> int:
-        return (self.adapt[1] if self.adapt else self.workers) + self.cpu_workers or 1
+        return sum(pool.most_workers for pool in self.all_pools().values()) or 1
+
+    @property
+    def has_gpus(self) -> bool:
+        return any(pool.gpus_per_node for pool in self.all_pools().values())
+
+    @property
+    def names_several_partitions(self) -> bool:
+        """Whether any of its jobs leaves Slurm a choice."""
+        pools = (pool.partition for pool in self.all_pools().values())
+        return any(
+            "," in names
+            for names in (self.slurm.partition, self.scheduler.partition, self.clients.partition, *pools)
+            if names
+        )
+
+    @property
+    def adapts(self) -> bool:
+        return any(pool.adapt for pool in self.all_pools().values())
 
     @property
     def starts_empty(self) -> bool:
@@ -126,20 +146,61 @@ class Spec:
     def retire_margin(self) -> int:
         return self.retire_before or min(max((self.min_time or self.time) // 10, 20), 300)
 
-    def for_cpu_workers(self) -> "Spec":
-        """With what sets CPU workers apart from the GPU workers beside them laid over `slurm`."""
-        slurm = self.slurm
-        constraint = None if (self.cpu_constraint or "").lower() == "none" else self.cpu_constraint or slurm.constraint
-        options = slurm.options if self.cpu_options is None else self.cpu_options
-        partition = self.cpu_partition or slurm.partition
-        return replace(self, slurm=replace(slurm, partition=partition, constraint=constraint, options=options))
+    def cpu_pool(self) -> Pool:
+        """The CPU workers beside GPU workers."""
+        return Pool(
+            workers=self.cpu_workers,
+            workers_per_node=self.workers_per_node,
+            partition=self.cpu_partition,
+            constraint=self.cpu_constraint or self.slurm.constraint,
+            options=self.cpu_options,
+        )
+
+    def all_pools(self) -> dict[str, Pool]:
+        """The first is the one that the top-level keys describe."""
+        first = Pool(self.workers, self.adapt, workers_per_node=self.workers_per_node, gpus_per_node=self.gpus_per_node)
+        pools = {"gpu" if self.gpus_per_node else "cpu": first}
+        if self.gpus_per_node and self.cpu_workers:
+            pools["cpu"] = self.cpu_pool()
+        return pools | self.pools
 
     def for_group(self, name: str) -> "Spec":
-        return self.for_cpu_workers() if name == "cpu" and self.gpus_per_node else self
+        return self.for_pool(self.all_pools().get(name) or self.cpu_pool())
+
+    def for_pool(self, pool: Pool) -> "Spec":
+        """With the pool's keys laid over the others. What concerns the run's size stays the whole run's."""
+
+        def given(*names: str) -> dict[str, Any]:
+            return {name: value for name in names if (value := getattr(pool, name)) is not None}
+
+        slurm = self.slurm
+        if pool.partition not in (None, slurm.partition):
+            slurm = replace(slurm, constraint=None)
+        if pool.memory_per_worker:
+            slurm = replace(slurm, options=tuple(option for option in slurm.options if not option.startswith("--mem")))
+        slurm = replace(
+            slurm, **given("partition", "account", "qos", "constraint", "reservation", "exclusive", "options")
+        )
+        if (pool.constraint or "").lower() == "none":
+            slurm = replace(slurm, constraint=None)
+        shape = given("threads", "memory_per_worker", "nodes_per_job", "time", "min_time", "resources")
+        if pool.time and not pool.min_time:
+            shape["min_time"] = None
+        return replace(self, slurm=slurm, workers_per_node=pool.workers_per_node, **shape)
+
+    def resources_of(self, name: str, threads: int) -> dict[str, float]:
+        """The Dask resources of each worker of a pool."""
+        resources = self.for_group(name).resources
+        if self.has_gpus:
+            resources = {"GPU": 1} | resources if self.all_pools()[name].gpus_per_node else resources | {"CPU": threads}
+        return resources | {name: 1} if name in self.pools else resources
 
     def grown_to(self, total: int) -> "Spec":
         """What depends on a run's size follows the most workers that it has been asked for."""
-        return replace(self, workers=total - self.cpu_workers, adapt=None) if total > self.most_workers else self
+        if total <= self.most_workers:
+            return self
+        _, *others = self.all_pools().values()
+        return replace(self, workers=total - sum(pool.most_workers for pool in others), adapt=None)
 
     def interface_for(self, role: str) -> str | None:
         return self.interface.get(role) if isinstance(self.interface, dict) else self.interface

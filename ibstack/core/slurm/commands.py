@@ -11,7 +11,7 @@ from pathlib import PurePath
 from ibstack.core.units import slurm_seconds
 
 # Slurm shows some reasons in passing, as while it is reconfigured or an administrator edits a limit.
-_LASTING_SECONDS = 30
+LASTING_SECONDS = 30
 _QUEUE_FORMAT = "%F|%K|%T|%L|%S|%N|%j|%r"
 # Anything else, a state that a newer Slurm adds too, may still hold or get an allocation.
 _ENDINGS = {
@@ -24,7 +24,6 @@ _ENDINGS = {
     "NODE_FAIL": "lost its node",
     "OUT_OF_MEMORY": "ran out of memory",
     "PREEMPTED": "was pre-empted",
-    "REVOKED": "was revoked",
     "TIMEOUT": "reached its time limit",
 }
 _REASONS = {
@@ -36,6 +35,9 @@ _REASONS = {
     "JobHeldUser": "you have put it on hold",
     "JobHeldAdmin": "an administrator has put it on hold",
     "JobArrayTaskLimit": "the array's limit on running tasks is reached",
+    # sbatch has accepted them, so these last only as long as slurmdbd is down.
+    "InvalidAccount": "Slurm does not know its account just now",
+    "InvalidQOS": "Slurm does not know its QOS just now",
     "Licenses": "its licences are in use",
     "PartitionDown": "the partition is down",
     "PartitionInactive": "the partition is inactive",
@@ -51,8 +53,6 @@ _HOPELESS = {
     "PartitionConfig": "it asks for more than the partition has",
     "BadConstraints": "no node meets its constraint",
     "DependencyNeverSatisfied": "it depends on a job that can no longer meet the dependency",
-    "InvalidAccount": "its account is not valid",
-    "InvalidQOS": "its QOS is not valid",
     "AccountNotAllowed": "its account may not use the partition",
     "QOSNotAllowed": "its QOS may not be used in the partition",
     "MaxMemPerLimit": "its memory is over the partition's limit",
@@ -91,9 +91,14 @@ class QueueRow:
         return self.pending and (self.reason in _HOPELESS or per_job is not None)
 
     @property
+    def could_not_open_log(self) -> bool:
+        """For a job that has left no log. From Slurm 23.02 that failure shows as signal 53."""
+        return self.ended and self.reason.startswith(("JobLaunchFailure", "RaisedSignal"))
+
+    @property
     def may_have_failed_its_prolog(self) -> bool:
-        """It had nodes, and Slurm gives no cause of its own, as it does for a log that cannot be opened."""
-        has_no_cause = self.state in ("CANCELLED", "FAILED", "LAUNCH_FAILED") and self.reason != "JobLaunchFailure"
+        """It had nodes, and Slurm gives no cause of its own."""
+        has_no_cause = self.state in ("CANCELLED", "FAILED", "LAUNCH_FAILED") and not self.could_not_open_log
         return bool(self.nodes) and has_no_cause
 
     @property
@@ -103,7 +108,7 @@ class QueueRow:
     @property
     def holds_on(self) -> bool:
         """It has or awaits an allocation, and is not on its way out."""
-        return not self.ended and self.state != "COMPLETING"
+        return not self.ended and self.state not in ("COMPLETING", "REVOKED")
 
     def why(self) -> str:
         code = re.split("[,:]", self.reason)[0]
@@ -119,14 +124,20 @@ class QueueRow:
         return f"{words}: {self.why()}" if self.state == "FAILED" and self.reason != "None" else words
 
 
-def mark_lasting(rows: Iterable[QueueRow], first_seen: dict[str, float], now: float) -> list[QueueRow]:
-    """`first_seen` is kept by the caller from one look at the queue to the next, and is brought up to date."""
+def mark_lasting(
+    rows: Iterable[QueueRow], first_seen: dict[str, float], now: float, *, has_alternatives: bool = False
+) -> list[QueueRow]:
+    """`first_seen` is kept by the caller from one look at the queue to the next, and is brought up to date.
+
+    With `has_alternatives` a job may name several partitions, and Slurm then shows the reason of just one of them.
+    """
     marked, before = [], dict(first_seen)
     first_seen.clear()
     for row in rows:
         key = f"{row.job_id} {row.reason}"
-        since = first_seen.setdefault(key, before.get(key, now)) if row.looks_hopeless else now
-        marked.append(replace(row, has_lasted=now - since >= _LASTING_SECONDS))
+        counts = row.looks_hopeless and (not has_alternatives or row.reason == "DependencyNeverSatisfied")
+        since = first_seen.setdefault(key, before.get(key, now)) if counts else now
+        marked.append(replace(row, has_lasted=now - since >= LASTING_SECONDS))
     return marked
 
 
@@ -171,7 +182,9 @@ def parse_queue(output: str) -> list[QueueRow]:
             start = start if start[:1].isdigit() else ""
             seconds = 0 if left == "INVALID" else slurm_seconds(left)  # as Slurm shows a job that is over its time
             rows.append(QueueRow(job_id, index, state, seconds, start, nodes, name, reason))
-    return rows
+    # In a federation, a job's other copies are revoked when one starts. Alone, such a copy stands for one elsewhere.
+    started = {row.slurm_id for row in rows if row.state != "REVOKED"}
+    return [row for row in rows if row.state != "REVOKED" or row.slurm_id not in started]
 
 
 def parse_job_id(output: str) -> str | None:
@@ -194,4 +207,9 @@ def new_job_id(rows: Iterable[QueueRow], name: str, known: Collection[str]) -> s
 def is_outage(message: str) -> bool:
     """Whether an error means that slurmctld did not answer, so that trying again can help."""
     signs = r"unable to contact|timed out|connection (refused|reset|closed)|no route|try again|temporarily|zero bytes"
-    return bool(re.search(signs, message, re.I))
+    return was_turned_away(message) or bool(re.search(signs, message, re.I))
+
+
+def was_turned_away(message: str) -> bool:
+    """Whether slurmctld has certainly not acted, and asks to be tried again."""
+    return bool(re.search(r"standby|rate limit|retry momentarily", message, re.I))

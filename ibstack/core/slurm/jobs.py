@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ibstack.core.settings.rules import option_name
@@ -122,6 +122,14 @@ def _last_value(options: Sequence[str], *names: str) -> str:
 def _last_count(options: Sequence[str], *names: str) -> int:
     value = _last_value(options, *names)
     return int(value) if value.isdecimal() else 0
+
+
+def avoiding(settings: SlurmSettings, nodes: Sequence[str]) -> SlurmSettings:
+    """Adds to the user's own --exclude. One who has named the nodes gets those."""
+    if not nodes or _last_value(settings.options, "--nodelist", "-w"):
+        return settings
+    excluded = ",".join(filter(None, [_last_value(settings.options, "--exclude", "-x"), *nodes]))
+    return replace(settings, options=(*settings.options, f"--exclude={excluded}"))
 
 
 def chdir_option(extra: Sequence[str]) -> str:

@@ -43,6 +43,15 @@ class Partition:
     totals: dict[str, int] = field(default_factory=dict)
     """By sacctmgr's names of resources."""
 
+    allowed_accounts: tuple[str, ...] = ()
+    """Empty if all are, as is `allowed_qos`."""
+    allowed_qos: tuple[str, ...] = ()
+    denied_accounts: tuple[str, ...] = ()
+    denied_qos: tuple[str, ...] = ()
+
+    def open_to_all(self) -> "Partition":
+        return replace(self, allowed_accounts=(), allowed_qos=(), denied_accounts=(), denied_qos=())
+
     def usable_shapes(self) -> list[NodeShape]:
         """What a job can have of each kind of node."""
         usable = []
@@ -135,6 +144,8 @@ class Site:
     """A plugin sees each job, and may change it."""
     routes: dict[str, str] = field(default_factory=dict)
     """The partitions in which Slurm has said that it would put the jobs, by group or role."""
+    choices: dict[str, str] = field(default_factory=dict)
+    """Likewise, the partition to plan for where jobs name several."""
     totals: dict[str, int] = field(default_factory=dict)
     architectures: tuple[str, ...] = ()
     """Of the workers' partitions, which may differ from the login node's."""
@@ -142,14 +153,22 @@ class Site:
     allocation: Allocation | None = None
     """The current one, if the run is to use it."""
 
-    def quotas(self, partition: Partition | None, account: str | None, qos: str | None) -> list[Quota]:
-        """Those that apply to a job, the one that wins first."""
-        name = partition.name if partition else ""
-        account = account or self.default_account or None
-        fitting = [a for a in self.associations if account in (None, a.account) and a.partition in ("", name)]
+    def _association(self, partition: str, account: str | None) -> Association | None:
+        fitting = [
+            a for a in self.associations if (account or a.account) == a.account and a.partition in ("", partition)
+        ]
         # With several accounts and none named, it is not known which one Slurm will take.
         known = len({association.account for association in fitting}) == 1
-        association = max(fitting, key=lambda a: a.partition) if known else None
+        return max(fitting, key=lambda a: a.partition) if known else None
+
+    def default_qos(self, partition: str, account: str | None) -> str:
+        association = self._association(partition, account)
+        return association.default_qos if association else ""
+
+    def quotas(self, partition: Partition | None, account: str | None, qos: str | None) -> list[Quota]:
+        """Those that apply to a job, the one that wins first."""
+        account = account or self.default_account or None
+        association = self._association(partition.name if partition else "", account)
         account = association.account if association else account
         job_qos, partition_qos = qos or (association.default_qos if association else ""), partition and partition.qos
         of_job = self._of_qos(job_qos, account, self.totals)
@@ -186,7 +205,9 @@ class Site:
 
         def freed(partition: Partition) -> Partition:
             shapes = tuple(replace(shape, count=shape.count * _PLENTY) for shape in partition.shapes)
-            return replace(partition, state="UP", max_time=None, max_nodes=None, min_nodes=0, shapes=shapes)
+            return replace(
+                partition.open_to_all(), state="UP", max_time=None, max_nodes=None, min_nodes=0, shapes=shapes
+            )
 
         partitions = {name: freed(partition) for name, partition in self.partitions.items()}
         return replace(self.without_quotas(), partitions=partitions, max_jobs=None)

@@ -60,7 +60,7 @@ def container_for(
         image_sha256=record.image_sha256,
         apptainer=tuple(Apptainer.find().exec_command(contain=spec.contain)),
         contain=spec.contain,
-        gpu_image=record.is_gpu_image or bool(spec.gpus_per_node),
+        gpu_image=record.is_gpu_image or spec.has_gpus,
         spare_ucx=record.spare_ucx,
         binds=tuple(word for bind in binds for word in bind.arguments()),
         bind_targets=tuple(bind.target for bind in mounts.parse_binds(spec.bind, workdirs[0])),

@@ -48,7 +48,7 @@ def run_with_relay(run: RunDirectory, command: Sequence[str], place: str = "", b
     folders = [runs_index(), *(Path(name).expanduser().absolute() for name in [run.record.spec.runs_dir] if name)]
     for folder in folders:
         folder.mkdir(parents=True, exist_ok=True)
-    with relay.serving() as socket, client_variables(run) as (variables, hints):
+    with relay.serving(run.record.spec) as socket, client_variables(run) as (variables, hints):
         _write_host_command(run, socket.parent / "ibstack")  # The runtime puts its folder on PATH.
         words = role_command(run, "exec", place, *command, binds=(*binds, *map(str, (*folders, socket.parent))))
         process = subprocess.Popen(words, env=variables | {relay.RELAY_VARIABLE: str(socket)}, pass_fds=[hints])

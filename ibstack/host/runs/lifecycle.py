@@ -13,8 +13,8 @@ from ibstack.core.errors import IbstackError, OtherCluster, SlurmDown
 from ibstack.core.files import read_json, write_json
 from ibstack.core.run.directory import RunDirectory, all_runs, find_run, runs_index
 from ibstack.core.run.files import Ending, scheduler_failed
-from ibstack.core.run.reasons import NEVER_BEGAN
-from ibstack.core.slurm.commands import QueueRow, mark_lasting
+from ibstack.core.run.reasons import NEVER_BEGAN, NO_LOG, RUNS_DIR_HINT
+from ibstack.core.slurm.commands import LASTING_SECONDS, QueueRow, mark_lasting
 from ibstack.host.slurm.adapter import Slurm
 
 _GRACEFUL_SECONDS = 15
@@ -89,19 +89,20 @@ def reconcile(run: RunDirectory, rows: Sequence[QueueRow], *, submitted: bool) -
     if not rows and is_elsewhere(run):
         raise _elsewhere(run)
     abandoned = not submitted and time.time() - record.created > _SUBMITTING_SECONDS
-    scheduler = next((row for row in rows if row.name == record.job_name("scheduler")), None)
+    scheduler = scheduler_row(run, rows)
     live = [row for row in rows if not row.ended]
     if not run.ending():
         if scheduler and scheduler.ended:
-            run.end(scheduler_failed(f"the scheduler's job {_how_it_ended(run, scheduler)}"))
+            run.end(_scheduler_ending(run, scheduler))
         elif not scheduler and run.shows_life():
             return  # It is on another cluster, though its record names none.
         elif abandoned and not run.jobs_file.exists() and not run.state_file.exists():
             run.end(NOT_SUBMITTED)
         elif not scheduler and (submitted or abandoned):
-            run.end(scheduler_failed("the scheduler's job has left the queue without a word"))
+            if run.is_stale(run.state()) or _has_stayed_absent(run):
+                run.end(scheduler_failed("the scheduler's job has left the queue without a word"))
         # Once the scheduler is up, it judges the worker jobs itself.
-        elif not run.state() and (stuck := _hopeless(run, live)):
+        elif (stuck := _hopeless(run, live)) and not run.state():
             reason = f"job {stuck.job_id} can never start: {stuck.why()}"
             run.end(Ending.because("cannot-start", reason, "change the request, and submit again."))
     if ending := run.ending():
@@ -117,18 +118,38 @@ def reconcile(run: RunDirectory, rows: Sequence[QueueRow], *, submitted: bool) -
             cancel_all(run)
 
 
-def _how_it_ended(run: RunDirectory, row: QueueRow) -> str:
+def scheduler_row(run: RunDirectory, rows: Sequence[QueueRow]) -> QueueRow | None:
+    """The latest: a scheduler whose workers are long in the queue hands over to a new job."""
+    own = (row for row in rows if row.name == run.record.job_name("scheduler"))
+    return max(own, key=lambda row: (not row.ended, int(row.job_id)), default=None)
+
+
+def _scheduler_ending(run: RunDirectory, row: QueueRow) -> Ending:
     if run.has(run.logs / "scheduler.log"):
-        return row.ending()
+        return scheduler_failed(f"the scheduler's job {row.ending()}")
+    if row.could_not_open_log:
+        return Ending.because("scheduler-failed", f"the scheduler's job {NO_LOG}", RUNS_DIR_HINT)
     if row.may_have_failed_its_prolog:
-        return f"on {row.nodes} {NEVER_BEGAN}"
-    return row.ending() + " before it started" * (not row.nodes)
+        hint = f"if `sinfo -R` shows no drained node, {RUNS_DIR_HINT}"
+        return Ending.because("scheduler-failed", f"the scheduler's job on {row.nodes} {NEVER_BEGAN}", hint)
+    return scheduler_failed(f"the scheduler's job {row.ending()}{'' if row.nodes else ' before it started'}")
+
+
+def _has_stayed_absent(run: RunDirectory) -> bool:
+    """A controller that is restarting can answer with no jobs, and no error."""
+    since = read_json(run.stuck_file).get("absent")
+    if not since:
+        with suppress(OSError):
+            write_json(run.stuck_file, {"absent": time.time()})
+    return time.time() - float(since or "inf") >= LASTING_SECONDS
 
 
 def _hopeless(run: RunDirectory, rows: Sequence[QueueRow]) -> QueueRow | None:
     """Each command has one look at the queue, so what was seen before is kept in a file."""
     before = read_json(run.stuck_file)
-    rows = mark_lasting(rows, since := dict(before), time.time())
+    rows = mark_lasting(
+        rows, since := dict(before), time.time(), has_alternatives=run.record.spec.names_several_partitions
+    )
     if since != before:
         with suppress(OSError):
             write_json(run.stuck_file, since)

@@ -18,6 +18,7 @@ from ibstack.core.submission import Job, Submission
 from ibstack.core.variables import SLURM_NEEDS, THREAD_COUNTS, Owner, pattern_of
 from ibstack.host.assets import asset
 from ibstack.host.container.roles import container_for
+from ibstack.host.runs.certificate import new_certificate
 from ibstack.host.shell import BashValue, assignments
 
 _SCRIPTS = (
@@ -53,6 +54,7 @@ def run_files(submission: Submission) -> dict[str, str]:
     files["slurm/prologue.sh"] = record.spec.prologue + "\n"
     files["slurm/submit.sh"] = _replay_script(submission.jobs)
     files["run.json"] = json.dumps(encode(record), indent=1) + "\n"
+    files[RunDirectory(draft.path).key_file.name] = new_certificate()
     if draft.variables != Variables():
         files["variables.json"] = json.dumps(encode(draft.variables))
     if not submission.site.allocation:
@@ -85,8 +87,12 @@ def _job_values(submission: Submission) -> dict[str, BashValue]:
 def _commands(submission: Submission) -> dict[str, BashValue]:
     record = submission.record
     backends = {role: backend_of(record, submission.draft.path, role) for role in ROLES}
+    starts = {job.role: job.argv for job in submission.jobs}
     return {
+        "submit_scheduler": starts["scheduler"],
+        "submit_clients": starts.get("clients", []),
         **{f"cancel_{role}": backends[role].cancel_command(record.job_name(role)) for role in ROLES},
+        "cancel_retry": backends["clients"].cancel_command(record.job_name("retry")),
         "cancel_pending_workers": backends["workers"].cancel_waiting_command(record.job_name("workers")),
         "list_scheduler": backends["scheduler"].list_command([record.job_name("scheduler")]),
         "list_workers": backends["workers"].list_command([record.job_name("workers")]),

@@ -4,14 +4,14 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ibstack.core.errors import IbstackError, OtherCluster
 from ibstack.core.fabric.ports import natural_order
 from ibstack.core.records import decode, encode
 from ibstack.core.run.directory import STATE_INTERVAL, RunDirectory, all_runs
-from ibstack.core.run.files import GpuWorker, RunState
+from ibstack.core.run.files import GpuWorker, PoolState, RunState
 from ibstack.core.run.reasons import EndCode, LiveCode
 from ibstack.core.slurm.commands import QueueRow
 from ibstack.core.units import format_duration, plural
@@ -60,6 +60,8 @@ class Status:
     """Of the ibstack that the run carries."""
     shuffle: str = ""
     """The one in force: node or dask."""
+    pools: list[PoolState] = field(default_factory=list)
+    """Each kind of worker, with its `name`, `workers` and `expected_workers`."""
 
     def to_json(self) -> dict[str, Any]:
         """The fields as plain dicts and lists."""
@@ -113,6 +115,7 @@ def status_of(run: RunDirectory, answer: lifecycle.Answer) -> Status:
         reason_code=code,
         cluster=record.cluster,
         version=record.versions.get("ibstack", ""),
+        pools=list(state.pools) if state else [PoolState(group.name, 0, group.workers) for group in record.groups],
         shuffle=last.shuffle if last else record.spec.shuffle,
     )
 
@@ -128,14 +131,14 @@ def _by_host(jobs: Iterable[NodeStatus]) -> list[NodeStatus]:
 
 
 def _progress(run: RunDirectory, state: RunState | None, rows: Sequence[QueueRow]) -> tuple[str, LiveCode, str]:
-    scheduler = [row for row in rows if row.name == run.record.job_name("scheduler")]
+    scheduler = lifecycle.scheduler_row(run, rows)
     workers = [row for row in rows if row.name == run.record.job_name("workers") and not row.ended]
     pending = [row for row in workers if row.pending]
     if not state:
-        if scheduler and not scheduler[0].pending:
+        if scheduler and not scheduler.pending:
             return "starting", "starting", "the scheduler is starting"
         if scheduler:
-            return "pending", "queued", _waiting("the scheduler's job is", scheduler)
+            return "pending", "queued", _waiting("the scheduler's job is", [scheduler])
         if run.jobs_file.exists():
             return "pending", "queued", "the scheduler has not started"
         return "pending", "submitting", "its jobs are being queued"

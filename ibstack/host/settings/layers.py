@@ -10,10 +10,12 @@ from typing import Any
 from ibstack.core.errors import InputError, suggest
 from ibstack.core.records import decode
 from ibstack.core.settings import kinds
+from ibstack.core.settings.pools import set_keys
 from ibstack.core.settings.rules import conflicts, option_name
-from ibstack.core.settings.schema import Key
+from ibstack.core.settings.schema import Key, value_of
 from ibstack.core.settings.spec import KEYS, PLAIN_SLURM_KEYS, SETTINGS_FORMAT, Spec
 from ibstack.core.units import tidy
+from ibstack.host.relay import confinement
 from ibstack.host.settings import yaml_file
 
 PROJECT_FILE = Path("ibstack.yaml")
@@ -109,6 +111,9 @@ def load(
     ]
     if like is not None:
         fixed = {key: site.layer[key] for key in FIXED_BY_SITE if site.layer.get(key, (None,))[0]}
+        if "pools" in like:  # As mappings, so that flags can change single keys.
+            pools, place = like["pools"]
+            like = like | {"pools": ({name: set_keys(pool) for name, pool in pools.items()}, place)}
         sources = [_File(like | fixed, {}, None), sources[-1]]
     # A profile beats what is weaker than the place that asks for it.
     asker = next((source for source in reversed(sources) if source.profile), None)
@@ -118,6 +123,7 @@ def load(
             layers += _profile_layers(files, source.profile)
         layers.append(source.layer)
     _keep_site_keys(site.layer, layers)
+    layers[-1] = layers[-1] | _fixed_by_kernel(layers[1:] if like is None else layers)
     *weaker, given = layers
     return _resolve([*({key: entry for key, entry in layer.items() if key not in unset} for layer in weaker), given])
 
@@ -128,6 +134,18 @@ def _keep_site_keys(site: Layer, layers: list[Layer]) -> None:
         for value, place in (layer[key] for layer in layers if required and key in layer):
             if value != required:
                 raise InputError(f"{place}: {key} is fixed by the site ({site_place}).", "remove your own.")
+
+
+def _fixed_by_kernel(layers: list[Layer]) -> Layer:
+    """A kernel under `contain` has this process work for it on the host, and must not get out that way."""
+    if not (limits := confinement()):
+        return {}
+    commands = {path: value_of(Spec(slurm=limits), path) for path in KEYS if path.endswith("_command")}
+    fixed = commands | {"contain": True, "here": False, "scheduler.where": "job"}
+    for key, (value, place) in {key: layer[key] for layer in layers for key in fixed if key in layer}.items():
+        if value != fixed[key]:
+            raise InputError(f"{place}: {key} cannot be changed from a kernel under `contain`.", "remove it.")
+    return {key: (value, "the kernel's contain") for key, value in fixed.items()}
 
 
 def profile_names() -> list[str]:
@@ -339,6 +357,7 @@ def _resolve(layers: list[Layer], *, expand: bool = True) -> Settings:
         values.setdefault("workers", 0)  # The planner fills the allocation.
     if "gpus_per_node" in values:
         values.setdefault("workers", values["gpus_per_node"])
+    if "gpus_per_node" in values or any("gpus_per_node" in pool for pool in values.get("pools", {}).values()):
         values.setdefault("image", "cuda")
     if "adapt" in values and "workers" not in origins:
         values["workers"] = values["adapt"][0]

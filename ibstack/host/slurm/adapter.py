@@ -20,12 +20,14 @@ from ibstack.core.slurm.commands import (
     parse_queue,
     slurm_command,
     user_name,
+    was_turned_away,
 )
 from ibstack.core.variables import Owner, without
 from ibstack.host import relay
 from ibstack.host.shell import safe_from_scripts
 
 _TIMEOUT = 120
+_ATTEMPTS_WHEN_TURNED_AWAY = 6
 _cluster_names: dict[tuple[str, ...], str] = {}
 
 
@@ -56,7 +58,13 @@ class Slurm:
             (word for word in command if re.fullmatch(r"(.*/)?s(batch|queue|cancel|control|info|acctmgr)", word)),
             command[0],
         )
-        for attempt in range(attempts):
+        # A kernel can write to the runs' folders, whose records name commands.
+        if (limits := relay.confinement()) and not relay.is_slurm_command(command, limits):
+            raise IbstackError(f"a kernel under `contain` may not run {program} on the host.", "use a terminal.")
+        said = ""
+        for attempt in range(max(attempts, _ATTEMPTS_WHEN_TURNED_AWAY)):
+            if attempt >= attempts and not was_turned_away(said):
+                break
             time.sleep(attempt)
             try:
                 # A session of its own: Ctrl-C must not cut off an sbatch whose job would then be unknown.
@@ -91,7 +99,7 @@ class Slurm:
         return parse_queue(self.call(backend.list_command(job_names)))
 
     def submit(self, command: Sequence[str]) -> str:
-        """Never tried twice: after a time-out the first job may well be queued."""
+        """Not tried again after a time-out: the first job may well be queued."""
         output = self.call(command)
         job_id = parse_job_id(output)
         if not job_id:

@@ -44,12 +44,28 @@ def with_slurms_word(adapter: Slurm, spec: Spec, site: Site) -> Site:
     spec = replace(spec, slurm=adapter.settings, check=False, workers=spec.workers or spec.most_workers)
     if site.partitions and (site.has_filter or not _knows_partition(spec, site)):
         site = replace(site, routes=_routes(adapter, spec, site))
+    site = _without_false_bars(adapter, spec, site)
     with suppress(IbstackError):
         partition = find_partition(site, spec.slurm.partition, "gpu" if spec.gpus_per_node else "cpu")
         if partition and not partition.shapes and partition.mean_memory > jobs.NODE_OVERHEAD and not spec.gpus_per_node:
             site = replace(
                 site, partitions=site.partitions | {partition.name: _measured(adapter, spec, site, partition)}
             )
+    return site
+
+
+def _without_false_bars(adapter: Slurm, spec: Spec, site: Site) -> Site:
+    """From Slurm 23.02, AllowAccounts also admits an account's children, which the listings do not show."""
+    for name in spec.all_pools():
+        slurm = spec.for_group(name).slurm
+        with suppress(IbstackError):
+            partition = find_partition(site, slurm.partition, name)
+            account = (slurm.account or site.default_account).lower()
+            if not (partition and account and partition.allowed_accounts) or account in partition.allowed_accounts:
+                continue
+            if rehearse(adapter, _first_jobs(spec, site).get(name, ())).partition == partition.name:
+                opened = replace(partition, allowed_accounts=())
+                site = replace(site, partitions=site.partitions | {partition.name: opened})
     return site
 
 
@@ -84,7 +100,7 @@ def _measured(adapter: Slurm, spec: Spec, site: Site, partition: Partition) -> P
     """A partition's totals include what its nodes reserve."""
 
     def accepts(cpus: int, memory: int) -> bool:
-        one = replace(spec, workers=1, adapt=None, min_workers=None, threads=cpus, memory_per_worker=memory)
+        one = replace(spec, workers=1, adapt=None, min_workers=None, pools={}, threads=cpus, memory_per_worker=memory)
         return not rehearse(adapter, _first_jobs(one, site)["cpu"]).refusal
 
     step, least = partition.mean_memory // _MEMORY_STEPS // MIB * MIB, 128 * MIB

@@ -32,6 +32,10 @@ def _amounts(tres: str) -> dict[str, int]:
     return {name: amount for name, amount in amounts.items() if amount is not None}
 
 
+def _names(listed: str) -> tuple[str, ...]:
+    return () if listed in ("", "ALL", "(null)") else tuple(listed.lower().split(","))
+
+
 def _gpus(gres: str) -> dict[str, int]:
     return {kind: int(n) for kind, n in re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(\d+)", gres)}
 
@@ -104,6 +108,10 @@ def parse_partitions(output: str, shapes: dict[str, list[NodeShape]], config: di
             default_memory_per_cpu=_number(defaults.get("DefMemPerCPU"), MIB),
             default_memory_per_node=_number(defaults.get("DefMemPerNode"), MIB),
             totals=totals,
+            allowed_accounts=_names(values.get("AllowAccounts", "")),
+            allowed_qos=_names(values.get("AllowQos", "")),
+            denied_accounts=_names(values.get("DenyAccounts", "")),
+            denied_qos=_names(values.get("DenyQos", "")),
         )
     return partitions
 

@@ -10,7 +10,7 @@ import socket
 import sys
 import time
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -160,7 +160,9 @@ class Agent:
     async def _supervise_gpus(
         self, gpus: list[Gpu], network: Network, security: Security, state: RunState, imported: float
     ) -> int:
-        record, scheduler = self.run.record, scheduler_contact(self.spec, state).for_workers
+        pool, resources = self.spec.for_group(self.group.name), self.spec.resources_of(self.group.name, 0)
+        record = replace(self.run.record, spec=replace(pool, resources=resources))
+        scheduler = scheduler_contact(self.spec, state).for_workers
         with closing(
             GpuSupervisor(record, self.group, self.name, gpus, network, scheduler, self.scratch)
         ) as supervisor:

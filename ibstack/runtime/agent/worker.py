@@ -74,7 +74,7 @@ class WorkerTemplate:
             nthreads=group.threads,
             port=dask.config.get("ibstack.worker-ports", None),
             memory_limit=memory_limit(group),
-            resources=spec.resources | ({"CPU": group.threads} if spec.gpus_per_node else {}) or None,
+            resources=spec.resources_of(group.name, group.threads) or None,
             local_directory=request.directory,
             security=self.security,
             death_timeout=spec.startup_timeout,

@@ -57,13 +57,23 @@ class ScalableScheduler(Scheduler):
         )
         self.handle_worker_status_change(status, worker, stimulus_id)
 
+    def warn_clients(self, text: str) -> None:
+        self.log_event("warn", {"message": pickle.dumps(text), "category": pickle.dumps(UserWarning)})
+
+    def has_published_data(self) -> bool:
+        """Datasets, and futures that a Variable or a Queue keeps for a later client."""
+        keepers = (client for name, client in self.clients.items() if name.startswith(("variable-", "queue-")))
+        return bool(self.extensions["publish"].datasets) or any(client.wants_what for client in keepers)
+
     def move_task(self, task: TaskState, stimulus_id: str) -> None:
         self._reschedule(task.key, stimulus_id=stimulus_id)
 
     def fail_task(self, task: TaskState, error: Exception, stimulus_id: str) -> None:
-        """Does nothing unless a worker is processing the task."""
-        if worker := task.processing_on:
-            blame: Any = {"exception": pickle.dumps(error), "cause": task.key, "worker": worker.address}
+        """Does nothing unless a worker is processing the task, or it waits for one."""
+        if task.state in ("processing", "no-worker", "queued"):
+            blame: Any = {"exception": pickle.dumps(error), "cause": task.key}
+            if task.processing_on:
+                blame["worker"] = task.processing_on.address
             self.transitions(self.transition(task.key, "erred", stimulus_id, **blame), stimulus_id)
 
     async def replicate(self, keys: list[Key], *arguments: Any, **options: Any) -> Any:

@@ -21,7 +21,7 @@ def _needed_packages(spec: Spec) -> list[str]:
     needed = ["dask", "distributed"]
     if spec.protocol == "ucx":
         needed.append("distributed_ucxx")
-    if spec.gpus_per_node:
+    if spec.has_gpus:
         needed.append("dask_cuda")
     return needed
 

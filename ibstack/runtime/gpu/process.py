@@ -16,7 +16,7 @@ _RMM_ALIGNMENT = 256
 
 def has_gpu(spec: Spec) -> bool:
     """Whether this process is to use one. Its UCX may have CUDA transports only then."""
-    if not spec.gpus_per_node:
+    if not spec.has_gpus:
         return False
     try:
         devices.find_driver()
@@ -31,7 +31,7 @@ def has_gpu(spec: Spec) -> bool:
 
 def initialize(spec: Spec, *, gpu: bool) -> None:
     """What dask_cuda.initialize does, and the small RMM pool. Call it after Network.apply, and before any comm."""
-    if not spec.gpus_per_node:
+    if not spec.has_gpus:
         return
     import dask.config
 

@@ -101,7 +101,7 @@ async def serve(run: RunDirectory, network: Network, scratch: Path, notes: list[
     for note in notes:
         monitor.fleet.note(note)
     write_json(run.dask_config_file, nested(run_config(run)))
-    monitor.publish()
+    await monitor.publish()
     write_json(run.scheduler_file, scheduler.identity())
     logger.info("Scheduler at %s, %s", scheduler.address, network.summary)
     for note in network.notes:

@@ -17,6 +17,7 @@ class Submit:
     workers: int
     arrays: Sequence[Array]
     renews: Sequence[WorkerJob] = ()
+    bad_nodes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,21 @@ class RetireWorkers:
     count: int
 
 
+@dataclass(frozen=True)
+class FailWaitingTasks:
+    """Those that only these pools could run."""
+
+    pools: frozenset[str]
+    reason: str
+
+
+@dataclass(frozen=True)
+class WarnClients:
+    text: str
+
+
 class PollSoon:
     """Something has changed that only Slurm can explain."""
 
 
-Action = Submit | Cancel | RetireJob | RetireWorkers | PollSoon
+Action = Submit | Cancel | RetireJob | RetireWorkers | FailWaitingTasks | WarnClients | PollSoon

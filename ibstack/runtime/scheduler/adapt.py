@@ -1,9 +1,10 @@
-"""How many workers an adaptive run should have: quick to grow, slow to shrink, by whole nodes."""
+"""How many workers an adaptive pool should have: quick to grow, slow to shrink, by whole nodes."""
 
 import math
 from collections import deque
 
-from ibstack.core.settings.spec import Spec
+from ibstack.core.run.files import AdaptRequest
+from ibstack.core.slurm.jobs import Group
 from ibstack.runtime.scheduler.actions import Action
 from ibstack.runtime.scheduler.fleet import Fleet
 
@@ -13,10 +14,10 @@ _PAUSE_SECONDS = 60
 
 
 class AdaptPolicy:
-    def __init__(self, spec: Spec, workers_per_node: int, target_duration: float | None = None):
-        self._least, self._most = spec.adapt or (spec.workers, spec.workers)
-        self._wait, self.target_duration = spec.adapt_wait, target_duration
-        self._per_node = workers_per_node
+    def __init__(self, group: Group, wish: AdaptRequest):
+        self.pool, self._per_node = group.name, group.workers_per_node
+        self._least, self._most = wish.minimum, wish.maximum
+        self._wait, self.target_duration = wish.wait, wish.target_duration
         self._samples: deque[tuple[float, int]] = deque()
         self._next = 0.0
 
@@ -27,10 +28,10 @@ class AdaptPolicy:
         self._next = now + _PAUSE_SECONDS
 
     def decide(self, fleet: Fleet, demand: int, now: float) -> list[Action]:
-        target = self.target(demand, size := fleet.size(), now)
-        # Growing would replace broken jobs without end.
-        may_grow = not fleet.has_given_up and not fleet.ending
-        return fleet.scale(target, exactly=False) if target < size or (target > size and may_grow) else []
+        target = self.target(demand, size := fleet.size(self.pool), now)
+        if target < size or (target > size and fleet.may_grow(self.pool)):
+            return fleet.scale(target, self.pool, exactly=False)
+        return []
 
     def target(self, demand: int, size: int, now: float) -> int:
         self._next = now + _SAMPLE_SECONDS

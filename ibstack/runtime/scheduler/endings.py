@@ -21,6 +21,7 @@ class Usage(NamedTuple):
     client_exits: Sequence[Exit | None] = ()
     """Of a detached run's client jobs, as are the rows."""
     client_rows: Sequence[QueueRow] = ()
+    has_published_data: bool = False
 
 
 class EndRules:
@@ -28,6 +29,7 @@ class EndRules:
         self._out_of_time = out_of_time
         self._idle_timeout = idle_timeout
         self._last_used = self._directory_seen = clock
+        self.is_idle = False
 
     def ending(self, usage: Usage) -> Ending | None:
         if usage.has_directory:
@@ -46,6 +48,7 @@ class EndRules:
             return (
                 clients_ending([record.status if record else None for record in usage.client_exits]) if over else None
             )
-        if self._idle_timeout and usage.clock - self._last_used > self._idle_timeout:
+        self.is_idle = 0 < self._idle_timeout < usage.clock - self._last_used
+        if self.is_idle and not usage.has_published_data:
             return Ending.because("idle", f"it had no client for {format_duration(self._idle_timeout)} (idle_timeout)")
         return None

@@ -15,6 +15,7 @@ from ibstack.core.slurm.jobs import Array
 from ibstack.core.slurm.site import Site
 from ibstack.core.units import format_duration, plural
 from ibstack.runtime.scheduler.actions import Action, Cancel, PollSoon, Purpose, RetireJob, RetireWorkers, Submit
+from ibstack.runtime.scheduler.failures import FailureStreak
 from ibstack.runtime.scheduler.hand_over import Outlook
 from ibstack.runtime.scheduler.worker_jobs import EXPIRED, Observation, Outcome, WorkerJob, jobs_of, outcome_of
 
@@ -37,17 +38,22 @@ class Fleet:
         self.notes: deque[str] = deque(maxlen=20)
         self.ready_at = 0.0
         self.ending: Ending | None = None
-        self.adapts = bool(self.spec.adapt)
-        self.has_given_up = False
-        """A broken job went without a replacement."""
+        self.first_pool = record.groups[0].name
+        self.adapting = {name for name, pool in self.spec.all_pools().items() if pool.adapt}
+        self._specs = {group.name: self.spec.for_group(group.name) for group in record.groups}
+        self._failures = {name: FailureStreak(self.spec.max_replacements) for name in self._specs}
+        self._why_empty: dict[str, str] = {}
+        """By pool: how its last job ended, unless the user has chosen its size since."""
+        self._given_back: Counter[str] | None = None
+        """While the run is idle: the workers that come back with its next client."""
         self._missing = Counter({group.name: group.workers for group in record.groups})
         """Workers that no job stands for yet, by group."""
-        self._replaced = self._next_array = 0
+        self._next_array = 0
         self._retry_at = self._refused_since = 0.0
         self._must_make_room = False
         """A renewal was refused, perhaps for the number of the run's jobs."""
         self._reasons_seen: dict[str, float] = {}
-        self._has_had_workers = False
+        self._has_had_workers = self._has_changed = False
         self._last_loss: tuple[Outcome, str] | None = None
         self._strays: dict[str, float] = {}
         self.on_loss: Callable[[WorkerJob, Outcome], None] = lambda *_: None
@@ -64,9 +70,25 @@ class Fleet:
     def _staying(self, group: str) -> list[WorkerJob]:
         return [job for job in self.jobs if job.array.group == group and not job.leaving and not job.successors]
 
-    def size(self, group: str = "") -> int:
-        """The workers that a group is meant to have. Scaling concerns the first group."""
-        group = group or self.record.groups[0].name
+    def may_grow(self, pool: str) -> bool:
+        return not (self._failures[pool].has_given_up or self.ending or self._given_back is not None)
+
+    def workers_are_coming(self, pool: str) -> bool:
+        """Or are there already."""
+        adapts = pool in self.adapting and not self._failures[pool].has_given_up
+        return bool(adapts or self.size(pool) or (self._given_back and self._given_back[pool]))
+
+    def why_empty(self, pool: str) -> str:
+        return self._why_empty.get(pool, "")
+
+    def wants_new_scheduler(self, now: float) -> bool:
+        """Whether the first jobs are all still queued, and the scheduler's own would now cut them short."""
+        is_queued = self.jobs and all(job.row and job.row.pending and not job.deadline for job in self.jobs)
+        enough = min(max(spec.time for spec in self._specs.values()), self.record.scheduler_time / 2)
+        return bool(is_queued) and not self._has_changed and self.scheduler_deadline - now < enough
+
+    def size(self, group: str) -> int:
+        """The workers that a pool is meant to have."""
         return sum(job.workers for job in self._staying(group)) + self._missing[group]
 
     def expected(self) -> int:
@@ -76,7 +98,7 @@ class Fleet:
         last = max((job.deadline for job in self.jobs), default=0)
         return (
             self.scheduler_deadline
-            if self.spec.renew or self.adapts or self.spec.starts_empty or not last
+            if self.spec.renew or self.adapting or self.spec.starts_empty or not last
             else min(last, self.scheduler_deadline)
         )
 
@@ -84,12 +106,15 @@ class Fleet:
         staying = [job for job in self.jobs if job.deadline and not job.leaving]
         left = max((job.deadline - now for job in staying), default=0)
         renews = self.spec.renew and now + left < self.scheduler_deadline
-        return Outlook(self.spec.time, left, renews or self.adapts)
+        return Outlook(max(spec.time for spec in self._specs.values()), left, renews or bool(self.adapting))
 
     def see(self, seen: Observation) -> None:
         """Takes in what is known of the nodes."""
         for job in self.jobs:
-            job.see(seen.nodes, self.spec.time)
+            job.see(seen.nodes, self._specs[job.array.group].time, seen.now)
+            if job.follows_failure and job.has_worked:
+                job.follows_failure = False
+                self._failures[job.array.group].reset()
         self._has_had_workers |= bool(seen.workers)
         expected = self.expected()
         enough = seen.workers >= min(self.spec.min_workers or expected, expected)
@@ -102,6 +127,8 @@ class Fleet:
         actions = [] if rows is None else list(self._read_queue(rows, seen))
         for job in list(self.jobs):
             actions += self._judge(job, seen)
+        actions += self._end_unretired(seen.failed_to_retire)
+        actions += self._follow_idleness(seen.is_idle)
         actions += self._make_room()
         renewals = list(self._renewals(seen.now))
         actions += renewals
@@ -114,6 +141,8 @@ class Fleet:
     def submitted(self, submit: Submit, queued: Sequence[Array]) -> None:
         new = jobs_of(queued)
         self.jobs += new
+        for job in new:
+            job.follows_failure = bool(self._failures[submit.group.name].length)
         for job in submit.renews:
             job.successors = new
         if submit.purpose == "replace":
@@ -126,13 +155,47 @@ class Fleet:
         if isinstance(error, SlurmDown):
             self._retry_at = now + _RETRY_SECONDS
             return
+        self._failures[submit.group.name].bad_nodes.clear()  # The partition may have no others.
         self._refused_since = self._refused_since or now
         refused_for = now - self._refused_since
         self._retry_at = now + (_RETRY_SECONDS if submit.renews else min(2 + refused_for / 2, _SLOWEST_RETRY))
         self._must_make_room |= bool(submit.renews) and bool(_AT_JOB_LIMIT.search(error.message))
-        if not self.jobs and refused_for > self.spec.startup_timeout:
-            self._missing.clear()
-            self._last_loss = Outcome("crashed", f"no worker job could be queued: {error.message}", error.hint), ""
+        if refused_for > self.spec.startup_timeout and not self._staying(pool := submit.group.name):
+            self._missing[pool], self._failures[pool].has_given_up = 0, True
+            self._lose(pool, Outcome("crashed", f"no worker job could be queued: {error.message}", error.hint))
+
+    def not_grown(self, pool: str, error: IbstackError) -> None:
+        """Adapt could not queue its jobs. It keeps trying while the pool has others, or while Slurm is down."""
+        self.note(f"Could not adapt: {error.message}")
+        self._failures[pool].bad_nodes.clear()
+        if not (self.size(pool) or isinstance(error, SlurmDown) or self._failures[pool].count_failure()):
+            self._why_empty[pool] = f"no worker job could be queued: {error.message}"
+
+    def _lose(self, pool: str, outcome: Outcome, log: str = "") -> None:
+        self._last_loss, self._why_empty[pool] = (outcome, log), outcome.reason
+
+    def _end_unretired(self, jobs: Collection[WorkerJob]) -> Iterator[Action]:
+        for job in jobs:
+            if job in self.jobs and not job.leaving:  # Only some of its workers were to go.
+                job.leaving = True
+                self._missing[job.array.group] += job.workers
+            yield Cancel([job.slurm_id])
+
+    def _follow_idleness(self, is_idle: bool) -> Iterator[Action]:
+        """An idle run keeps only the jobs that hold its published data."""
+        if is_idle and self._given_back is None:
+            successors = {new for job in self.jobs for new in job.successors}
+            staying = (job for pool in self._specs for job in self._staying(pool))
+            spare = [job for job in staying if not job.nbytes and job not in successors]
+            self._given_back, self._missing, self._last_loss = self._missing, Counter(), None
+            for job in spare:
+                self._given_back[job.array.group] += job.workers
+            if spare:
+                self.note("The run is idle, and keeps only the nodes with published data until a client connects.")
+            yield from self._give_up(spare)
+        elif not is_idle and self._given_back is not None:
+            self._missing.update({pool: n for pool, n in self._given_back.items() if pool not in self.adapting})
+            self._given_back = None
 
     def _replacement(self, name: str, missing: int) -> Submit:
         """After a refusal, one job at a time: the limit may have room for no more."""
@@ -163,7 +226,8 @@ class Fleet:
         placed = [(job.row.nodes if job.row else "", job.array.workers) for job in self.jobs]
         arrays = self.backend.arrays_for(group, workers, self._next_array, placed)
         self._next_array += len(arrays)
-        return Submit(purpose, group, workers, arrays, renews)
+        self._has_changed = True
+        return Submit(purpose, group, workers, arrays, renews, tuple(self._failures[name].bad_nodes))
 
     def _ending_by_loss(self) -> Ending | None:
         if not self._last_loss or self.jobs or any(self._missing.values()):
@@ -171,18 +235,21 @@ class Fleet:
         outcome, log = self._last_loss
         if outcome.kind == "cancelled" and self.backend.cancel_reason:
             return Ending.because("cancelled", self.backend.cancel_reason)
-        outlasted = (
-            ("expired", "finished", "cancelled") if self.spec.starts_empty else ("expired", "finished") * self.adapts
-        )
-        return None if outcome.kind in outlasted else outcome.as_ending(log)
+        if outcome.kind == "cancelled":
+            is_outlasted = self.spec.starts_empty
+        elif outcome.kind in ("expired", "finished"):
+            is_outlasted = self.spec.starts_empty or bool(self.adapting)
+        else:
+            is_outlasted = any(map(self.workers_are_coming, self._specs))
+        return None if is_outlasted else outcome.as_ending(log)
 
     def _read_queue(self, rows: Sequence[QueueRow], seen: Observation) -> Iterator[Action]:
         name, now = self.record.job_name, seen.now
-        rows = mark_lasting(rows, self._reasons_seen, now)
+        rows = mark_lasting(rows, self._reasons_seen, now, has_alternatives=self.spec.names_several_partitions)
         by_task = {(row.job_id, row.task or 0): row for row in rows if row.name == name("workers")}
         self.client_rows = [row for row in rows if row.name == name("clients")]
         for row in rows:
-            if row.name == name("scheduler") and row.time_left is not None:
+            if row.name == name("scheduler") and row.state == "RUNNING" and row.time_left is not None:
                 self.scheduler_deadline = now + row.time_left
         for job in self.jobs:
             job.see_row(by_task.pop(job.key, None), now)
@@ -197,7 +264,9 @@ class Fleet:
 
     def _judge(self, job: WorkerJob, seen: Observation) -> Iterator[Action]:
         row, now = job.row, seen.now
-        if self.spec.min_time and job.deadline and not job.running_since:  # Only Slurm knows what time it has got.
+        if (
+            self._specs[job.array.group].min_time and job.deadline and not job.running_since
+        ):  # Only Slurm knows what time it has got.
             yield PollSoon()
         if not job.is_silent:
             job.silent_since = 0
@@ -205,13 +274,14 @@ class Fleet:
             job.silent_since = now
             yield PollSoon()
         if job.was_signalled:  # Only Slurm can tell a cancelled job from one that was pre-empted or timed out.
-            explained = job.leaving or bool(seen.last_words(job).logged_state)
+            explained = job.leaving or bool((words := seen.last_words(job)) and words.logged_state)
         else:
             explained = job.failure is not None or len(job.exits) == len(job.nodes)
         silent = job.silent_since and now - job.silent_since > _SILENCE_SECONDS
         late = job.running_since and not job.was_complete and now - job.running_since > self.spec.startup_timeout
         if job.forgotten or (row and row.ended) or explained or silent:
-            yield from self._settle(job, outcome_of(job, seen.last_words(job)), now)
+            if words := seen.last_words(job):
+                yield from self._settle(job, outcome_of(job, words), now)
         elif row and row.hopeless:
             yield Cancel([job.slurm_id])
             reason = f"worker job {job.slurm_id} can never start: {row.why()}"
@@ -223,7 +293,8 @@ class Fleet:
 
     def _settle(self, job: WorkerJob, outcome: Outcome, now: float) -> Iterator[Action]:
         self.jobs.remove(job)
-        if not job.leaving and (outcome.kind in ("crashed", "lost") or (outcome.kind == "cancelled" and job.deadline)):
+        was_cancelled_running = outcome.kind == "cancelled" and job.deadline
+        if not job.leaving and (outcome.kind in ("crashed", "lost", "preempted") or was_cancelled_running):
             self.on_loss(job, outcome)
         if not job.leaving and not job.successors:
             self._make_up_for(job, outcome)
@@ -233,7 +304,8 @@ class Fleet:
         yield PollSoon()
 
     def _make_up_for(self, job: WorkerJob, outcome: Outcome) -> None:
-        spec, self._last_loss = self.spec, (outcome, job.log_name)
+        spec, pool = self.spec, job.array.group
+        self._lose(pool, outcome, job.log_name)
         can_do_without = spec.min_workers is not None and self.expected() >= spec.min_workers
         # An empty run is ready at once, so its first jobs show whether any can work.
         is_first_try = not (self._has_had_workers or self.jobs) if spec.starts_empty else not self.ready_at
@@ -241,13 +313,13 @@ class Fleet:
             self.ending = self.ending or outcome.as_ending(job.log_name)
         elif outcome.kind == "expired" and spec.renew:
             self._missing[job.array.group] += job.workers
-        elif outcome.kind in ("crashed", "lost", "hopeless"):
-            if outcome.kind != "hopeless" and self._replaced < spec.max_replacements:
-                self._replaced += 1
-                self._missing[job.array.group] += job.workers
-                sequel = f"replacing it ({self._replaced} of {spec.max_replacements})"
+        elif outcome.kind in ("crashed", "lost", "preempted", "hopeless"):
+            if self._failures[pool].may_replace(job, outcome):
+                self._missing[pool] += job.workers
+                sequel = "replacing it"
+                if outcome.kind != "preempted":
+                    sequel += f" ({self._failures[pool].length} of {spec.max_replacements})"
             else:
-                self.has_given_up = True
                 sequel = "not replacing it" + ("" if outcome.kind == "hopeless" else " (max_replacements)")
             self.note(f"{outcome.reason.rstrip('.')}; {sequel}.")
         elif outcome.kind == "cancelled" and not self.backend.cancel_reason:
@@ -255,7 +327,8 @@ class Fleet:
 
     def _renewals(self, now: float) -> Iterator[Submit]:
         def is_due(job: WorkerJob) -> bool:
-            lead = self.spec.retire_margin + min(job.lifetime(self.spec.time) / 4, 900)
+            spec = self._specs[job.array.group]
+            lead = spec.retire_margin + min(job.lifetime(spec.time) / 4, 900)
             return 0 < job.deadline < min(now + lead, self.scheduler_deadline)
 
         for group in self.record.groups if self.spec.renew and now >= self._retry_at else ():
@@ -266,26 +339,49 @@ class Fleet:
     def _retire_expiring(self, now: float, skip: Collection[WorkerJob]) -> Iterator[Action]:
         for place, job in enumerate(self.jobs):
             # In turn, so that data has somewhere to go and does not all move at once.
-            turn = self.spec.retire_margin * (1.5 - (place + 1) / len(self.jobs) / 2)
+            turn = self._specs[job.array.group].retire_margin * (1.5 - (place + 1) / len(self.jobs) / 2)
             relieved = job.successors and all(new.leaving or new.is_complete for new in job.successors)
             if job.deadline and not job.leaving and job not in skip and (relieved or now > job.deadline - turn):
                 if not job.successors and self.spec.renew and job.deadline < self.scheduler_deadline:
                     self._missing[job.array.group] += job.workers
-                elif self.spec.starts_empty and not job.successors and not self.adapts:
+                elif self.spec.starts_empty and not job.successors and job.array.group not in self.adapting:
                     self.note("Worker jobs are reaching their time limit. Scale again, or adapt, for new ones.")
-                self._last_loss, job.leaving = (EXPIRED, ""), True
+                if job.has_worked:
+                    self._failures[job.array.group].reset()
+                job.leaving = True
+                self._lose(job.array.group, EXPIRED)
                 yield RetireJob(job, is_expiring=True)
 
-    def scale(self, workers: int, *, exactly: bool, nodes_per_job: int | None = None) -> list[Action]:
-        """With `exactly`, busy jobs retire too, and single workers where whole jobs do not add up to the difference."""
-        group, self._last_loss = self.record.groups[0].name, None
-        if workers < self.size():
+    def start_afresh(self, pool: str) -> None:
+        """The user asks for a size, and may have mended what made jobs fail."""
+        self._failures[pool].reset()
+        self._why_empty.pop(pool, None)
+        if self._given_back:
+            self._given_back[pool] = 0
+
+    def scale(
+        self,
+        workers: int,
+        group: str,
+        *,
+        exactly: bool,
+        nodes_per_job: int | None = None,
+        leaving: Collection[str] = (),
+    ) -> list[Action]:
+        """With `exactly`, busy jobs retire too, and single workers where whole jobs do not add up to the difference.
+
+        The jobs of the nodes in `leaving` go first, then queued jobs, then idle ones, then those with the least data.
+        """
+        self._last_loss, self._has_changed = None, True
+        if workers < self.size(group):
             self._missing[group] = 0
-        if workers > self.size():
-            return [self._submit("grow", group, workers - self.size(), width=nodes_per_job)]
-        # Queued jobs go first, then idle ones, then those with the least data.
-        staying = sorted(self._staying(group), key=lambda job: (job.connected_workers > 0, job.tasks, job.nbytes))
-        surplus, chosen, actions = self.size() - workers, [], list[Action]()
+        if workers > self.size(group):
+            return [self._submit("grow", group, workers - self.size(group), width=nodes_per_job)]
+        staying = sorted(
+            self._staying(group),
+            key=lambda job: (set(job.nodes).isdisjoint(leaving), job.connected_workers > 0, job.tasks, job.nbytes),
+        )
+        surplus, chosen, actions = self.size(group) - workers, [], list[Action]()
         for job in staying:
             if job.workers <= surplus and (exactly or not job.tasks):
                 surplus -= job.workers
@@ -297,9 +393,12 @@ class Fleet:
             else:
                 self._missing[group] = job.workers - surplus
                 chosen.append(job)
+        return [*actions, *self._give_up(chosen)]
+
+    def _give_up(self, chosen: Sequence[WorkerJob]) -> list[Action]:
         unstarted = [job for job in chosen if not job.deadline or not job.connected_workers]
         self.jobs = [job for job in self.jobs if job not in unstarted]
         for job in chosen:
             job.leaving = True
-        actions += [RetireJob(job) for job in chosen if job not in unstarted]
-        return [*actions, Cancel([job.slurm_id for job in unstarted])]
+        retirements = [RetireJob(job) for job in chosen if job not in unstarted]
+        return [*retirements, Cancel([job.slurm_id for job in unstarted])]

@@ -1,20 +1,27 @@
 """Looks at the scheduler, the agents and the run directory, for those that decide."""
 
+import asyncio
 import os
 import re
 import time
 from contextlib import suppress
 
+from distributed.core import Status
+
 from ibstack.core.files import tail
 from ibstack.core.records import read_record
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import Exit, Failure
-from ibstack.core.run.reasons import LOGGED_CAUSES
+from ibstack.core.run.reasons import LOGGED_CAUSES, PRINTED_MARK
 from ibstack.runtime.scheduler.endings import Usage
 from ibstack.runtime.scheduler.fleet import Fleet
 from ibstack.runtime.scheduler.retirement import Retirements
 from ibstack.runtime.scheduler.server import RunScheduler
 from ibstack.runtime.scheduler.worker_jobs import LastWords, NodeView, Observation, WorkerJob
+
+_SLURMS_LAST_LINE = re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT ")
+_PAUSED_SECONDS = 10
+_MOST_NAMES = 5
 
 
 class Observer:
@@ -22,16 +29,30 @@ class Observer:
         self._run, self._scheduler, self._agents, self._retirements = run, scheduler, scheduler.agents, retirements
         self._exits: dict[str, Exit] = {}
         self._visits = 0, 0
+        self._asked_about: set[WorkerJob] = set()
+        self._words: dict[WorkerJob, LastWords] = {}
+        self._paused_since: dict[str, float] = {}
 
-    def read_exits(self) -> None:
+    async def read_job_files(self) -> None:
+        """In a thread, as all that touches the run's directory: its file system may stall for minutes."""
+        jobs, self._asked_about = self._asked_about, set()
+        self._exits |= await asyncio.to_thread(self._new_exits)
+        self._words = await asyncio.to_thread(lambda: {job: self._read_last_words(job) for job in jobs})
+
+    def _new_exits(self) -> dict[str, Exit]:
+        exits = {}
         with suppress(OSError):
             for name in {file.removesuffix(".json") for file in os.listdir(self._run.exits)} - self._exits.keys():
                 if name[0] != "." and (record := read_record(self._run.exits / f"{name}.json", Exit)):
-                    self._exits[name] = record
+                    exits[name] = record
+        return exits
 
-    def observe(self) -> Observation:
+    def observe(self, *, is_idle: bool = False) -> Observation:
         nodes = {node: self._view(node) for node in self._agents.reports.keys() | self._exits.keys()}
-        return Observation(time.time(), len(self._scheduler.workers), nodes, self._retirements.jobs, self._last_words)
+        workers, retirements = len(self._scheduler.workers), self._retirements
+        return Observation(
+            time.time(), workers, nodes, retirements.jobs, self._last_words, is_idle, tuple(retirements.failed)
+        )
 
     def _view(self, node: str) -> NodeView:
         agents, workers = self._agents, self._scheduler.workers_on([node])
@@ -45,9 +66,14 @@ class Observer:
             exit=self._exits.get(node),
         )
 
-    def _last_words(self, job: WorkerJob) -> LastWords:
-        line = re.search(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT .*", tail(self._run.logs / job.log_name, 200))
-        causes = (state for cause, state in LOGGED_CAUSES.items() if line and f"DUE TO {cause}" in line[0])
+    def _last_words(self, job: WorkerJob) -> LastWords | None:
+        self._asked_about.add(job)
+        return self._words.get(job)
+
+    def _read_last_words(self, job: WorkerJob) -> LastWords:
+        lines = (line for line in tail(self._run.logs / job.log_name, 200).split("\n") if PRINTED_MARK not in line)
+        line = next(filter(_SLURMS_LAST_LINE.search, lines), "")
+        causes = (state for cause, state in LOGGED_CAUSES.items() if f"DUE TO {cause}" in line)
         failures = (read_record(self._run.nodes / f"{node}.json", Failure) for node in job.nodes)
         return LastWords(
             next(causes, "CANCELLED" if line else ""),
@@ -59,16 +85,32 @@ class Observer:
         connected = self._scheduler.client_comms.keys() & self._scheduler.clients.keys()
         return sum(not name.startswith("Client-worker-") for name in connected)
 
-    def usage(self, fleet: Fleet) -> Usage:
-        if self._run.record.client_jobs:
-            self.read_exits()
-        workers, before, awaited, has_directory = self._scheduler.workers, self._visits, 0, True
+    def notes(self) -> list[str]:
+        """Of workers that have stayed paused."""
+        now, workers = time.monotonic(), self._scheduler.workers.values()
+        paused = (str(worker.name) for worker in workers if worker.status == Status.paused)
+        self._paused_since = {name: self._paused_since.get(name, now) for name in paused}
+        if not (names := sorted(name for name, since in self._paused_since.items() if now - since > _PAUSED_SECONDS)):
+            return []
+        listed = ", ".join(names[:_MOST_NAMES]) + (", ..." if len(names) > _MOST_NAMES else "")
+        return [f"Paused for lack of memory, and taking no tasks: worker {listed}. Raise memory_per_worker."]
+
+    def _look_at_directory(self) -> tuple[int, bool]:
+        """When somebody last waited for the run, and whether its directory is still there."""
+        awaited, has_directory = 0, True
         with suppress(OSError):
             awaited = self._run.awaited_file.stat().st_mtime_ns
         try:
             self._run.exits.stat()
         except OSError as error:  # Any other error may pass.
             has_directory = not isinstance(error, FileNotFoundError)
+        return awaited, has_directory
+
+    async def usage(self, fleet: Fleet) -> Usage:
+        if self._run.record.client_jobs:
+            self._exits |= await asyncio.to_thread(self._new_exits)
+        awaited, has_directory = await asyncio.to_thread(self._look_at_directory)
+        workers, before = self._scheduler.workers, self._visits
         # Since the last look a client may have come, or somebody may have waited for the workers.
         self._visits = self._agents.clients_seen, awaited
         busy = self.clients() or any(worker.processing for worker in workers.values())
@@ -80,4 +122,5 @@ class Observer:
             closing_reason=self._scheduler.closing_reason,
             client_exits=[self._exits.get(f"client.{index}") for index in range(self._run.record.client_jobs)],
             client_rows=fleet.client_rows,
+            has_published_data=self._scheduler.has_published_data(),
         )

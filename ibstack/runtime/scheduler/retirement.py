@@ -27,6 +27,8 @@ class Retirements:
         self._tasks: dict[asyncio.Task[None], WorkerJob] = {}
         self.stuck: set[WorkerJob] = set()
         """Jobs that stay for now, because no other worker can take their data."""
+        self.failed: list[WorkerJob] = []
+        """Jobs whose retirement has raised. Whoever ends them takes them out."""
 
     @property
     def jobs(self) -> Collection[WorkerJob]:
@@ -62,7 +64,16 @@ class Retirements:
     def _start(self, job: WorkerJob, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks[task] = job
-        task.add_done_callback(self._tasks.pop)
+        task.add_done_callback(self._on_done)
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        job = self._tasks.pop(task)
+        if not task.cancelled() and (error := task.exception()):
+            logger.error(
+                "Worker job %s could not retire in good order, and is cancelled.", job.slurm_id, exc_info=error
+            )
+            self.stuck.discard(job)
+            self.failed.append(job)
 
     async def _hand_over(self, job: WorkerJob, leavers: Callable[[], list[WorkerState]], is_expiring: bool) -> None:
         drain = Drain(self._scheduler)

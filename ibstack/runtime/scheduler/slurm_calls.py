@@ -7,7 +7,7 @@ from dataclasses import replace
 from ibstack.core.backends.choice import backend_of, job_names_by_backend
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.slurm.commands import QueueRow, new_job_id, parse_job_id, parse_queue
-from ibstack.core.slurm.jobs import Array, Group, array_request
+from ibstack.core.slurm.jobs import Array, Group, array_request, avoiding
 from ibstack.runtime.job_script import JobScript
 
 _SLOWEST_POLL = 60
@@ -44,10 +44,10 @@ class SlurmCalls:
         is_whole = any(row.name == record.job_name("scheduler") for row in rows)
         return rows if is_whole and all(answer.status == 0 for answer in answers) else None
 
-    async def submit(self, group: Group, arrays: Sequence[Array]) -> list[Array]:
+    async def submit(self, group: Group, arrays: Sequence[Array], bad_nodes: Sequence[str] = ()) -> list[Array]:
         """All of the arrays, or none."""
         name, queued = self._run.record.job_name("workers"), list[Array]()
-        settings = self._run.record.spec.for_group(group.name).slurm
+        settings = avoiding(self._run.record.spec.for_group(group.name).slurm, bad_nodes)
         self.poll_soon()
         for array in arrays:
             request = array_request(settings, self._run.path, name, group, array)

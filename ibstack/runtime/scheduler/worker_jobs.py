@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from ibstack.core.run.files import Ending, Exit, Failure
-from ibstack.core.run.reasons import NEVER_BEGAN, SETUP_STAGES, EndCode, exit_words
+from ibstack.core.run.reasons import NEVER_BEGAN, NO_LOG, RUNS_DIR_HINT, SETUP_STAGES, EndCode, exit_words
 from ibstack.core.slurm.commands import QueueRow, ending_words
 from ibstack.core.slurm.jobs import Array
+
+# Workers that crash as they start have done so by then.
+_SOUND_SECONDS = 30
 
 
 class NodeView(NamedTuple):
@@ -40,9 +43,13 @@ class WorkerJob:
         self.is_abandoned = False
         """It is to leave with no hand-over."""
         self.successors: list[WorkerJob] = []
-        self.see({}, 0)
+        self.has_worked = False
+        """Its workers have had a task, or have stayed up for a while."""
+        self.follows_failure = False
+        self._complete_since = 0.0
+        self.see({}, 0, 0)
 
-    def see(self, nodes: Mapping[str, NodeView], time_limit: int) -> None:
+    def see(self, nodes: Mapping[str, NodeView], time_limit: int, now: float) -> None:
         self.views = {node: nodes.get(node, NodeView()) for node in self.nodes}
         views = self.views.values()
         self.workers = self.array.workers_of(self.task) - sum(view.retired for view in views)
@@ -54,6 +61,8 @@ class WorkerJob:
         self.is_silent = self.was_signalled or any(v.job_started and not v.connected and not v.exit for v in views)
         self.is_complete = self.connected_workers >= self.workers
         self.was_complete |= self.is_complete
+        self._complete_since = (self._complete_since or now) if self.is_complete else 0
+        self.has_worked |= self.is_complete and bool(self.tasks or now - self._complete_since >= _SOUND_SECONDS)
         if not self.deadline and (starts := [view.job_started for view in views if view.job_started]):
             self.deadline = min(starts) + time_limit
 
@@ -76,6 +85,13 @@ class WorkerJob:
         return f"{self.array.job_id}_{self.task}" if in_array else self.array.job_id
 
     @property
+    def host(self) -> str:
+        """The one on which it failed, else all of its own as Slurm writes them."""
+        if self.exits:
+            return (self.failure or self.exits[0]).host
+        return self.row.nodes if self.row else ""
+
+    @property
     def failure(self) -> Exit | None:
         """The first exit that neither the scheduler nor Slurm asked for."""
         return next((e for e in self.exits if not e.cancelled and (e.status or e.stage in SETUP_STAGES)), None)
@@ -91,8 +107,11 @@ class Observation:
     workers: int
     nodes: Mapping[str, NodeView]
     retiring: Collection[WorkerJob]
-    last_words: Callable[[WorkerJob], LastWords]
-    """Looked up only for a job that has ended, since that reads the shared disk."""
+    last_words: Callable[[WorkerJob], LastWords | None]
+    """They are on the shared disk, and are read only once they have been asked for. Until then they are None."""
+    is_idle: bool = False
+    """Only its published data keeps the run from its idle timeout."""
+    failed_to_retire: Collection[WorkerJob] = ()
 
 
 _CODES: dict[str, EndCode] = {
@@ -104,7 +123,7 @@ _CODES: dict[str, EndCode] = {
 
 
 class Outcome(NamedTuple):
-    kind: Literal["crashed", "hopeless", "lost", "expired", "cancelled", "finished"]
+    kind: Literal["crashed", "hopeless", "lost", "preempted", "expired", "cancelled", "finished"]
     reason: str
     hint: str = ""
 
@@ -120,19 +139,22 @@ EXPIRED = Outcome("expired", "the worker jobs reached their time limit", "raise 
 def outcome_of(job: WorkerJob, words: LastWords) -> Outcome:
     row, failure = job.row, job.failure
     state = row.state if row and row.ended else words.logged_state
-    host = (failure or job.exits[0]).host if job.exits else row.nodes if row else ""
-    subject = f"worker job {job.slurm_id}" + (f" on {host}" if host else "")
+    subject = f"worker job {job.slurm_id}" + (f" on {job.host}" if job.host else "")
 
+    if row and row.could_not_open_log and not (words.has_log or job.exits):
+        return Outcome("crashed", f"{subject} {NO_LOG}", RUNS_DIR_HINT)
     if row and row.may_have_failed_its_prolog and not (words.has_log or job.exits):
         return Outcome("lost", f"{subject} {NEVER_BEGAN}", "`sinfo -R` says why a node was drained.")
-    if state in ("NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "OUT_OF_MEMORY"):
+    if state == "PREEMPTED":
+        return Outcome("preempted", f"{subject} {ending_words(state)}")
+    if state in ("NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY"):
         return Outcome("lost", f"{subject} {ending_words(state)}")
     if state == "TIMEOUT":
         return EXPIRED
     if state == "CANCELLED" or (not state and not failure and job.was_signalled):
         return Outcome("cancelled", "its worker jobs were cancelled")
     if job.was_signalled and not failure:  # as in the grace time of a pre-emption
-        return Outcome("lost", f"{subject} was told to end")
+        return Outcome("preempted" if job.was_complete else "lost", f"{subject} was told to end")
     if words.failure:
         return Outcome("crashed", f"{subject} failed: {words.failure.error}", words.failure.hint)
     if failure:

@@ -37,7 +37,7 @@ def defaults(spec: Spec) -> DaskConfig:
         # Each worker would search the shared file system for its optional module, which then polls.
         "distributed.admin.system-monitor.gil.enabled": False,
         "distributed.worker.use-file-locking": False,
-        "distributed.diagnostics.nvml": bool(spec.gpus_per_node),
+        "distributed.diagnostics.nvml": spec.has_gpus,
     }
     return {key: value for key, value in config.items() if key not in _users_keys()}
 
