@@ -42,9 +42,9 @@ def test_a_signed_image_serves_other_accounts_and_a_republish_disturbs_no_run(al
     assert "your run" in alice.ibstack("images", "prune", "--store", store, "--older-than", "0").stdout
     alice.write("moved", "")
     eventually(lambda: carol.status()["workers"] == 1, 120)
-    assert carol.client(WHICH_IMAGE) == [str(first)]
-    (copy,) = bob.client(WHICH_IMAGE)
-    assert copy.startswith(f"{bob.folder}/.scratch/") and os.path.getsize(copy) == first.stat().st_size
+    for person in (bob, carol):
+        (copy,) = person.client(WHICH_IMAGE)
+        assert copy.startswith(f"{person.folder}/.scratch/") and os.path.getsize(copy) == first.stat().st_size
 
     unsigned = carol.ibstack("submit", check=False)
     assert unsigned.returncode == 2 and "is not signed" in unsigned.stderr

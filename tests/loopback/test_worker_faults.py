@@ -41,8 +41,8 @@ def test_crash_loop_stops_with_its_cause(alice):
 
 
 @pytest.mark.slow
-def test_lost_nodes_are_replaced_up_to_the_limit(alice, lab):
-    alice.submit(*nodes(2), "--set", "max_replacements=3")
+def test_lost_nodes_are_replaced_until_too_many_fail_in_a_row(alice, lab):
+    alice.submit(*nodes(2), "--set", "max_replacements=2", "--prologue", "test ! -e broken")
     alice.client("client.run(lambda: __import__('subprocess').Popen(['sleep', '600']).pid); answer(0)")
     computation = Computation(alice)
 
@@ -50,29 +50,29 @@ def test_lost_nodes_are_replaced_up_to_the_limit(alice, lab):
     family = faults.job_script(agent).children(recursive=True)
     assert "sleep" in [process.name() for process in family]
     agent.kill()
-    assert "its agent died of signal 9" in faults.wait_for_note(alice, "replacing it (1 of 3)")
+    assert "its agent died of signal 9" in faults.wait_for_note(alice, "replacing it (1 of 2)")
     assert psutil.wait_procs(family, 30)[1] == []
     faults.wait_for_workers(alice, 2)
 
     node = max(faults.jobs(alice, "workers").items())[1]
     faults.preempt(alice, node)
-    assert f"on {node} was pre-empted" in faults.wait_for_note(alice, "replacing it (2 of 3)")
+    faults.wait_for_note(alice, f"on {node} was pre-empted; replacing it.")
     faults.wait_for_workers(alice, 2)
 
     node = min(faults.jobs(alice, "workers").items())[1]
     with faults.node_down(lab, node):
-        assert f"on {node} lost its node" in faults.wait_for_note(alice, "replacing it (3 of 3)")
+        faults.wait_for_note(alice, f"on {node} lost its node; replacing it")
     faults.wait_for_workers(alice, 2)
     computation.assert_right()
 
-    faults.runtimes(alice, "agent")[0].kill()
-    faults.wait_for_note(alice, "not replacing it (max_replacements)")
-    faults.wait_for_workers(alice, 1)
-    faults.runtimes(alice, "agent")[0].kill()
+    alice.write("broken", "")
+    for agent in faults.runtimes(alice, "agent"):
+        agent.kill()
     assert_nothing_is_left(alice)
     status = alice.status()
     assert status["state"] == "failed"
-    assert "its agent died of signal 9" in status["reason"]
+    assert "failed in its prologue" in status["reason"]
+    assert "not replacing it (max_replacements)" in alice.all_logs()
 
 
 def test_renew_carries_data_and_work_past_the_time_limit(alice):

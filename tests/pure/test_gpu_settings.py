@@ -290,6 +290,12 @@ def test_a_local_cluster_has_the_same_settings(ask, tmp_path):
 
         with ibstack.local_cuda_cluster() as cluster, distributed.Client(cluster) as client:
             answer = [type(cluster).__name__, *sorted(client.run(facts).values(), key=str)]
+            import http.client, urllib.parse
+            link = urllib.parse.urlsplit(client.dashboard_link)
+            assert client.dashboard_link == cluster.dashboard_link
+            for path, code in ((link.path.replace("status", "json/identity.json"), 200), ("/json/identity.json", 403)):
+                (page := http.client.HTTPConnection(link.netloc)).request("GET", path)
+                assert page.getresponse().status == code
         try:
             ibstack.local_cuda_cluster(gpus_per_node=1, gpu={"pre_import": "absent"})
         except ibstack.IbstackError as error:
