@@ -37,7 +37,17 @@ apt_install() {
         fail "no Debian mirror is known: set build.debian_mirror."
     fi
     PATH=${PATH#*:} apt-get "${options[@]}" -o APT::Update::Error-Mode=any update
-    PATH=${PATH#*:} DEBIAN_FRONTEND=noninteractive apt-get "${options[@]}" install --no-install-recommends -- "$@"
+    local fakeroot=() unpacked=$TMPDIR/fakeroot
+    # With no subuid entry there is no account but root, and packages give files to others. The host's fakeroot may
+    # need another glibc, so this takes Debian's, for the length of the build.
+    if [ "$(awk '{ ids += $3 } END { print ids }' /proc/self/uid_map)" = 1 ]; then
+        mkdir -p "$unpacked"
+        (cd "$unpacked" && apt-get "${options[@]}" download fakeroot libfakeroot && for file in *.deb; do dpkg -x "$file" .; done)
+        fakeroot=(env FAKEROOTDONTTRYCHOWN=1 "$unpacked/usr/bin/fakeroot-sysv" --faked "$unpacked/usr/bin/faked-sysv"
+            --lib "$unpacked"/usr/lib/*/libfakeroot/libfakeroot-sysv.so --)
+    fi
+    PATH=${PATH#*:} DEBIAN_FRONTEND=noninteractive "${fakeroot[@]}" \
+        apt-get "${options[@]}" install --no-install-recommends -- "$@"
 }
 
 add_conda_packages() {

@@ -33,7 +33,7 @@ class Bind:
     def text(self) -> str:
         """As the bind setting has it."""
         is_plain = self.source == self.target and not self.read_only
-        return self.source if is_plain else f"{self.source}:{self.target}" + ":ro" * self.read_only
+        return self.source if is_plain else f"{self.source}:{self.target}" + (":ro" if self.read_only else "")
 
     def arguments(self) -> list[str]:
         if not re.search(r'[:,"\n]', self.source + self.target):
@@ -65,7 +65,14 @@ class Apptainer:
                 "neither apptainer nor singularity is on your PATH.",
                 "try `module load apptainer`, or install it: `micromamba install -c conda-forge apptainer`.",
             )
-        return _identify(os.path.abspath(program))
+        found = _identify(os.path.abspath(program))
+        if not found.at_least(apptainer=(1, 0), singularity=(3, 9)):  # These brought --mount.
+            raise InputError(
+                f"{program} is {found}, and ibstack needs SingularityCE 3.9 or Apptainer 1.0, or later.",
+                "look for a newer module, or install one: `micromamba install -c conda-forge apptainer`. "
+                "With --image none, a run needs neither.",
+            )
+        return found
 
     def __str__(self) -> str:
         return f"{self.flavour} {'.'.join(map(str, self.version))}"
@@ -107,7 +114,7 @@ class Apptainer:
     @contextmanager
     def building(self, definition: Path, image: Path, options: Sequence[str], context: Path) -> Iterator[Iterable[str]]:
         """Gives the build's output, and ends the build with the block. Raises CalledProcessError if it fails."""
-        words = ["build", str(image), str(definition), "regain-capabilities" * is_limited_root(), *options]
+        words = ["build", str(image), str(definition), "regain-capabilities" if is_limited_root() else "", *options]
         with self._spython(words, cwd=context, stderr=subprocess.STDOUT) as process:
             yield process.stdout or ()
             if process.wait():

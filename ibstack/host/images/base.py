@@ -36,6 +36,12 @@ def has_subordinate_ids() -> bool:
     return bool(owners & {user_name(), str(os.getuid())}) and shutil.which("newuidmap") is not None
 
 
+def has_user_namespaces() -> bool:
+    """Without them, an Apptainer that is setuid can build only under the host's fakeroot command."""
+    switches = ("user/max_user_namespaces", "kernel/unprivileged_userns_clone")
+    return all(read_line(Path("/proc/sys", switch)) != "0" for switch in switches)
+
+
 def _debootstrap_obstacle(mirror: str | None) -> str:
     if not shutil.which("debootstrap", path=os.environ.get("PATH", "") + ":/usr/sbin:/sbin"):
         return "debootstrap is not installed"

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
-from ibstack.core.errors import IbstackError
+from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.files import ibstack_home, sibling
 from ibstack.core.manifest import BuildNote
 from ibstack.core.records import write_record
+from ibstack.core.slurm.commands import user_name
 from ibstack.host.container.apptainer import Apptainer, Bind
 from ibstack.host.images import build_log, integrity
-from ibstack.host.images.base import Base, has_subordinate_ids
+from ibstack.host.images.base import Base, has_subordinate_ids, has_user_namespaces
 from ibstack.host.images.micromamba import find_micromamba
 from ibstack.host.images.recipe import Recipe
 from ibstack.host.images.site_access import MOUNT_POINT, write_site_folder
@@ -34,10 +35,27 @@ class _BaseFailed(IbstackError):
     """The build failed before any of ibstack's steps ran."""
 
 
+def root_options(apptainer: Apptainer) -> list[str]:
+    """What makes this account root for a build."""
+    if os.geteuid() == 0:
+        return []
+    if has_subordinate_ids():
+        return ["--fakeroot"]
+    if not apptainer.at_least(apptainer=(1, 1)):
+        raise InputError(
+            f"{apptainer} builds only for an account with an entry in /etc/subuid, and yours has none.",
+            "build with a recent Apptainer, which installs without root: `micromamba install -c conda-forge apptainer`. "
+            f"Or ask your administrator for `{apptainer.flavour} config fakeroot --add {user_name()}`.",
+        )
+    # Apptainer would load the host's libfakeroot into the image, whose glibc may not fit it.
+    return ["--ignore-fakeroot-command"] if has_user_namespaces() else []
+
+
 class Builder:
     def __init__(self, recipe: Recipe, progress: Callable[[str], None]):
         self.recipe, self.context, self.progress = recipe, recipe.context, progress
         self.apptainer = Apptainer.find()
+        self._root_options = root_options(self.apptainer)
 
     def base_image(self, bases: list[Base]) -> Path:
         """On the first of these that can be had."""
@@ -91,8 +109,7 @@ class Builder:
         shutil.copy(find_micromamba(ibstack_home() / "cache"), self.context / "containers/micromamba")
         write_site_folder(self.context / "site", self.recipe.settings.debian_mirror)
         options = Bind(str(self.context / "site"), MOUNT_POINT, read_only=True).arguments()
-        if os.geteuid() != 0 and (has_subordinate_ids() or self.apptainer.flavour != "apptainer"):
-            options.append("--fakeroot")
+        options += self._root_options
         if self.apptainer.at_least(apptainer=(1, 4)):
             options += ["--mksquashfs-args", _PACKING]
         return options
