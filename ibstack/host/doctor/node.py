@@ -149,7 +149,8 @@ def _run_job(spec: Spec, group: Group, folder: Path, waiting: Callable[[str], No
             job_id = adapter.submit(jobs.sbatch(adapter.settings, own, spec.slurm.options, [str(folder / "job.sh")]))
             while True:
                 time.sleep(min(1 + (time.monotonic() - start) / 5, 30))
-                row = next(iter(mark_lasting(adapter.jobs(queue, [name]), reasons, time.monotonic())), None)
+                rows, several = adapter.jobs(queue, [name]), spec.names_several_partitions
+                row = next(iter(mark_lasting(rows, reasons, time.monotonic(), has_alternatives=several)), None)
                 if not row or row.ended:
                     return row.ending() if row else "ended"
                 if row.hopeless:

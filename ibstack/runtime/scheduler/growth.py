@@ -1,5 +1,6 @@
 """Gives a run that `scale` has grown the timeouts of its new size."""
 
+import asyncio
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +25,6 @@ async def adopt_size(run: RunDirectory, scheduler: Scheduler, spec: Spec) -> Non
 
     NewSize().setup(None)
     with suppress(OSError):
-        write_json(run.dask_config_file, nested(run_config(run, spec)))
+        await asyncio.to_thread(write_json, run.dask_config_file, nested(run_config(run, spec)))
     with suppress(OSError):  # A worker that dies meanwhile gets it when it comes back.
         await scheduler.register_worker_plugin(None, dumps(NewSize()), "ibstack-size", idempotent=False)
