@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from ibstack.core.errors import IbstackError, InputError
     from ibstack.deploy.cluster import Cluster
     from ibstack.deploy.slurm_cluster import SLURMCluster
+    from ibstack.deploy.slurm_job import SLURMJob
+    from ibstack.deploy.slurm_runner import SLURMRunner
     from ibstack.host.runs.status import Status
     from ibstack.local_cuda import local_cuda_cluster
     from ibstack.runtime.client.broadcast import broadcast
@@ -22,6 +24,8 @@ _EXPORTS = {
     "IbstackError": "ibstack.core.errors",
     "InputError": "ibstack.core.errors",
     "SLURMCluster": "ibstack.deploy.slurm_cluster",
+    "SLURMJob": "ibstack.deploy.slurm_job",
+    "SLURMRunner": "ibstack.deploy.slurm_runner",
     "Status": "ibstack.host.runs.status",
     "SweepError": "ibstack.runtime.sweep.errors",
     "broadcast": "ibstack.runtime.client.broadcast",
@@ -40,7 +44,7 @@ __all__ = [
     "local_cuda_cluster",
 ]
 if find_spec("distributed"):  # `import *` has to work with no Dask too.
-    __all__ += ["SLURMCluster", "broadcast", "sweep"]
+    __all__ += ["SLURMCluster", "SLURMJob", "SLURMRunner", "broadcast", "sweep"]
 
 
 def __getattr__(name: str) -> Any:

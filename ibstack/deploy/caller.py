@@ -13,6 +13,7 @@ import dask.config
 from ibstack.core.libraries import IMAGE_PREFIX, RUNTIME_ROOT
 from ibstack.core.manifest import is_in_image
 from ibstack.core.settings.dask_keys import DaskConfig, dotted
+from ibstack.host import relay
 from ibstack.host.container.mounts import is_the_images
 
 # Other sections are the client's own, and may hold tokens.
@@ -34,7 +35,7 @@ def callers_settings() -> dict[str, Any]:
 
 
 def _own_image() -> str | None:
-    if not is_in_image():
+    if not (is_in_image() or relay.is_there()):
         return None
     return os.environ.get("APPTAINER_CONTAINER") or os.environ.get("SINGULARITY_CONTAINER")
 

@@ -85,13 +85,16 @@ class Cluster:
         seconds = parse_duration(timeout) if isinstance(timeout, str) else timeout
         return wait_until_ready(self._run.directory, workers, seconds)
 
-    def scale(self, workers: int) -> None:
-        """Grow by new jobs, or shrink by retiring nodes with their data moved first. It does not wait for the workers."""
-        self._run.scale(workers)
+    def scale(self, workers: int, *, pool: str | None = None) -> None:
+        """Grow by new jobs, or shrink by retiring nodes with their data moved first. It does not wait for the workers.
 
-    def adapt(self, minimum: int = 0, maximum: float = math.inf) -> None:
+        `pool` names one of `pools`. By default the ordinary workers are meant.
+        """
+        self._run.scale(workers, pool=pool)
+
+    def adapt(self, minimum: int = 0, maximum: float = math.inf, *, pool: str | None = None) -> None:
         """Follow the load between these numbers of workers, as the adapt setting does, until the next `scale`."""
-        self._run.adapt(adapt_request(minimum, maximum, self._run.directory.record.spec.adapt_wait))
+        self._run.adapt(adapt_request(minimum, maximum, self._run.directory.record.spec.adapt_wait), pool)
 
     def status(self) -> Status:
         """The run as it is now."""

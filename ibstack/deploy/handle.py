@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ibstack.core.files import write_json
 from ibstack.core.run.dashboard_link import plain_link
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import AdaptRequest, RunState
@@ -58,11 +59,17 @@ class RunHandle:
             return dashboard_link(self.scheduler)
         return configured_link(self.directory.record.spec, self.scheduler) or plain_link(self.scheduler)
 
-    def scale(self, workers: int, *, drops_data: bool = False) -> None:
-        scaling.request_size(self.directory, workers, drops_data=drops_data)
+    def write_scheduler_file(self, path: str | os.PathLike[str]) -> None:
+        """As Dask's scheduler would. It holds the address, and no key."""
+        write_json(Path(path), {"type": "Scheduler", "address": self.address()})
 
-    def adapt(self, wish: AdaptRequest) -> None:
-        scaling.request_adapt(self.directory, wish)
+    def scale(
+        self, workers: int, *, pool: str | None = None, drops_data: bool = False, leaving: tuple[str, ...] = ()
+    ) -> None:
+        scaling.request_size(self.directory, workers, pool=pool, drops_data=drops_data, leaving=leaving)
+
+    def adapt(self, wish: AdaptRequest, pool: str | None = None) -> None:
+        scaling.request_adapt(self.directory, wish, pool)
 
     def stop_adapting(self) -> None:
         scaling.stop_adapting(self.directory)

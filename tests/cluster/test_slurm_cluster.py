@@ -81,7 +81,7 @@ def test_the_usual_program(alice, lab, python):
     variables = {"YEAR": "2025", "DASK_CONFIG": alice.folder / "dask"}
     result = alice.run(python, alice.write("usual.py", PRELUDE + code), env=variables, timeout=300)
     facts = json.loads(result.stdout)
-    assert "#SBATCH --partition=batch" in facts.pop("script")
+    assert {"#SBATCH -p batch", "##SBATCH --partition=batch"} <= set(facts.pop("script").splitlines())
     (link,) = set(facts.pop("links"))
     assert link.startswith("http://198.19.0.254:8899/")
     assert "Workers: 4 of 4" in facts.pop("widget")

@@ -4,20 +4,24 @@ import inspect
 import json
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import dask.config
 import pytest
 from dask_jobqueue.core import Job, JobQueueCluster
-from dask_jobqueue.slurm import SLURMJob
+from dask_jobqueue.pbs import PBSJob
+from dask_jobqueue.runner import BaseRunner
+from dask_jobqueue.slurm import SLURMJob, SLURMRunner
 
 import ibstack
 from ibstack.core.errors import InputError
 from ibstack.core.slurm import jobs
 from ibstack.core.units import slurm_bytes, slurm_seconds
 from ibstack.deploy.caller import callers_settings
-from ibstack.deploy.jobqueue_arguments import read_arguments
+from ibstack.deploy.jobqueue_arguments import ClusterArguments, read_arguments
 from ibstack.host.settings import layers
+from tests.jobqueue.arguments import random_arguments
 from tests.lab.accounts import REPOSITORY, TOOLS
 from tests.pure.login_node import LoginNode
 from tests.pure.simulation import plan
@@ -30,8 +34,15 @@ def node(tmp_path, monkeypatch, capsys):
     return LoginNode(tmp_path, monkeypatch, capsys)
 
 
-def read(**arguments):
-    return read_arguments(arguments, dask.config.get("jobqueue.slurm"), "slurm")
+def read(job_cls=ibstack.SLURMJob, **arguments):
+    own = {field.name: arguments.pop(field.name) for field in fields(ClusterArguments) if field.name in arguments}
+    return read_arguments(job_cls, {"config_name": "slurm"} | arguments, ClusterArguments(**own))
+
+
+def checked(**arguments):
+    reading = read(**SMALL | arguments)
+    assert reading.warnings == []
+    return layers.check(reading.settings, "test")
 
 
 def planned_job(settings):
@@ -67,17 +78,110 @@ def test_a_job_asks_for_what_dask_jobqueues_does(arguments):
     assert group.memory_per_worker == peer.worker_memory // peer.worker_processes
 
 
-def test_every_argument_of_dask_jobqueue_is_known():
-    names = {name for cls in (JobQueueCluster, Job, SLURMJob) for name in inspect.signature(cls.__init__).parameters}
-    names -= {
-        "self",
-        "scheduler",
-        "job_kwargs",
-        "base_class_kwargs",
-        *inspect.signature(ibstack.SLURMCluster).parameters,
-    }
-    assert len(names) > 25
-    assert read(**dict.fromkeys(names) | SMALL).warnings == []
+def test_the_signatures_are_dask_jobqueues():
+    def named(*classes):
+        parameters = (p for cls in classes for p in inspect.signature(cls.__init__).parameters.values())
+        return {p.name: p.default for p in parameters if p.kind != p.VAR_KEYWORD and p.kind != p.VAR_POSITIONAL}
+
+    assert list(named(ibstack.SLURMCluster).items()) == [*named(JobQueueCluster).items(), ("settings", None)]
+    assert named(ibstack.SLURMJob) == named(SLURMJob, Job) | {"job_script_epilogue": None}
+    assert named(ibstack.SLURMRunner) == named(BaseRunner, SLURMRunner) | {"settings": None}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_both_job_classes_write_the_same_script_and_every_one_is_planned():
+    for seed in range(100):
+        # Some of the arguments lie in jobqueue.yaml, under others.
+        configured = {f"jobqueue.slurm.{name}": value for name, value in random_arguments(-seed - 1).items()}
+        configured = {key: value for key, value in configured.items() if seed % 2 and "processes" not in key}
+        with dask.config.set(configured):
+            ours, theirs = (cls("tcp://a:1", "w", **random_arguments(seed)) for cls in (ibstack.SLURMJob, SLURMJob))
+        assert ours.job_script() == theirs.job_script()
+        planned_job(read(**random_arguments(seed)).settings)
+
+
+@pytest.mark.parametrize("base", [SLURMJob, ibstack.SLURMJob])
+def test_a_subclass_changes_the_job(base):
+    class SiteJob(base):
+        submit_command = "ssh login sbatch --qos=long"
+
+        def __init__(self, *arguments, tasks, **options):
+            super().__init__(*arguments, **options)
+            self.job_header = self.job_header.replace("-n 1", f"-n {tasks}")
+            self._command_template += " \\\n --resources slots=2"
+
+        def job_script(self):
+            return super().job_script().replace(sys.executable, f"module load mpi\n{sys.executable}")
+
+        async def close(self): ...
+
+    reading = read(SiteJob, **SMALL, tasks=3)
+    spec = layers.check(reading.settings, "test")
+    assert planned_job(reading.settings)[1]["--ntasks"] == "3"
+    assert (spec.slurm.submit_command, spec.slurm.qos) == (("ssh", "login", "sbatch"), "long")
+    assert (spec.resources, "module load mpi" in spec.prologue) == ({"slots": 2}, True)
+    assert ["SiteJob.close" in warning for warning in reading.warnings] == [True]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "absent"),
+    [
+        (
+            {"job_cpu": 4, "job_directives_skip": ["--cpus-per-task"]},
+            {"--cpus-per-task", "--mincpus", "--ntasks-per-node"},
+        ),
+        ({"job_directives_skip": ["-t 00:30:00"]}, {"--time"}),
+        ({"job_mem": "9G", "queue": "batch", "job_directives_skip": ["9G", "-p "]}, {"--mem", "--partition"}),
+    ],
+)
+def test_a_skipped_directive_is_not_submitted(arguments, absent):
+    assert absent.isdisjoint(planned_job(read(**SMALL, **arguments).settings)[1])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "limit"),
+    [
+        ({"cores": 4, "memory": "512 MB"}, 128_000_000),
+        ({"worker_extra_args": ["--memory-limit 0"]}, 0),
+        ({"worker_extra_args": ["--memory-limit", "0.25"]}, 500_000_000),
+        ({"worker_extra_args": ["--memory-limit=3e9"]}, 3 * 10**9),
+        ({"job_mem": "1G"}, 10**9),
+    ],
+)
+def test_a_workers_limit_need_not_fit_its_job(arguments, limit):
+    spec = checked(**arguments)
+    assert spec.dask.get("ibstack.memory-limit", plan(spec).record.groups[0].memory_per_worker) == limit
+
+
+def test_python_may_name_an_image():
+    spec = checked(python="singularity -q exec --nv -B /a,/b:/c --env A=1,2,B=3 'my image.sif' /venv/bin/python3")
+    assert (spec.image, spec.python_env) == ("my image.sif", "/venv/bin/python3")
+    assert (spec.bind, spec.env) == (("/a", "/b:/c"), {"A": "1,2", "B": "3"})
+
+
+def test_the_prologue_does_what_the_shebang_and_the_directives_ask(tmp_path):
+    (tmp_path / ".profile").write_text("export FROM_PROFILE=yes")
+    spec = checked(
+        shebang="#!/bin/bash -l",
+        job_extra_directives=[f"--chdir {tmp_path}", "-o '$(a b)-%4j-%x-%%.out'", "--err=%N.err"],
+        job_script_prologue=["echo $FROM_PROFILE", "echo oh >&2"],
+        local_directory="${NOWHERE:-/fast}/dask",
+    )
+    variables = {"HOME": tmp_path, "SLURM_JOB_ID": "12", "SLURMD_NODENAME": "n1"}
+    log = subprocess.run(["bash", "-c", f"{spec.prologue}\necho {spec.scratch}"], env=variables, capture_output=True)
+    assert (tmp_path / "$(a b)-0012-dask-worker-%.out").read_text() == "yes\n/fast/dask\n"
+    assert (tmp_path / "n1.err").read_text().endswith("oh\n")
+    assert sorted(log.stdout.split()) == [b"/fast/dask", b"oh", b"yes"]
+
+
+def test_a_runner_needs_srun_and_enough_tasks(monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    with pytest.raises(RuntimeError, match="srun -n"):
+        ibstack.SLURMRunner()
+    for name, value in {"JOB_ID": "7", "PROCID": "0", "NTASKS": "2"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    with pytest.raises(RuntimeError, match="at least 3 tasks"):
+        ibstack.SLURMRunner()
 
 
 @pytest.mark.parametrize(
@@ -91,7 +195,6 @@ def test_every_argument_of_dask_jobqueue_is_known():
         ("silence_logs", "debug"),
         ("security", False),
         ("shared_temp_directory", "/scratch"),
-        ("job_script_prologue", ["module load gdal"]),
         ("job_script_epilogue", ["rm x"]),
     ],
 )
@@ -109,8 +212,13 @@ def test_what_cannot_be_honoured_is_named(name, value):
         (SMALL | {"partition": "short"}, "did you mean queue"),
         (SMALL | {"mem": "4GB"}, "did you mean memory"),
         (SMALL | {"colour": "red"}, "the arguments are: account"),
-        ({"cores": 2, "memory": "4MB"}, "memory: for each of 2 processes: 2MB"),
-        ({"cores": 2, "memory": "4 gigs"}, "'4gigs'"),
+        (SMALL | {"worker_extra_args": ["--worker-port 50000"]}, "too few ports"),
+        (SMALL | {"job_extra_directives": ["--comment='a"]}, "job_extra_directives"),
+        (SMALL | {"scheduler_options": {"contact_address": "a b"}}, "contact_address"),
+        (SMALL | {"job_cls": PBSJob, "config_name": "pbs"}, "job_cls"),
+        (SMALL | {"config_name": "nowhere"}, "jobqueue.nowhere"),
+        ({"cores": 2, "memory": "4MB"}, "for each of 2 processes"),
+        ({"cores": 2, "memory": "4 gigs"}, "'4 gigs'"),
         (SMALL | {"walltime": "soon"}, "walltime"),
         (SMALL | {"scheduler_cls": dict}, "scheduler_cls"),
         ({"cores": 2, "memory": "plenty"}, "memory"),
@@ -154,9 +262,10 @@ def test_usual_arguments_pass_with_no_warning():
 
 def test_an_argument_beats_the_configuration_unless_it_is_none():
     section = {"cores": 4, "memory": "4GB", "queue": "long", "job-extra-directives": ["--hold"], "name": "mine"}
-    reading = read_arguments({"cores": 2, "queue": None, "job_extra_directives": []}, section, "site")
-    assert (reading.job.cores, reading.job.name, reading.settings["slurm.partition"]) == (2, "mine", "long")
-    assert reading.settings["slurm.options"] == ["--mem=4G"]
+    with dask.config.set({"jobqueue.site": section}):
+        reading = read(config_name="site", cores=2, queue=None, job_extra_directives=[])
+    assert (reading.shape.cores, reading.shape.name, reading.settings["slurm.partition"]) == (2, "mine", "long")
+    assert reading.settings["slurm.options"] == ["--cpus-per-task=2", "--mem=4G"]
 
 
 def test_workers_get_the_callers_folders_and_configuration_but_not_its_secrets(monkeypatch, tmp_path):
@@ -169,11 +278,11 @@ def test_workers_get_the_callers_folders_and_configuration_but_not_its_secrets(m
     assert {key: spec.dask[key] for key in changes if key in spec.dask} == {"array.chunk-size": "1MiB"}
 
 
-def test_with_no_image_the_error_gives_the_command(node):
+def test_with_an_image_that_is_not_built_the_error_gives_the_command(node):
     node.replay_slurm()
     node.program("apptainer", "echo apptainer version 1.4.0")
     with pytest.raises(InputError, match="`ibstack build"):
-        ibstack.SLURMCluster(**SMALL, settings={"python_env": ""})
+        ibstack.SLURMCluster(**SMALL, settings={"image": "default", "python_env": ""})
 
 
 def test_a_job_may_ask_for_all_of_a_nodes_memory(node):

@@ -149,3 +149,14 @@ def test_init_keeps_an_existing_file(node):
     assert file.read_text() == "not: [valid"
     assert "not fitted to a cluster" in node.ibstack("init", "--force").err
     assert node.json("config")["workers"] == 4
+
+
+def test_skipped_lines_ports_and_an_image_are_carried_over(node):
+    settings, remarks = section(
+        node,
+        """cores: 4, memory: 8GB, job-cpu: 4, job-directives-skip: [--cpus-per-task, '-t 00:30:00'],
+        worker-extra-args: ['--worker-port 50000:50100'], python: apptainer exec /apps/ocean.sif python""",
+    )
+    assert (settings["slurm"]["options"], settings["slurm"]["omit"]) == ([], ["--cpus-per-task", "--time"])
+    assert (settings["image"], settings["dask"]) == ("/apps/ocean.sif", {"ibstack.worker-ports": "50000:50100"})
+    assert "Not carried over" not in remarks

@@ -67,6 +67,8 @@ def lost(released, current, path=""):
         return [
             loss for n, pair in enumerate(zip(released, current, strict=True)) for loss in lost(*pair, f"{path}/{n}")
         ]
+    if (released, current) == ("KEYWORD_ONLY", "POSITIONAL_OR_KEYWORD"):
+        return []
     return [] if released == current else [f"{path} was {released!r}, and is {current!r}"]
 
 

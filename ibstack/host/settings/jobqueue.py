@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from difflib import get_close_matches
@@ -15,11 +16,20 @@ from ibstack.core.settings import kinds
 from ibstack.core.settings.rules import option_name, setting_for_option
 from ibstack.core.settings.spec import KEYS, SETTINGS_FORMAT, Spec
 from ibstack.core.slurm.jobs import NODE_OVERHEAD
-from ibstack.core.units import exact_size, format_duration, format_size, parse_duration, parse_size, slurm_seconds
-from ibstack.host.environments.location import activated_environment
+from ibstack.core.units import (
+    exact_size,
+    format_duration,
+    format_size,
+    parse_duration,
+    parse_size,
+    plural,
+    slurm_seconds,
+)
+from ibstack.host.environments.location import activated_environment, is_environment
 from ibstack.host.settings import layers, yaml_file
 
 _OTHER_SCHEDULERS = ("htcondor", "local", "lsf", "moab", "oar", "pbs", "sge")
+DASK_WORKER = "distributed.cli.dask_worker"
 OLD_NAMES = {
     "project": "account",
     "extra": "worker_extra_args",
@@ -38,13 +48,12 @@ _SAME_MEANING = {
 _NO_COUNTERPART = {
     "name": ("each run has a name of its own; --name chooses it", "dask-worker"),
     "shebang": ("job scripts are always bash", "#!/usr/bin/env bash"),
-    "worker_command": ("ibstack starts the workers itself; for GPUs set gpus_per_node", "distributed.cli.dask_worker"),
+    "worker_command": ("ibstack starts the workers itself; for GPUs set gpus_per_node", DASK_WORKER),
     "shared_temp_directory": ("a run keeps its certificate in its own directory", ""),
     "job_script_epilogue": ("there is no epilogue; the scratch folder is removed for you", ""),
 }
-# job-directives-skip drops each of these lines that holds one of its words.
-_HEADER_LINES = {"-n 1": "--ntasks", "--cpus-per-task=": "--cpus-per-task", "--mem=": "--mem", "-t ": "--time"}
-_SCHEDULER_OPTIONS = ("dashboard_address", "idle_timeout", "interface")
+_SCHEDULER_OPTIONS = ("contact_address", "dashboard_address", "idle_timeout", "interface")
+_PYTHON = re.compile(r"(.*/)?python[\d.]*")
 _SET_BY_PROTOCOL = ("tls", "require_encryption", "default_scheme", "ucx")
 HOST_SOFTWARE = re.compile(r"\bmodule +(load|add)\b|\bexport +\w*PATH=")
 
@@ -106,6 +115,16 @@ def default_processes(cores: int) -> int:
     return next(count for count in range(math.isqrt(cores - 1) + 1, cores + 1) if cores % count == 0)
 
 
+@contextmanager
+def reading_of(written: str) -> Iterator[None]:
+    """Has errors name the key, and its place in a file."""
+    try:
+        yield
+    except InputError as error:
+        place = getattr(written, "place", "")
+        raise InputError(f"{place}: {written}: {error.message}".removeprefix(": "), error.hint) from None
+
+
 class Conversion:
     def __init__(self, section: dict[str, Any], *, has_packaged_defaults: bool):
         self.settings: dict[str, Any] = {}
@@ -121,6 +140,7 @@ class Conversion:
             self._given.setdefault("walltime", ("walltime", "00:30:00"))
 
     def convert(self) -> None:
+        self._take("job_directives_skip", self._skipped_directives)
         self._workers()
         for name, key in _SAME_MEANING.items():
             self._take(name, lambda value, key=key: self._set(key, value))  # type: ignore[misc]
@@ -128,7 +148,6 @@ class Conversion:
         self._take("death_timeout", self._death_timeout)
         self._take("job_cpu", lambda value: self._add("slurm.options", f"--cpus-per-task={kinds.count().read(value)}"))
         self._take("job_mem", lambda value: self._add("slurm.options", f"--mem={kinds.WORD.read(value)}"))
-        self._take("job_directives_skip", self._skipped_directives)
         self._take("job_extra_directives", self._directives)
         self._take("python", self._python)
         self._take("job_script_prologue", self._prologue)
@@ -153,24 +172,19 @@ class Conversion:
                 del comm[key]
                 self.drop(f"distributed.comm.{key}", "the protocol setting decides this")
         if values:
-            self.settings["dask"] = values
+            self.settings["dask"] = values | self.settings.get("dask", {})
+
+    def configure_dask(self, key: str, value: Any) -> None:
+        self.settings.setdefault("dask", {})[key] = value
 
     def drop(self, what: str, reason: str) -> None:
         self.lost.append(f"{what}: {reason}.")
-
-    @contextmanager
-    def _reading(self, written: str) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            place = getattr(written, "place", "")
-            raise InputError(f"{place}: {written}: {error.message}".removeprefix(": "), error.hint) from None
 
     def _take(self, name: str, read: Callable[[Any], Any]) -> Any:
         if name not in self._given:
             return None
         written, value = self._given.pop(name)
-        with self._reading(written):
+        with reading_of(written):
             return read(value)
 
     def _set(self, key: str, value: Any) -> None:
@@ -201,7 +215,7 @@ class Conversion:
 
         def share(raw: Any) -> None:
             each = exact_size(dask_bytes(kinds.WORD.read(raw)) // processes)
-            with self._reading(f"for each of {processes} processes") if processes > 1 else nullcontext():
+            with reading_of(f"for each of {processes} processes") if processes > 1 else nullcontext():
                 self._set("memory_per_worker", each)
             self.notes.append(
                 f"each job asks for {format_size(NODE_OVERHEAD)} beside its workers' memory. "
@@ -238,12 +252,24 @@ class Conversion:
             )
 
     def _skipped_directives(self, raw: Any) -> None:
+        """dask-jobqueue leaves out each line of its own header that holds one of these texts."""
+        values = {name: value for name, (_, value) in self._given.items()}
+        cpus = values.get("job_cpu") or values.get("cores", "")
+        lines = [
+            (f"-p {values.get('queue', '')}", "queue", None),
+            (f"-A {values.get('account', '')}", "account", None),
+            ("-n 1", "", "--ntasks"),
+            (f"--cpus-per-task={cpus}", "job_cpu", "--cpus-per-task"),
+            (f"--mem={values.get('job_mem', '')}", "job_mem", "--mem"),
+            (f"-t {values.get('walltime', '')}", "walltime", "--time"),
+        ]
         for word in kinds.PATHS.read(raw):
-            dropped = [option for line, option in _HEADER_LINES.items() if word in f"#SBATCH {line}"]
-            for option in dropped:
+            dropped = [(key, option) for line, key, option in lines if word in f"#SBATCH {line}"]
+            for key, option in dropped:
+                self._given.pop(key, None)
                 if option == "--mem":
                     self._set("slurm.memory_request", "none")
-                else:
+                elif option:
                     self._add("slurm.omit", option)
             if not dropped:
                 self.drop(f"the skipped directive {word}", "slurm.omit drops sbatch options by their long names")
@@ -254,6 +280,8 @@ class Conversion:
             value, key = option.removeprefix(name).removeprefix("="), setting_for_option(name)
             if key == "time":
                 self._walltime(value)
+                if "--time" in self.settings.get("slurm.omit", ()):
+                    self.settings["slurm.omit"].remove("--time")
             elif key and key.startswith("slurm."):
                 self._set(key, value)
             elif key == "nodes_per_job" and value == "1":
@@ -278,14 +306,39 @@ class Conversion:
         if not name and any(HOST_SOFTWARE.search(line) for line in lines):
             self.notes.append(
                 "the prologue sets up the node's software, but workers see only the image's. "
-                "Set python_env, or add your packages with `ibstack build --pip NAME`."
+                "Set `image: none` to use the node's, or add your packages with `ibstack build --pip NAME`."
             )
 
     def _python(self, raw: Any) -> None:
-        if match := re.fullmatch(r"(\S+)/bin/python[\d.]*", kinds.WORD.read(raw)):
-            self._set("python_env", match[1])
+        *wrapper, program = kinds.COMMAND.read(raw) or [""]
+        is_python = _PYTHON.fullmatch(program)
+        if is_python and wrapper and Path(wrapper[0]).name in ("apptainer", "singularity") and "exec" in wrapper[:-1]:
+            self._container(wrapper[wrapper.index("exec") + 1 : -1])
+            self._set("image", wrapper[-1])
+            self._set("python_env", program)
+            return
+        if is_python and "/" in program:
+            prefix = Path(program).parent.parent
+            stands_alone = Path(program).exists() and not is_environment(prefix)
+            self._set("python_env", program if stands_alone else str(prefix))
+            if wrapper:
+                self.drop(f"`{' '.join(wrapper)}` in python", "ibstack starts that Python itself, once in each job")
         else:
-            self.drop("python", "workers run the image's Python, or that of the environment in python_env")
+            self.drop("python", "give the full path of a Python, or `apptainer exec IMAGE python`")
+
+    def _container(self, words: list[str]) -> None:
+        for option in kinds.OPTIONS.read(shlex.join(words)):
+            name = option_name(option)
+            value = option.removeprefix(name).removeprefix("=")
+            if name in ("-B", "--bind"):
+                for folder in value.split(","):
+                    self._add("bind", folder)
+            elif option in ("-c", "--contain", "-C", "--containall"):
+                self._set("contain", True)
+            elif name == "--env":
+                self._set("env", self.settings.get("env", {}) | kinds.ENVIRONMENT.read(re.split(r",(?=\w+=)", value)))
+            elif name != "--nv":  # A job that has a GPU gets that anyway.
+                self.drop(f"{option} in python", "ibstack starts the container itself")
 
     def _worker_arguments(self, raw: Any) -> None:
         # dask-jobqueue joins the items with spaces, for a shell to split.
@@ -295,6 +348,13 @@ class Conversion:
                 self._set(_SAME_MEANING[layers.normal(name[2:])], value)
             elif name == "--nthreads":
                 self._set("threads", kinds.count().read(value))
+            elif name == "--memory-limit" and value.lower() in ("0", "none"):
+                self.configure_dask("ibstack.memory-limit", 0)
+            elif name == "--worker-port":
+                self._worker_ports(value)
+            elif name == "--preload-nanny":
+                earlier = self.settings.get("dask", {}).get("distributed.nanny.preload", [])
+                self.configure_dask("distributed.nanny.preload", [*earlier, value])
             elif name == "--memory-limit" and re.fullmatch(r"[\d.]+ ?[a-zA-Z]+", value):
                 self._set("memory_per_worker", exact_size(dask_bytes(value)))
             elif name == "--death-timeout":
@@ -305,12 +365,22 @@ class Conversion:
                 self._set("resources", kinds.AMOUNTS.read(value.replace(",", " ").split()))
             elif name.startswith("--lifetime"):
                 self.drop(f"the worker option {option}", "workers retire before the time limit; renew replaces them")
-            elif name in ("--no-dashboard", "--nanny"):
+            elif name in ("--no-dashboard", "--nanny", "--nanny-port"):  # No nanny takes a port.
                 continue
             elif name == "--protocol":
                 self.drop(f"the worker option {option}", "the default, tls-ucx, uses RDMA; protocol chooses another")
             else:
                 self.drop(f"the worker option {option}", "it has no counterpart")
+
+    def _worker_ports(self, text: str) -> None:
+        ends = [kinds.count(0, 65535).read(end) for end in text.split(":", 1)]
+        workers = self.settings.get("workers_per_node", 1)
+        if ends == [0]:
+            return
+        if ends[-1] - ends[0] + 1 < workers:
+            hint = f"give a range such as {ends[0]}:{ends[0] + 100}, with room for all jobs that may share a node."
+            raise InputError(f"--worker-port {text} has too few ports for a job's {plural(workers, 'worker')}.", hint)
+        self.configure_dask("ibstack.worker-ports", f"{ends[0]}:{ends[-1]}" if ends[0] < ends[-1] else ends[0])
 
     def _scheduler_options(self, raw: Any) -> None:
         for written, value in kinds.FREE_FORM.read(raw).items():
@@ -320,6 +390,10 @@ class Conversion:
             if name == "interface":
                 workers = {"workers": self.settings["interface"]} if "interface" in self.settings else {}
                 self._set("interface", {"scheduler": value} | workers)
+            elif name == "contact_address":
+                if not re.fullmatch(r"([\w-]+://)?[\w.-]+(:\d{1,5})?", str(value)):
+                    raise InputError(f"contact_address {value!r} is no address.", "write it like tcp://login1:8786.")
+                self.configure_dask("distributed.scheduler.contact-address", str(value))
             elif name == "port":
                 self._set("scheduler.port", value)
             elif name == "idle_timeout":

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.ucx_policy import needs_rdma
+from ibstack.core.libraries import offer_spare_ucx
 from ibstack.core.manifest import is_in_image
 from ibstack.core.run.directory import RunDirectory, all_runs, find_run, open_run
-from ibstack.core.run.files import RunState
+from ibstack.core.run.files import RunRecord, RunState
 from ibstack.core.run.loader import NEXT_LOADER, install_security_loader
 from ibstack.core.run.versions import check_versions
 from ibstack.core.run.waiting import wait_for_state
@@ -103,8 +104,9 @@ def prepare_network(run: RunDirectory, state: RunState) -> None:
         socket.create_connection((host, port), _REACH_SECONDS).close()
     except OSError as error:
         raise _unreachable(run, state, error) from error
-    if not _uses_ucx(spec):
+    if not _uses_ucx(run.record):
         return
+    offer_spare_ucx(run.record.spare_ucx)
     raise_limits()
     try:
         network = own_network(run.current_spec(), "clients", host)
@@ -120,9 +122,9 @@ def prepare_network(run: RunDirectory, state: RunState) -> None:
     os.environ[_JOINED] = done
 
 
-def _uses_ucx(spec: Spec) -> bool:
+def _uses_ucx(record: RunRecord) -> bool:
     """Outside the run's image there is no UCX, or one that may not match. Only gathers and scatters would use it."""
-    return is_in_image() or not spec.has_image or needs_rdma(spec) or spec.protocol == "ucx"
+    return is_in_image() or not record.has_ibstack_image or needs_rdma(record.spec) or record.spec.protocol == "ucx"
 
 
 def _prepare_dask(run: RunDirectory, state: RunState) -> Security:
@@ -142,13 +144,13 @@ def _prepare_dask(run: RunDirectory, state: RunState) -> Security:
     if dask.config.get(dask_settings.RUN_KEY, None) != run.record.token:
         dask.config.update_defaults(dask_settings.nested(_for_clients(dask_settings.defaults(spec))))
         dask.config.set(_for_clients(dask_settings.settings(run)))
-    if _uses_ucx(spec):
+    if _uses_ucx(run.record):
         initialize(spec, gpu=has_gpu(spec))
     backends.setdefault("tls-ucx", TlsUcxBackend())
     preload.runs[state.address] = run
     mend_links_to(state)
     _hide_preload_from_log()
-    policy = BulkPolicy(_uses_ucx(spec) and not _stays_off_rdma(spec), needs_rdma(spec), spec.ucx.threshold)
+    policy = BulkPolicy(_uses_ucx(run.record) and not _stays_off_rdma(spec), needs_rdma(spec), spec.ucx.threshold)
     return RunSecurity(run.key_file, require_encryption=spec.protocol.startswith("tls"), policy=policy)
 
 

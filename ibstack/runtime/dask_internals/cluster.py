@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from dask.utils import parse_timedelta
-from distributed import Security, exceptions
+from distributed import SchedulerPlugin, Security, exceptions
 from distributed.core import Status, rpc
 from distributed.deploy import Cluster
+from distributed.protocol.pickle import dumps
 
 Self = TypeVar("Self", bound="RemoteCluster")
 
@@ -43,6 +44,16 @@ class RemoteCluster(Cluster):
         """HTML for the notebook's widget."""
         raise NotImplementedError
 
+    async def connected(self) -> None:
+        """Called once, when the scheduler can be talked to."""
+
+    async def settle(self) -> None:
+        """Awaiting the cluster waits for this too."""
+
+    async def register_plugin(self, plugin: SchedulerPlugin) -> None:
+        assert self.scheduler_comm
+        await self.scheduler_comm.register_scheduler_plugin(plugin=dumps(plugin), name=None, idempotent=False)
+
     def log(self, line: str) -> None:
         """For get_logs()."""
         self._log(line)
@@ -57,6 +68,7 @@ class RemoteCluster(Cluster):
     async def _start_once(self: Self) -> Self:
         self._starting = self._starting or asyncio.ensure_future(self._start())
         await self._starting
+        await self.settle()
         return self
 
     async def _start(self) -> None:
@@ -64,6 +76,7 @@ class RemoteCluster(Cluster):
         try:
             address, security = await self.launch()
             self.scheduler_comm = rpc(address, connection_args=security.get_connection_args("client"))
+            await self.connected()
             await super()._start()
         except BaseException:
             await self._close()

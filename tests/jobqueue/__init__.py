@@ -1,0 +1,1 @@
+"""What the tests that hold SLURMCluster against dask-jobqueue share."""
