@@ -16,7 +16,6 @@ from ibstack.core.records import write_record
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import Ending, Failure
 from ibstack.core.slurm.jobs import Array
-from ibstack.runtime.startup.certificate import write_certificate
 from ibstack.runtime.startup.environment import raise_limits
 from ibstack.runtime.startup.variables import enter_environment
 
@@ -31,8 +30,6 @@ def launch(role: str, run: RunDirectory, scratch: str, arguments: tuple[str, ...
         from ibstack.runtime.client.command import execute
 
         execute(run, arguments[0], arguments[1:], python)
-    if role == "scheduler" and not run.key_file.exists():
-        write_certificate(run.key_file)
     module = f"ibstack.runtime.{role}"
     try:
         os.execv(python, [python, "-P", "-m", "ibstack.runtime.launcher", module, str(run.path), scratch, *arguments])

@@ -91,3 +91,15 @@ def test_an_environment_in_place_uses_rc_verbs(image):
         assert guest.run("ibstack", "exec", "python", "-c", code).stdout == f"{{'{prefix}'}}\n"
         for path in guest.ibstack_json("verify", "--size", "1MiB")["paths"]:
             assert path["rdma_used"] and {"transport": "rc_verbs", "device": "rxe0:1"} in path["transports"]
+
+
+def test_a_spec_file_builds_and_a_frozen_environment_keeps_its_own_variables(alice, image):
+    for name in ("bin/python", "lib/python3.12/site-packages/README"):
+        alice.write(f"env/{name}", "")
+    alice.write("env/etc/conda/activate.d/mine.sh", 'export TIDES="$CONDA_PREFIX/tides"')
+    alice.write("env/conda-meta/state", json.dumps({"env_vars": {"GRID": f"{alice.folder}/env/grid"}}))
+    alice.write("spec.txt", "# Base\npython >=3.9\ntabulate >=0.8\n")
+    build("--from", image, "--from-env", "./env", "--environment", "spec.txt", "--output", "mine.sif", cwd=alice.folder)
+    code = "import os, tabulate; print(os.environ['TIDES'], os.environ['GRID'])"
+    shown = alice.ibstack("exec", "--no-run", "--image", "mine.sif", "python", "-c", code).stdout
+    assert shown == "/opt/ibstack/tides /opt/ibstack/grid\n"

@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -38,7 +39,10 @@ def run_for_kernel(name: str | None) -> RunDirectory | None:
 
 def run_alone(spec: Spec, command: Sequence[str]) -> int:
     check_sources(spec, Path.cwd())
-    with without_jobs(with_image(new_record(spec, NO_RUN), Site())) as run:
+    record = with_image(new_record(spec, NO_RUN), Site())
+    if record.why_no_image:
+        print(f"Note: This runs with no image, because {record.why_no_image}", file=sys.stderr, flush=True)
+    with without_jobs(record) as run:
         return run_with_relay(run, command, NO_RUN)
 
 

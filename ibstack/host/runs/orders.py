@@ -77,7 +77,7 @@ def _as_plain_value(value: object) -> object:
 
 
 def _place_here(order: Order) -> Receipt:
-    spec = _load(order, order.settings).spec if order.caller is None else _spec_for_caller(order, order.caller)
+    spec = _load(order, order.settings).spec if order.caller is None else spec_for_caller(order, order.caller)
     notes: tuple[str, ...] = ()
     if (order.may_run_frozen or order.caller is not None) and _is_frozen_in_image(spec):
         notes = (f"{spec.python_env} cannot run in place, so workers have it as it was frozen in image {spec.image}.",)
@@ -95,15 +95,17 @@ def _load(order: Order, settings: dict[str, Any], **defaults: Any) -> layers.Set
     return layers.load(settings, config, order.profile, defaults=order.defaults | defaults, unset=order.unset)
 
 
-def _spec_for_caller(order: Order, caller: dict[str, Any]) -> Spec:
+def spec_for_caller(order: Order, caller: dict[str, Any]) -> Spec:
     """As under dask-jobqueue there is no image, unless the settings speak of one."""
     named = _load(order, layers.laid_over({"image": caller.get("image")}, order.settings))
     spec = named.spec
     wants_image = "image" in named.origins or spec.bind or spec.contain or spec.copy_image or spec.trusted_keys
     if not (wants_image and spec.has_image):
         # The node has the caller's Python and folders already, and the prologue may add to its search paths.
-        kept = {key: value for key, value in caller.items() if key not in ("image", "python_env", "bind", "env")}
-        return _load(order, layers.laid_over(kept, {"python_env": ""}, order.settings), image=NO_IMAGE).spec
+        kept = {key: value for key, value in caller.items() if key not in ("image", "bind", "env")}
+        if kept.get("python_env") == sys.prefix:  # Else the caller is a kernel, on another environment.
+            kept["python_env"] = ""
+        return _load(order, layers.laid_over(kept, order.settings), image=NO_IMAGE).spec
     if lookup.is_foreign(spec):
         caller = {key: value for key, value in caller.items() if key not in ("bind", "env")} | {"python_env": ""}
     return _load(order, layers.laid_over(caller, order.settings)).spec

@@ -48,7 +48,8 @@ def enter_environment(run: RunDirectory, role: str, scratch: Path | None) -> str
     passed = (read_record(run.variables_file, Variables) or Variables()).passed
     inherited = passed | _take_inherited(spec)
     if record.is_foreign_image:  # As under `apptainer exec`, what its recipe sets beats the shell.
-        inherited = {k: v for k, v in inherited.items() if k not in os.environ or k in (*passed, *_SET_BY_APPTAINER)}
+        recipes = without(os.environ, Owner.SLURM).keys() - {*passed, *_SET_BY_APPTAINER}
+        inherited = {name: value for name, value in inherited.items() if name not in recipes}
         os.environ["PYTHONNOUSERSITE"] = "1"
     os.environ.update({k: v for k, v in inherited.items() if k not in _NAMING_FILES or os.path.exists(v)})
     if role == "agent":
