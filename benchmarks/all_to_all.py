@@ -1,69 +1,148 @@
-"""The client of `scripts/bench exchange`: all_to_all WORKLOAD BYTES. It prints one line of JSON.
+"""The client of `scripts/bench exchange`: all_to_all TIMES WORKLOAD:PARTS:SIZE... It prints one line of JSON.
 
-CPU and memory are those that the scheduler, the workers and this client report of themselves.
+CPU is that of each node's agent and all that it has started, of the scheduler, and of this client.
 """
 
 import json
+import mmap
+import os
 import sys
+import threading
 import time
 from functools import partial
 
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import psutil
 from distributed import wait
 
 import ibstack
 
-TASKS = 10_000
+
+def node_processes():
+    """From a worker, whose parent is the agent's fork server."""
+    agent = psutil.Process().parent().parent()
+    return [agent, *agent.children(recursive=True)]
 
 
-def own_cpu():
-    return time.process_time()
+def start_sampling(dask_worker):
+    """Memory is what the node's processes have of their own, and the files in its scratch folder if that is a tmpfs."""
+    scratch = dask_worker.local_directory
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if scratch.startswith(mount.mountpoint)]
+    is_in_memory = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype == "tmpfs"
+    processes, samples, finished, own_cpu = node_processes(), [], threading.Event(), []
+
+    def cpu():
+        return sum(sum(process.cpu_times()[:4]) for process in processes)
+
+    def sample():
+        files = [os.open(f"/proc/{process.pid}/statm", os.O_RDONLY) for process in processes]
+        while not samples or not finished.wait(0.05):
+            rows = [os.pread(file, 128, 0).split() for file in files]
+            own = sum(int(row[1]) - int(row[2]) for row in rows) * mmap.PAGESIZE
+            samples.append(own + (psutil.disk_usage(scratch).used if is_in_memory else 0))
+        for file in files:
+            os.close(file)
+        own_cpu.append(time.thread_time())
+
+    def stop():
+        finished.set()
+        thread.join()
+        return cpu() - before - own_cpu[0], max(samples) - samples[0]
+
+    before, thread, dask_worker.stop_sampling = cpu(), threading.Thread(target=sample), stop
+    thread.start()
 
 
-def own_memory_and_files():
-    process = psutil.Process()
-    return process.memory_full_info().pss, process.num_fds()
+def measure(client, work):
+    """CPU seconds, wall seconds, and the sum of the nodes' peaks in memory beyond what they held at the start."""
+    names = client.run(lambda dask_worker: dask_worker.name)
+    watchers = list({name.rpartition("-")[0]: address for address, name in names.items()}.values())
+    client.run(start_sampling, workers=watchers)
+    before, start = client.run_on_scheduler(time.process_time) + time.process_time(), time.perf_counter()
+    work()
+    wall = time.perf_counter() - start
+    time.sleep(0.3)  # Removing the files is part of the cost.
+    cpu = client.run_on_scheduler(time.process_time) + time.process_time() - before
+    nodes = client.run(lambda dask_worker: dask_worker.stop_sampling(), workers=watchers).values()
+    return cpu + sum(seconds for seconds, _ in nodes), wall, sum(peak for _, peak in nodes)
 
 
-def cpu_seconds(client):
-    return sum(client.run(own_cpu).values()) + client.run_on_scheduler(own_cpu) + own_cpu()
+def persisted(collection):
+    wait(collection := collection.persist())
+    return collection
 
 
-def rechunk(workers, shard):
-    """Each worker has a row, and ends with a column."""
+def numbered_rows(parts, width, block_id=None):
+    return np.full((1, parts * width), block_id[0], "f8")
+
+
+def rechunk(client, parts, shard, keep=persisted):
+    """Each input is a row, and each output has a shard of every row."""
     width = shard // 8
-    rows = da.ones((workers, workers * width), chunks=(1, -1)).persist()
-    wait(rows)
-    return lambda: check(rows.rechunk((workers, width), method="p2p").sum().compute(), rows.size)
+    chunks = ((1,) * parts, (parts * width,))
+    rows = keep(da.map_blocks(numbered_rows, parts, width, chunks=chunks, dtype="f8", meta=np.empty((0, 0))))
+
+    def work():
+        # Dask would first merge the inputs, up to the block size limit, and so make fewer shards.
+        columns = rows.rechunk((parts, width), method="p2p", block_size_limit=parts * shard)
+        check(columns.numblocks, (1, parts))
+        corners = columns.map_blocks(lambda block: block[:, -1:].copy(), chunks=(parts, 1), dtype="f8").compute()
+        check(bool((np.arange(parts) == corners.T).all()), True)
+
+    return work
 
 
-def shuffle(workers, shard):
-    rows = workers * shard // 32
-    numbers = da.random.default_rng(0).integers(0, 10**6, (workers * rows, 4), chunks=(rows, 4))
-    frame = dd.from_dask_array(numbers, list("abcd")).persist()
-    wait(frame)
-    shuffled = partial(frame.shuffle, "a", shuffle_method="p2p", force=True)
-    return lambda: check(shuffled().map_partitions(np.size).compute().sum(), numbers.size)
+def table_part(number, parts, rows):
+    """The keys of all parts are a permutation, so each row of a merge has one partner."""
+    dice = np.random.default_rng(number)
+    keys = dice.permutation(rows) * parts + number
+    return pd.DataFrame({"key": keys, **{name: dice.random(rows) for name in "abc"}})
 
 
-def trivial_tasks(client):
-    return lambda: check(sum(client.gather(client.map(abs, range(TASKS), pure=False))), sum(range(TASKS)))
+def table(parts, rows):
+    return persisted(dd.from_map(table_part, range(parts), parts=parts, rows=rows))
 
 
-def sharing(client, size, send):
-    """Until each worker has run a task that reads all of the array. The last is kept, so that its memory counts."""
-    array, kept = np.ones(size // 8), []
+def count_cells(frame):
+    """Dask would answer len() with no shuffle."""
+    return frame.map_partitions(np.size).compute().sum()
+
+
+def shuffle(client, parts, rows):
+    frame = table(parts, rows)
+    return lambda: check(count_cells(frame.shuffle("key", shuffle_method="p2p")), parts * rows * 4)
+
+
+def merge(client, parts, rows):
+    left = table(parts, rows)
+    right = persisted(left[["key", "a"]].rename(columns={"a": "d"}))
+    return lambda: check(count_cells(left.merge(right, on="key", shuffle_method="p2p")), parts * rows * 5)
+
+
+def sharing(client, _, size, send):
+    """Until each worker has run a task that reads all of the array."""
+    array = np.ones(size // 8)
     client.amm.stop()  # It would drop a scatter's copies, which would then be fetched twice.
 
     def work():
-        kept[:] = [send(array)]
-        sums = [client.submit(np.sum, kept[0], workers=[worker], pure=False) for worker in client.nthreads()]
+        future = send(client, array)
+        sums = [client.submit(np.sum, future, workers=[worker], pure=False) for worker in client.nthreads()]
         check(set(client.gather(sums)), {array.size})
 
     return work
+
+
+WORKLOADS = {
+    "rechunk": rechunk,
+    "spill": partial(rechunk, keep=lambda rows: rows),
+    "shuffle": shuffle,
+    "merge": merge,
+    "broadcast": partial(sharing, send=lambda client, array: ibstack.broadcast(array, client)),
+    "scatter": partial(sharing, send=lambda client, array: client.scatter(array, broadcast=True, hash=False)),
+}
 
 
 def check(result, right):
@@ -71,27 +150,17 @@ def check(result, right):
         sys.exit(f"The result is {result}, and should be {right}.")
 
 
-def main(workload, size):
+def main(times, cases):
+    results = {}
     with ibstack.connect() as client:
-        workers = len(client.nthreads())
-        work = {
-            "rechunk": lambda: rechunk(workers, size),
-            "shuffle": lambda: shuffle(workers, size),
-            "tasks": lambda: trivial_tasks(client),
-            "broadcast": lambda: sharing(client, size, ibstack.broadcast),
-            "scatter": lambda: sharing(client, size, partial(client.scatter, broadcast=True, hash=False)),
-        }[workload]()
-        memory_before = sum(memory for memory, _ in client.run(own_memory_and_files).values())
-        cpu, wall = [], []
-        for _ in range(1 if workload in ("tasks", "scatter", "broadcast") else 2):
-            before, start = cpu_seconds(client), time.perf_counter()
-            work()
-            wall.append(time.perf_counter() - start)
-            cpu.append(cpu_seconds(client) - before)
-            time.sleep(1)  # until its results are released
-        memory, files = zip(*client.run(own_memory_and_files).values(), strict=True)
-        print(json.dumps({"cpu": cpu, "wall": wall, "memory": sum(memory) - memory_before, "files": max(files)}))
+        for case in cases:
+            workload, parts, size = case.split(":")
+            work = WORKLOADS[workload](client, int(parts), int(size))
+            results[case] = [measure(client, work) for _ in range(times)]
+            del work
+        started = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.shuffles_started)
+    print(json.dumps({"results": results, "shuffles": started}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(int(sys.argv[1]), sys.argv[2:])

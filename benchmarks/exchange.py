@@ -1,87 +1,101 @@
-"""Every worker sends a shard to every other, on tcp and on tls-ucx. Other options go to ibstack, such as --partition=NAME."""
+"""Rechunks, shuffles, merges and a broadcast with ibstack's defaults, against stock Dask's on tcp.
+
+Other options go to ibstack, such as --partition=NAME.
+"""
 
 import argparse
+import statistics
 import sys
 from dataclasses import dataclass
 
 from benchmarks.places import on_any_cluster, show, show_targets
 from benchmarks.transport import last_json
-from ibstack.core.units import MIB, format_size
+from ibstack.core.units import MIB
 
 KIB = 1024
+STOCK = ("--protocol=tcp", "--shuffle=dask")
+IN_MEMORY = ("--memory-per-worker=1GiB", "--set=scratch=/dev/shm")
 
 
 @dataclass(frozen=True)
 class Case:
+    title: str
     workload: str
-    nodes: int
-    workers: int
-    size: int
-    """Of a shard, or of what is broadcast."""
-    cpu_targets: tuple[float, ...] = ()
-    """Against tcp, for each time that it runs."""
-    memory_target: float | None = None
-    files_target: float | None = None
-
-    def __str__(self):
-        nodes = "one node" if self.nodes == 1 else f"{self.nodes} nodes"
-        return f"{self.workload}, {nodes}, {self.workers} workers" + f", {format_size(self.size)}" * bool(self.size)
+    """As benchmarks/all_to_all.py takes it."""
+    targets: dict[int, float]
+    """The most CPU against stock's, by the number of nodes."""
+    options: tuple[str, ...] = IN_MEMORY
 
 
 CASES = {
-    "small": Case("rechunk", 1, 48, 256 * KIB, (1.0, 0.8), 1.0, 1.2),
-    "large": Case("rechunk", 1, 24, 2 * MIB, (0.8, 0.8), 1.0),
-    "wide": Case("rechunk", 2, 128, 16 * KIB, (1.0, 1.0)),
-    "tasks": Case("tasks", 2, 128, 0, (0.8,)),
-    "shuffle-24": Case("shuffle", 1, 24, 128 * KIB),
-    "shuffle-48": Case("shuffle", 1, 48, 128 * KIB),
-    "broadcast": Case("broadcast", 1, 32, 256 * MIB),
+    "small": Case("Rechunk, 128 x 128 shards of 16 KiB", f"rechunk:128:{16 * KIB}", {1: 0.2, 4: 0.3}),
+    "tenfold": Case("Rechunk, 405 x 405 of 1.6 KiB", "rechunk:405:1640", {}),
+    "large": Case("Rechunk, 24 x 24 of 2 MiB", f"rechunk:24:{2 * MIB}", {1: 0.3, 4: 0.7}),
+    "shuffle-small": Case("Shuffle, 200 partitions of 25,000 rows", "shuffle:200:25000", {1: 0.35, 4: 0.45}),
+    "merge-small": Case("Merge, 200 partitions of 25,000 rows", "merge:200:25000", {1: 0.35, 4: 0.45}),
+    "shuffle-large": Case("Shuffle, 48 partitions of 500,000 rows", "shuffle:48:500000", {1: 0.4, 4: 0.55}),
+    "merge-large": Case("Merge, 48 partitions of 500,000 rows", "merge:48:500000", {1: 0.4, 4: 0.55}),
+    # 24 workers of 320 MiB. The shards go to the default scratch folder, on a disk.
+    "spill": Case("Rechunk of 22.5 GiB", f"spill:640:{59 * 1000}", {1: 0.7, 4: 0.8}, ("--memory-per-worker=320MiB",)),
 }
+BROADCAST_WORKERS, BROADCAST_BYTES, BROADCAST_GAIN = 32, 256 * MIB, 6
 
 
-def measure(session, case, protocol, options):
-    shape = [f"--workers={case.workers}", f"--workers-per-node={case.workers // case.nodes}", "--exclusive"]
-    workload = "scatter" if (case.workload, protocol) == ("broadcast", "tcp") else case.workload
-    words = ["run", *shape, "--memory-per-worker=1GiB", "--time=20m", f"--protocol={protocol}", *options]
-    return last_json(session.ibstack(*words, "benchmarks/all_to_all.py", workload, case.size, timeout=None))
+def medians(session, nodes, workers, times, workloads, options):
+    """Of CPU, wall time and memory, by workload; and the kinds of shuffle that ran."""
+    shape = [f"--workers={workers}", f"--workers-per-node={workers // nodes}", "--exclusive", "--time=60m"]
+    answer = last_json(
+        session.ibstack("run", *shape, *options, "benchmarks/all_to_all.py", times, *workloads, timeout=None)
+    )
+    figures = {name: list(map(statistics.median, zip(*runs, strict=True))) for name, runs in answer["results"].items()}
+    return figures, set(answer["shuffles"])
 
 
-def describe(case, result):
-    if case.workload == "broadcast":
-        memory = f"{result['memory'] / case.size:.2f} copies"
-    else:
-        memory = f"{result['memory'] / (case.workers * (case.workers - 1)) / KIB:.0f} KiB a peer"
-    cpu, wall = (", ".join(f"{seconds:.1f}" for seconds in result[kind]) for kind in ("cpu", "wall"))
-    return cpu, wall, memory, result["files"]
+def compare_shuffles(session, cases, nodes, own, options):
+    rows, verdicts = [("", "STOCK CPU S", "OWN", "RATIO", "STOCK WALL S", "OWN", "STOCK PEAK MIB", "OWN")], []
+    for settings in dict.fromkeys(case.options for case in cases):
+        alike = [case for case in cases if case.options == settings]
+        run = (session, nodes, own.workers, own.times, [case.workload for case in alike])
+        stock, ours = medians(*run, [*settings, *options, *STOCK]), medians(*run, [*settings, *options])
+        if (stock[1], ours[1]) != ({"dask"}, {"node"}):
+            sys.exit(f"The shuffles that ran were {stock[1]} and {ours[1]}.")
+        for case in alike:
+            cpu, wall, peak = zip(stock[0][case.workload], ours[0][case.workload], strict=True)
+            ratio, name = cpu[1] / cpu[0], f"{case.title}, nodes: {nodes}"
+            seconds = [f"{figure:.2f}" for figure in (*cpu, ratio, *wall)]
+            rows.append((case.title, *seconds, *(round(size / MIB) for size in peak)))
+            if most := case.targets.get(nodes):
+                verdicts.append((f"{name}: CPU at most {most}x", f"{ratio:.2f}x", ratio <= most))
+                verdicts.append((f"{name}: memory at most 1x", f"{peak[1] / peak[0]:.2f}x", peak[1] <= peak[0]))
+    show(f"{own.workers} workers, nodes: {nodes}", rows)
+    return verdicts
 
 
-def targets(case, tcp, own):
-    figures = [
-        (f"CPU, time {turn + 1}", own["cpu"][turn] / tcp["cpu"][turn], most)
-        for turn, most in enumerate(case.cpu_targets)
-    ]
-    figures += [("memory", own["memory"] / tcp["memory"], case.memory_target)]
-    figures += [("open files", own["files"] / tcp["files"], case.files_target)]
-    for name, ratio, most in figures:
-        if most:
-            yield f"{case}: {name}, at most {most}x tcp", f"{ratio:.2f}x", ratio <= most
-    if case.workload == "broadcast":
-        copies, gain = own["memory"] / case.size, tcp["wall"][0] / own["wall"][0]
-        yield f"{case}: under 2 copies", f"{copies:.2f}", copies < 2
-        yield f"{case}: 10x faster than scatter on tcp", f"{gain:.1f}x", gain >= 10
+def compare_broadcast(session, times, options):
+    rows = {}
+    for name, protocol in (("scatter", STOCK), ("broadcast", ())):
+        workload, words = f"{name}:1:{BROADCAST_BYTES}", ["--memory-per-worker=1GiB", *options, *protocol]
+        rows[name] = medians(session, 1, BROADCAST_WORKERS, times, [workload], words)[0][workload]
+    table = [(name, f"{cpu:.2f}", f"{wall:.2f}") for name, (cpu, wall, _) in rows.items()]
+    show(f"256 MiB to {BROADCAST_WORKERS} workers of a node", [("", "CPU S", "WALL S"), *table])
+    gain = rows["scatter"][1] / rows["broadcast"][1]
+    return [(f"Broadcast: {BROADCAST_GAIN}x the speed of scatter", f"{gain:.1f}x", gain >= BROADCAST_GAIN)]
 
 
 def main(arguments):
-    parser = argparse.ArgumentParser(prog="scripts/bench exchange", description=__doc__)
-    parser.add_argument("--case", action="append", choices=CASES, help="only this one; may be repeated")
+    parser = argparse.ArgumentParser(prog="scripts/bench exchange", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--case", action="append", choices=[*CASES, "broadcast"], help="only this; may be repeated")
+    parser.add_argument("--nodes", action="append", type=int, help="1 and 4 by default; may be repeated")
+    parser.add_argument("--workers", type=int, default=24)
+    parser.add_argument("--times", type=int, default=3, help="the figures are medians of so many")
     own, options = parser.parse_known_args(arguments)
-    verdicts = []
+    names, verdicts = own.case or [*CASES, "broadcast"], []
     with on_any_cluster() as session:
-        for case in (CASES[name] for name in own.case or CASES):
-            results = {protocol: measure(session, case, protocol, options) for protocol in ("tcp", "tls-ucx")}
-            rows = [(protocol, *describe(case, result)) for protocol, result in results.items()]
-            show(str(case), [("", "CPU S", "WALL S", "MEMORY", "OPEN FILES"), *rows])
-            verdicts += targets(case, *results.values())
+        if cases := [CASES[name] for name in names if name in CASES]:
+            for nodes in own.nodes or (1, 4):
+                verdicts += compare_shuffles(session, cases, nodes, own, options)
+        if "broadcast" in names:
+            verdicts += compare_broadcast(session, own.times, options)
     if verdicts:
         show_targets(verdicts)
 

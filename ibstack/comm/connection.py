@@ -13,11 +13,12 @@ from collections import deque
 from collections.abc import Collection, Coroutine, Generator, Iterable
 from contextlib import suppress
 from functools import cache, partial
+from itertools import accumulate
 from ssl import SSLError
 from typing import Any, NoReturn
 
 from distributed.comm.core import CommClosedError, FatalCommClosedError
-from distributed.comm.tcp import C_INT_MAX, TLS, convert_stream_closed_error
+from distributed.comm.tcp import TLS, convert_stream_closed_error
 from distributed.protocol.utils import host_array
 from distributed.utils import ensure_memoryview
 from tornado import gen
@@ -32,12 +33,13 @@ from ibstack.comm.messages import (
     Frames,
     Route,
     configured_policy,
+    fill,
     frames_of,
     message_of,
     size_on_the_wire,
 )
 from ibstack.comm.sockets import has_hung_up, keep_from_children
-from ibstack.comm.tls_streams import unread, write_pieces
+from ibstack.comm.tls_streams import read_into, unread, write_pieces
 from ibstack.comm.ucx_worker import Transfer
 
 logger = logging.getLogger(__name__)
@@ -61,6 +63,8 @@ class TlsUcx(TLS):
     stream: Any
     _is_closing = False
     _channel: Channel | None = None
+    _target: memoryview | None = None
+    """Where the next message's frames are to land."""
     policy: BulkPolicy | None = None
     """That of a client's run. Other connections go by Dask's configuration."""
 
@@ -68,7 +72,7 @@ class TlsUcx(TLS):
         super().__init__(*args, **options)
         self.stream.set_close_callback(partial(_on_stream_closed, weakref.ref(self)))
         keep_from_children(self.stream)
-        self._speaks_records = self._is_within_node = False
+        self.speaks_records = self._is_within_node = False
         self._is_required = False
         self._shares_network = self._shares_gpu = False
         self._obstacle, self._refusal = "the peer speaks only TLS", ""
@@ -88,6 +92,8 @@ class TlsUcx(TLS):
         may_use_ucx = (self.policy or configured_policy()).may_use_ucx
         has_network = may_use_ucx and media.has_network(media.wanted())
         ours: dict[str, object] = {"format": records.FORMAT, "station": current_ucx().name, "NETWORK": has_network}
+        if has_network:
+            ours["FABRIC"] = media.fabric()
         # A scheduler passes frames on as they are, perhaps to a process with no GPU.
         if self.deserialize and current_ucx().takes_gpu_memory and may_use_ucx:
             ours["GPU"] = media.reach_of_gpu_memory(media.wanted())
@@ -96,7 +102,7 @@ class TlsUcx(TLS):
     def handshake_configuration(self, local: dict[str, Any], remote: dict[str, Any]) -> dict[str, Any]:  # type: ignore[override]
         ours, theirs = local[HANDSHAKE_KEY], remote.get(HANDSHAKE_KEY, {})
         if theirs.get("format") == records.FORMAT:
-            self._speaks_records, self._is_within_node = True, self.same_host
+            self.speaks_records, self._is_within_node = True, self.same_host
             self._shares_network = bool(ours["NETWORK"] and theirs.get("NETWORK"))
             self._shares_gpu = not set(ours.get("GPU", ())).isdisjoint(theirs.get("GPU", ()))
             self._obstacle = "" if self._shares_network else "the two ends share neither memory nor RDMA"
@@ -109,27 +115,34 @@ class TlsUcx(TLS):
         return Route(medium, self._channel.lanes() if self._channel else [], self._obstacle)
 
     async def write(self, msg: Any, serializers: Any = None, on_error: Any = "message") -> Any:
-        if not self._speaks_records:
+        if not self.speaks_records:
             return await super().write(msg, serializers, on_error)
         if self.stream is None or self._is_closing:
             raise CommClosedError()
         if self._shares_gpu and serializers is None and self._station not in current_ucx().failed_paths:
             serializers = gpu_memory.SERIALIZERS
         frames, sizes = await frames_of(self, msg, serializers, on_error)
+        self.write_frames(frames, sizes)
+        return size_on_the_wire(sizes)
+
+    def write_frames(self, frames: Frames, sizes: list[int]) -> None:
         try:
             if self._outbox or self._on_gpu(frames) or self._for_ucx(frames, sizes):
                 self._open_stream()
                 self._outbox.append((frames, sizes))
                 if len(self._outbox) == 1:
-                    is_ready = self._channel and self._greeting_heard.is_set() and not self._on_gpu(frames)
-                    begun = self._begin_first() if is_ready else None
+                    is_ready = self._channel and not self._channel.needs_trial and self._greeting_heard.is_set()
+                    begun = self._begin_first() if is_ready and not self._on_gpu(frames) else None
                     self._sender = self._in_background(self._send_queued(begun))
             else:
                 record, apart, _ = records.encode(frames, sizes, ())
                 self._put(record, apart)
         except BaseException as error:
             self._fail(error)
-        return size_on_the_wire(sizes)
+
+    @property
+    def may_use_network(self) -> bool:
+        return not self._obstacle
 
     @property
     def _station(self) -> int:
@@ -190,6 +203,12 @@ class TlsUcx(TLS):
                 self._greet()
                 self._in_background(self._read_ahead(until=self._greeting_heard))
                 await self._greeting_heard.wait()
+            if self._channel and self._channel.needs_trial and not self._refusal:
+                try:
+                    await self._channel.try_path()
+                except UcxError as error:
+                    self._note_failed_path(error)
+                    self._give_up_ucx(str(error))
             if on_gpu and self._refusal:  # Dask tries again, and its data then goes through host memory.
                 raise UcxError(self._refusal)
             if transfer := self._begin_first():
@@ -210,7 +229,8 @@ class TlsUcx(TLS):
             return
         self._has_greeted = True
         try:
-            self._channel = Channel(current_ucx(), self._station)
+            fabric = self.remote_info[HANDSHAKE_KEY].get("FABRIC") if self._shares_network else ""
+            self._channel = Channel(current_ucx(), self._station, fabric)
         except UcxError as error:
             self._give_up_ucx(str(error))
             self._put(records.control_record(records.REFUSAL, str(error).encode()))
@@ -236,8 +256,19 @@ class TlsUcx(TLS):
         self._greeting_heard.set()
 
     async def read(self, deserializers: Any = None) -> Any:
-        if not self._speaks_records:
+        if not self.speaks_records:
             return await super().read(deserializers)
+        return await message_of(self, await self._next_frames(), deserializers)
+
+    async def read_into(self, target: memoryview) -> None:
+        """The counterpart of write_frames(). The frames fill `target`, end to end."""
+        self._target = target
+        try:
+            fill(target, await self._next_frames())
+        finally:
+            self._target = None
+
+    async def _next_frames(self) -> Frames:
         try:
             if not self._inbox:
                 async with self._turn_to_read:
@@ -246,7 +277,7 @@ class TlsUcx(TLS):
         except BaseException as error:
             # A cancelled read leaves the stream in the middle of a record.
             self._fail(error)
-        return await message_of(self, self._inbox.popleft(), deserializers)
+        return self._inbox.popleft()
 
     async def _read_ahead(self, until: asyncio.Event) -> None:
         """For when the owner may not be reading, and this end has to hear from the peer."""
@@ -263,7 +294,7 @@ class TlsUcx(TLS):
         kind, count, size = records.parse_prefix(prefix)
         if kind == records.FAREWELL:
             raise StreamClosedError()
-        body = await self._read_buffer(stream, size)
+        await read_into(stream, body := host_array(size))
         if kind != records.MESSAGE:
             if self._shares_network or self._shares_gpu:
                 await current_ucx().start()
@@ -274,20 +305,31 @@ class TlsUcx(TLS):
             await self._read_awaited(stream, frames, awaited)
         self._inbox.append(frames)
 
-    @staticmethod
-    async def _read_buffer(stream: Any, size: int) -> memoryview:
-        buffer = host_array(size)
-        for start in range(0, size, C_INT_MAX):
-            await stream.read_into(buffer[start : start + C_INT_MAX])
-        return buffer
+    def _make_room(self, frames: Frames, awaited: list[tuple[int, int, int]]) -> None:
+        """Gives each frame that is yet to come its buffer."""
+        sizes = [len(frame) for frame in frames]
+        for index, _, size in awaited:
+            sizes[index] = size
+        starts = list(accumulate(sizes, initial=0))
+        target, self._target = self._target, None
+        for index, place, size in awaited:
+            if place == records.ON_GPU:
+                frames[index] = gpu_memory.allocate(size)
+            elif target is not None and len(target) == starts[-1]:
+                frames[index] = target[starts[index] : starts[index + 1]]
+            else:
+                frames[index] = current_ucx().buffers.take(size)
 
     async def _read_awaited(self, stream: Any, frames: Frames, awaited: list[tuple[int, int, int]]) -> None:
         self._is_receiving = True
         try:
+            if not self._shares_gpu and any(place == records.ON_GPU for _, place, _ in awaited):
+                raise records.BadRecord("GPU memory between ends that share none")
+            self._make_room(frames, awaited)
             transfer = await self._begin_receiving(frames, [entry for entry in awaited if entry[1] != records.APART])
-            for index, place, size in awaited:
+            for index, place, _ in awaited:
                 if place == records.APART:
-                    frames[index] = await self._read_buffer(stream, size)
+                    await read_into(stream, frames[index])
             if transfer:
                 await self._await_frames(stream, transfer)
         finally:
@@ -299,10 +341,8 @@ class TlsUcx(TLS):
         if not large:
             return None
         on_gpu = any(place == records.ON_GPU for _, place, _ in large)
-        if not self._channel or (on_gpu and not self._shares_gpu):
+        if not self._channel:
             raise records.BadRecord("frames for UCX before a greeting")
-        for index, place, size in large:
-            frames[index] = gpu_memory.allocate(size) if place == records.ON_GPU else current_ucx().buffers.take(size)
         if on_gpu:  # A pool hands out memory that a kernel may still be using.
             await asyncio.to_thread(gpu_memory.wait_for_gpu)
         buffers = [frames[index] for index, _, size in large if size]

@@ -7,7 +7,7 @@ from dask.utils import parse_bytes
 from distributed.comm.core import Comm, CommClosedError
 from distributed.comm.tcp import TCP
 from distributed.comm.utils import from_frames, to_frames
-from distributed.utils import nbytes
+from distributed.utils import ensure_memoryview, nbytes
 
 from ibstack.comm import records
 
@@ -60,6 +60,17 @@ async def frames_of(comm: Comm, message: Any, serializers: Any, on_error: Any) -
         frame_split_size=TCP.max_shard_size if options.get("compression") else _UNSPLIT,
     )
     return frames, [len(frame) if type(frame) is bytes else nbytes(frame) for frame in frames]
+
+
+def fill(target: memoryview, frames: Frames) -> None:
+    """With the frames, end to end. Those that lie in their place already are left."""
+    views, position = [ensure_memoryview(frame) for frame in frames], 0
+    if sum(map(len, views)) != len(target):
+        raise records.BadRecord(f"{sum(map(len, views))} bytes where {len(target)} were announced")
+    for view in views:
+        if view.obj is not target.obj:
+            target[position : position + len(view)] = view
+        position += len(view)
 
 
 def size_on_the_wire(sizes: list[int]) -> int:

@@ -39,5 +39,10 @@ def write_pieces(stream: Any, pieces: Iterable[Any]) -> None:
     stream.write(b"")
 
 
+async def read_into(stream: Any, buffer: memoryview) -> None:
+    for start in range(0, len(buffer), C_INT_MAX):
+        await stream.read_into(buffer[start : start + C_INT_MAX])
+
+
 def unread(stream: Any) -> bytearray:
     return cast(bytearray, stream._read_buffer)

@@ -17,17 +17,14 @@ from pathlib import Path
 from ibstack.core.records import write_record
 from ibstack.core.run.directory import FOLDERS, RunDirectory
 from ibstack.core.run.files import QueuedJobs, RunRecord
-from ibstack.core.settings.sections import UcxSettings
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm.jobs import Array, Group
 from ibstack.core.units import GIB
-from ibstack.runtime.startup.certificate import write_certificate
+from ibstack.host.runs.certificate import write_certificate
 from ibstack.runtime.startup.dask_settings import configure_job
 
-# Soft-RoCE has no DC, so UCX alone would take UD for a run of this size.
-AS_IF_LARGE = UcxSettings(env={"UCX_NUM_EPS": "2001"})
 PATIENCE = {"distributed.comm.timeouts.connect": "300s", "distributed.comm.timeouts.tcp": "300s"}
-SPEC = Spec(workers=2, workers_per_node=1, rdma="require", dashboard="off", ucx=AS_IF_LARGE, dask=PATIENCE)
+SPEC = Spec(workers=2, workers_per_node=1, rdma="require", dashboard="off", dask=PATIENCE)
 
 
 def make_run():

@@ -42,8 +42,6 @@ MAIN_JOB = SCATTER_AND_GATHER + AND_THEIR_LANES + AND_A_SHUFFLE
 FORKED_RUN = Path(__file__).with_name("forked_run.py")
 # On ucx:// the scheduler and both workers spin, and would leave a client little of the guest's CPU.
 GIVING_WAY = ("--prologue", "renice 19 $$; until echo 19 >/proc/self/autogroup; do sleep 0.2; done")
-# Soft-RoCE has no DC, so UCX alone would take UD for a run of this size.
-AS_IF_LARGE = ("--set", "ucx.env=UCX_NUM_EPS=2001")
 PACKETS_OF_SCATTER_AND_GATHER = 4 * 4 * 2**20 // 4096
 
 
@@ -84,7 +82,7 @@ def test_the_main_job_moves_its_data_over_rc_verbs(booted_guest):
 
 @pytest.mark.slow
 def test_a_submitted_run_uses_rc_verbs_and_verify_says_so(guest):
-    assert_the_main_job_used_verbs(run_over_verbs(guest, MAIN_JOB, "--rdma", "require", "--no-contain", *AS_IF_LARGE))
+    assert_the_main_job_used_verbs(run_over_verbs(guest, MAIN_JOB, "--rdma", "require", "--no-contain"))
     assert_verify_names_verbs(guest)
 
 

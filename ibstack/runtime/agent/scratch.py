@@ -17,6 +17,14 @@ def scratch_warning(scratch: Path, mounts: Path = Path("/proc/self/mounts")) -> 
     return []
 
 
+def is_in_memory(scratch: Path) -> bool:
+    return _file_system_of(scratch.resolve(), Path("/proc/self/mounts")) in _IN_MEMORY
+
+
+def store_folder(scratch: Path) -> Path:
+    return scratch / "store"
+
+
 def _file_system_of(folder: Path, mounts: Path) -> str:
     """The type of the deepest mount that holds the folder. Of two at one place, the later hides the earlier."""
     deepest, found = "", ""

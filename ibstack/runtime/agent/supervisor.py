@@ -19,7 +19,9 @@ from ibstack.runtime.agent import forkserver
 from ibstack.runtime.agent.forkserver import ForkRequest, WorkerEvent
 from ibstack.runtime.agent.memory import MemoryGauge, oom_kills
 from ibstack.runtime.agent.restarts import CLOSE_SIGNAL, LIFETIME_OVER, RETIRED, Slot, after_death
+from ibstack.runtime.agent.scratch import store_folder
 from ibstack.runtime.dask_internals.running_tasks import last_running_tasks
+from ibstack.runtime.exchange.store import remove_indexes
 from ibstack.runtime.messages import News, WorkerDeath
 
 logger = logging.getLogger("ibstack.agent")
@@ -130,6 +132,7 @@ class Supervisor:
     def _on_exit(self, slot: Slot, status: int) -> None:
         if gauge := self._gauges.pop(slot, None):
             gauge.close()
+        remove_indexes(store_folder(self._scratch), slot.pid)
         slot.pid = 0
         self._release(self._servers.pop(slot))
         if self._winding_down or (status == RETIRED and not slot.is_asked_to_restart):

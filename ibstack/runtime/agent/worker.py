@@ -6,7 +6,8 @@ import os
 import resource
 import socket
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib import import_module
 
 import dask.config
 from distributed.security import Security
@@ -20,16 +21,34 @@ from ibstack.runtime.agent.immortal import immortalise_imports
 from ibstack.runtime.agent.memory import MemoryGauge, memory_limit
 from ibstack.runtime.agent.node import Node
 from ibstack.runtime.agent.restarts import CLOSE_SIGNAL, LIFETIME_OVER, RETIRED, UNPLANNED_END
+from ibstack.runtime.agent.scratch import is_in_memory, store_folder
 from ibstack.runtime.agent.warm_up import warm_up
 from ibstack.runtime.dask_internals.metering import METRIC, count_traffic, read_meter
 from ibstack.runtime.dask_internals.running_tasks import RunningTasks
 from ibstack.runtime.dask_internals.security import RunSecurity
+from ibstack.runtime.dask_internals.shuffle_fit import shuffle_misfit
 from ibstack.runtime.dask_internals.task_output import label_task_output
 from ibstack.runtime.dask_internals.worker import QuietWorker, reseed
+from ibstack.runtime.exchange.store import Store, can_share_files
+from ibstack.runtime.messages import node_of
 from ibstack.runtime.startup.preload import SetupPlugin, load_preloads
 
 # For fewer, a few MiB each are not worth the time.
 _MANY_WORKERS = 8
+
+
+def _open_store(node: Node) -> Store | None:
+    """None if this node's workers have to use Dask's own shuffle."""
+    folder = store_folder(node.scratch)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if shuffle_misfit() or not can_share_files(folder):
+        return None
+    if "dask.array" in sys.modules:
+        import_module("ibstack.runtime.exchange.arrays")
+    if "dask.dataframe" in sys.modules:
+        import_module("ibstack.runtime.exchange.frames")
+    overflow = node.run.path if is_in_memory(folder) else None
+    return Store("", folder, overflow, node.group.memory_per_worker)
 
 
 @dataclass(frozen=True)
@@ -38,17 +57,19 @@ class WorkerTemplate:
 
     node: Node
     security: Security
+    store: Store | None
 
     @staticmethod
     def prepare(node: Node) -> "WorkerTemplate":
         security = RunSecurity(node.run.key_file, require_encryption=node.spec.protocol.startswith("tls"))
         warm_up(node.spec.protocol, security)
         count_traffic(node.spec.protocol, has_rdma=bool(node.network.policy.ports))
+        store = _open_store(node)
         if node.group.workers_per_node >= _MANY_WORKERS:
             immortalise_imports()
         # Frozen objects are never visited by the collector, so their pages stay shared.
         gc.freeze()
-        return WorkerTemplate(node, security)
+        return WorkerTemplate(node, security, store)
 
     def run(self, request: ForkRequest, channel: socket.socket) -> int:
         label_task_output(request.name)
@@ -87,6 +108,10 @@ class WorkerTemplate:
         gauge = MemoryGauge(os.getpid(), group.workers_per_node, group.memory_per_worker)
         worker.monitor.get_process_memory = gauge.read  # type: ignore[method-assign]
         worker.metrics[METRIC] = read_meter
+        if self.store:
+            from ibstack.runtime.dask_internals.shuffle_run import join_store
+
+            join_store(worker, replace(self.store, node=node_of(request.name), memory_in_use=gauge.read))
         worker.on_first_task = lambda: forkserver.send(channel, WorkerEvent(slot, "worked"))
         await worker
         asyncio.get_running_loop().add_signal_handler(CLOSE_SIGNAL, worker.loop.add_callback, worker.close_to_restart)

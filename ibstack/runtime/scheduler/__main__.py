@@ -51,6 +51,7 @@ async def start_scheduler(run: RunDirectory, network: Network, scratch: Path) ->
         dashboard_address=spec.dashboard if has_dashboard else "127.0.0.1:0",
         # With no dashboard, Dask still serves its other pages.
         dashboard_secret=secrets.token_hex(16) if spec.dashboard_secret or not has_dashboard else "",
+        shuffle=spec.shuffle,
         local_directory=str(scratch),
     )
     await scheduler

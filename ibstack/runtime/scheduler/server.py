@@ -3,8 +3,9 @@
 import asyncio
 import gc
 import pickle
+from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask.config
 from distributed.core import Status
@@ -12,6 +13,7 @@ from distributed.scheduler import WorkerState
 
 from ibstack.runtime.dask_internals.dashboard_guard import DashboardGuard
 from ibstack.runtime.dask_internals.scheduler import ScalableScheduler
+from ibstack.runtime.dask_internals.shuffle_fit import shuffle_misfit
 from ibstack.runtime.messages import node_of
 from ibstack.runtime.scheduler.agents import AgentConnections
 from ibstack.runtime.scheduler.restarting import (
@@ -23,6 +25,9 @@ from ibstack.runtime.scheduler.restarting import (
     restart_on_nodes,
 )
 from ibstack.runtime.scheduler.task_times import TaskTimes
+
+if TYPE_CHECKING:
+    from ibstack.runtime.dask_internals.shuffle_scheduler import NodeShuffles
 
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 _PLUGIN_RESTART_SECONDS = 120
@@ -41,23 +46,46 @@ def calm_garbage_collector() -> None:
 
 
 class RunScheduler(ScalableScheduler):
-    def __init__(self, dashboard_secret: str = "", **options: Any):
+    def __init__(self, dashboard_secret: str = "", shuffle: str = "node", **options: Any):
         self.agents, self.dashboard_secret = AgentConnections(), dashboard_secret
         self.task_times = TaskTimes()
         self.on_departure: Callable[[WorkerState, bool], None] = lambda *_: None
         """Called with each worker that leaves, and whether that was expected."""
         super().__init__(plugins=[self.agents], **options)
+        self._shuffles: NodeShuffles | None = None
+        if not shuffle_misfit():
+            from ibstack.runtime.dask_internals import shuffle_scheduler
+
+            self._shuffles = shuffle_scheduler.NodeShuffles(self)
+        self.use_shuffle(shuffle)
         if dashboard_secret:  # The loop has not run since the port was opened, so no request has come in.
             self.http_server.request_callback = DashboardGuard(self.http_application, dashboard_secret)
         if not dask.config.get("distributed.worker.profile.enabled"):
             for name in ("profile", "performance_report"):
                 self.handlers[name] = self._warning_of_no_profiler(self.handlers[name])
 
+    def use_shuffle(self, shuffle: str) -> None:
+        """`node` or `dask`, for the shuffles that start from now on."""
+        self._wanted_shuffle = shuffle
+        if self._shuffles:
+            self._shuffles.is_wanted = shuffle == "node"
+
+    @property
+    def shuffles_started(self) -> Counter[str]:
+        """By `node` and `dask`."""
+        return self._shuffles.started if self._shuffles else Counter()
+
     def shuffle_in_force(self) -> str:
-        return "dask"
+        return self._wanted_shuffle if self._shuffles and not self._shuffles.without_store else "dask"
 
     def notes(self) -> list[str]:
         """For `ibstack status`, for as long as they hold."""
+        if not self._shuffles and self._wanted_shuffle == "node":
+            return [
+                f"Rechunks and joins use Dask's own shuffle: ibstack's does not fit this Dask ({shuffle_misfit()})."
+            ]
+        if self._shuffles and self._shuffles.last_obstacle:
+            return [f"A shuffle ran as Dask's own, which is slower, because {self._shuffles.last_obstacle}."]
         return []
 
     def workers_on(self, nodes: Iterable[str]) -> list[WorkerState]:
