@@ -5,7 +5,7 @@ import resource
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ibstack.core.errors import InputError
 from ibstack.core.run.dashboard_link import LINK_VARIABLE
@@ -35,13 +35,23 @@ def client_variables(run: RunDirectory, errors: int = 2) -> Iterator[tuple[dict[
         os.close(hints_in)
 
 
-def run_clients(run: RunDirectory, command: Sequence[str], count: int, on_start: Callable[[int], None]) -> list[int]:
-    """Returns their exit statuses, in a shell's terms. `on_start` gets the pid of each."""
+def run_clients(
+    run: RunDirectory,
+    command: Sequence[str],
+    count: int,
+    on_start: Callable[[int], None],
+    meanwhile: Callable[[], None],
+) -> list[int]:
+    """Returns their exit statuses, in a shell's terms. `on_start` gets the pid of each, and `meanwhile` is called often."""
     processes: list[subprocess.Popen[bytes]] = []
     copies: list[OutputCopy] = []
 
     def have_ended() -> bool:
         return all(process.poll() is not None for process in processes)
+
+    def look() -> bool:
+        meanwhile()
+        return have_ended()
 
     # Where both lead to one place, one stream keeps their order.
     targets = (1,) if os.path.sameopenfile(1, 2) else (1, 2)
@@ -64,8 +74,15 @@ def run_clients(run: RunDirectory, command: Sequence[str], count: int, on_start:
             for copy in own:
                 os.close(copy.inlet)
             copies += own
-        pass_on_until(have_ended, copies)
-        return [status if (status := process.wait()) >= 0 else 128 - status for process in processes]
+        pass_on_until(look, copies)
+        while not look():  # They have closed their streams.
+            time.sleep(0.02)
+        statuses = [status if (status := process.wait()) >= 0 else 128 - status for process in processes]
+        for index, status in enumerate(statuses):
+            if status:
+                with suppress(OSError), (run.logs / f"client-{index}.log").open("a") as log:
+                    print(f"ibstack: the script exited with status {status}", file=log)
+        return statuses
     finally:
         if not have_ended():
             _end(processes, copies)

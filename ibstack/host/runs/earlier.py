@@ -24,13 +24,13 @@ def settings_of(name: str, *, needs_image: bool) -> Layer:
     if spec.starts_empty:  # Only a program can ask for that.
         spec = replace(spec, workers=max(state.grown_to if state else 0, 1))
     if needs_image and spec.has_image:
-        _check_image(run)
+        check_image(run)
     values = {path: value_of(spec, path) for path in KEYS if not path.startswith("build.")}
     kept = (path for path, value in values.items() if value != KEYS[path].default or path in _ALWAYS)
     return {path: (values[path], f"run {run.name}") for path in kept if values[path] or path != "workers" or spec.adapt}
 
 
-def _check_image(run: RunDirectory) -> None:
+def check_image(run: RunDirectory) -> None:
     """In a store, the path holds its hash. Any other file could have been replaced."""
     image, then = Path(run.record.image), run.record.image_stamp
     if not image.exists() or (then and image.parent.name != "sha256" and stamp_of(image) != then):

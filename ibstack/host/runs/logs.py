@@ -18,14 +18,17 @@ _BLOCK_BYTES = 2**20
 _SIGNS = b"WARN,ERROR,CRITICAL,FATAL,Traceback,rror:,Warning:,Hint:,ibstack: ,Key: ,Exception: ".split(b",")
 _TROUBLE = re.compile(
     rb"\b(WARN(ING)?|ERROR|CRITICAL|FATAL|Traceback)\b|([Ee]rror|Warning):"
-    rb"|^(Hint:|(ibstack|Key|Exception): )"  # Dask reports a failed task on lines of their own.
+    rb"|ibstack: the script exited|^(Hint:|(ibstack|Key|Exception): )"  # Dask reports a failed task on lines of their own.
 )
 # Dask logs these as warnings in every shuffle, and when a worker retires with a heartbeat under way.
 _ROUTINE = re.compile(
     rb" - WARNING - (Shuffle \w+ (initialized by task|deactivated due to stimulus) "
     rb"|Received heartbeat from unregistered|Scheduler was unaware of this worker)"
 )
-_INDENTED_LINES = re.compile(rb"(?: .*\n?)*")
+_TASK_LABEL = re.compile(rb"^\[worker \S+, task .*?\] (?=\S)")
+_INDENTED_LINES = re.compile(rb"(?:(?:\[worker \S+, task .*?\] )? .*\n?)*")
+# Python prints the text of a sys.exit with no word that marks it, so the line before this one is shown too.
+_SCRIPT_FAILED = b"ibstack: the script exited"
 # Each job script opens its log with this line.
 _HOST = re.compile(rb"(?m)^Job \S+ starts on (\S+)$")
 _NO_MAPPINGS = "UCX has run out of memory mappings: raise vm.max_map_count, or set UCX_IB_FORK_INIT: n under ucx.env."
@@ -72,6 +75,10 @@ def _lines_with(block: bytes, words: Iterable[bytes]) -> list[tuple[int, int]]:
     return sorted(spans)
 
 
+def _last_line(text: bytes) -> bytes:
+    return text[text.rfind(b"\n", 0, -1) + 1 :]
+
+
 def explained(block: bytes) -> bytes:
     """With a hint after each line that has one."""
     pieces, done = [], 0
@@ -90,6 +97,8 @@ class _Cursor:
         self._path, self._errors_only = path, errors_only
         self._offset = 0
         self._in_trouble = self._in_a_line = False
+        self._passed_over = b""
+        """The last line so far, unless it has been shown."""
 
     def new_text(self, *, to_the_end: bool) -> Iterator[str]:
         """Blocks of whole lines, each line after the log's name. Only a line that is longer than a block is in pieces."""
@@ -122,10 +131,13 @@ class _Cursor:
         done = with_details(first) if self._in_trouble else 0
         pieces = [block[:done]]
         for start, end in _lines_with(block, _SIGNS):
-            if start >= done and _TROUBLE.search(line := block[start:end]) and not _ROUTINE.search(line):
+            line = _TASK_LABEL.sub(b"", block[start:end])
+            if start >= done and _TROUBLE.search(line) and not _ROUTINE.search(line):
+                if line.startswith(_SCRIPT_FAILED):
+                    pieces.append(_last_line(block[done:start]) if start else self._passed_over)
                 done = with_details(end)
                 pieces.append(block[start:done])
-        self._in_trouble = done == len(block)
+        self._in_trouble, self._passed_over = done == len(block), _last_line(block[done:])
         return b"".join(pieces)
 
 

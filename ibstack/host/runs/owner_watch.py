@@ -46,7 +46,7 @@ def _with_descendants(pid: int) -> Iterator[int]:
             yield from _with_descendants(int(child))
 
 
-def _end_children(run: RunDirectory) -> None:
+def end_children(run: RunDirectory) -> None:
     named = (line.partition(" ") for line in read_line(run.owned_file).splitlines())
     scripts = [int(pid) for pid, _, birth in named if birth and _birth_of(int(pid)) == birth]
     births = {member: _birth_of(member) for pid in scripts for member in _with_descendants(pid)}
@@ -68,7 +68,7 @@ def _watch(run: RunDirectory, pid: int, birth: str) -> None:
             return
         run.mark_awaited()  # So only the loss of this whole host lets the run reach its idle_timeout.
         time.sleep(_LOOK_SECONDS)
-    _end_children(run)
+    end_children(run)
     for pause in (0, 10, 60, 300):  # Slurm may be down.
         time.sleep(pause)
         try:
