@@ -55,7 +55,7 @@ def jobs(session, role, state="RUNNING"):
 def runtimes(session, role):
     """The schedulers or agents, without what they have forked."""
     own = session.lab.processes(f"{session.folder}/.scratch/")
-    found = [process for process in session.lab.processes(f"-m ibstack.runtime.{role} ") if process in own]
+    found = [process for process in session.lab.processes(f" ibstack.runtime.{role} ") if process in own]
     pids = {process.pid for process in found}
     return [process for process in found if process.ppid() not in pids]
 
