@@ -8,6 +8,7 @@ import random
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from statistics import median
@@ -34,8 +35,9 @@ def cpu_of(pids, work, count):
 
 
 def measure_frisky(workers):
-    import frisky
+    import frisky.cluster
 
+    frisky.cluster._WORKER_START_TIMEOUT = 300  # 32 imports at once take longer than its 10 s on two cores.
     options = {"processes": True, "silence_summary": True, "dashboard_address": "127.0.0.1:0"}
     with frisky.LocalCluster(n_workers=workers, threads_per_worker=1, **options) as cluster:
         client, pids = cluster.get_client(), [child.pid for child in psutil.Process().children(recursive=True)]
@@ -110,8 +112,11 @@ def cpu_targets(options):
     from benchmarks.places import show
 
     cpu = on_a_run("cpu", options.workers)
-    output = subprocess.check_output([sys.executable, Path(__file__), *sys.argv[1:], "--measure=frisky"], text=True)
-    cpu["frisky"] = json.loads(output.splitlines()[-1])
+    with tempfile.TemporaryDirectory() as folder:  # Frisky's workers each leave a dump as they end.
+        words = [sys.executable, Path(__file__), *sys.argv[1:], "--measure=frisky"]
+        peer = subprocess.run(words, env=os.environ | {"TMPDIR": folder}, capture_output=True, text=True, check=False)
+    assert peer.returncode == 0, peer.stderr[-2000:]
+    cpu["frisky"] = json.loads(peer.stdout.splitlines()[-1])
     rows = [
         ("client.map", PEER_INPUTS, "map"),
         ("Frisky's map", PEER_INPUTS, "frisky"),

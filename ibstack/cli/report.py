@@ -23,7 +23,7 @@ def report(
     """
     from ibstack.core.run.history import Sample
     from ibstack.host.report.figures import read_history, report_of
-    from ibstack.host.report.words import facts, tables
+    from ibstack.host.report.words import facts, printable, tables
     from ibstack.host.runs.lifecycle import select_and_ask
 
     if html and not html.suffix:
@@ -34,13 +34,16 @@ def report(
         from ibstack.host.report.page import page
 
         history = read_history(directory)
-        html.write_text(page(found, list(map(Sample._make, history.samples if history else ()))), encoding="utf-8")
+        samples = [Sample(*row[: len(Sample._fields)]) for row in history.samples] if history else []  # type: ignore[arg-type]
+        html.write_text(page(found, samples), encoding="utf-8")
         print_remark(f"Wrote {html}.")
     if as_json:
         print_json(found)
         return
     parts = [table(facts(found))]
     for _, rows, left_out in tables(found, _ROWS_ON_A_SCREEN):
-        parts.append(table(rows) + f"\nAnd {left_out:,} more, in --json and --html." * bool(left_out))
-    parts += [f"Advice: {advice.text}" for advice in found.advice]
+        parts.append(
+            table(rows) + (f"\nAnd {left_out:,} more. --json and --html have longer lists." if left_out else "")
+        )
+    parts += [f"Advice: {printable(advice.text)}" for advice in found.advice]
     print(*parts, sep="\n\n")

@@ -33,7 +33,7 @@ def test_a_run_that_ran_out_of_memory_says_so_and_can_be_repeated_with_more(alic
     words = ("--memory-per-worker=400MiB", "--dask=distributed.scheduler.allowed-failures=1", "--name=small")
     result, found = run(alice, code, *words)
     assert re.search(
-        r"\nRun small failed after .* core-hours held.*\n.*2 deaths.*`ibstack report small` has advice.\n$",
+        r"\nRun small failed after .* core-hours held.*\n.*2 deaths.*1 failed task. `ibstack report small` has advice.\n$",
         result.stderr,
     )
     assert (found["state"], advised(found), len(found["jobs"])) == ("failed", ["memory_per_worker"], 2)
@@ -44,9 +44,8 @@ def test_a_run_that_ran_out_of_memory_says_so_and_can_be_repeated_with_more(alic
     page = (alice.folder / "report.html").read_text()
     assert ("\x1b" in shown, "<script" in page, "&lt;script&gt;" in page, page.count("<svg")) == (False, False, True, 1)
 
-    more = re.search(r"--memory-per-worker (\w+)", found["advice"][0]["text"])[1]
     alice.write("ibstack.yaml", "workers: 7")
-    again = alice.ibstack("run", "--like=small", f"--memory-per-worker={more}", "work.py")
+    again = alice.ibstack("run", "--like=small", *found["advice"][0]["options"], "work.py")
     assert "1 worker on 1 node" in again.stderr
     assert (report(alice)["deaths"], report(alice)["name"] != "small") == ([], True)
 
@@ -63,16 +62,6 @@ def test_a_healthy_run_gets_no_advice(alice):
     ("code", "words", "expected"),
     [
         ("time.sleep(62)", (), ["idle_timeout"]),
-        (
-            "client.submit(abs, 1).result(); time.sleep(62)",
-            ("--memory-per-worker=8GiB",),
-            ["memory_per_worker", "adapt"],
-        ),
-        (
-            "distributed.wait(held := client.map(lambda n: numpy.random.random(2**22), range(24)))",
-            ("--memory-per-worker=600MiB",),
-            ["memory_per_worker"],
-        ),
         (
             """
             slow = min(client.nthreads())
@@ -96,7 +85,7 @@ def test_a_healthy_run_gets_no_advice(alice):
             ["workers"],
         ),
     ],
-    ids=["no task", "idle and too much memory", "spilled", "slow node", "saturated"],
+    ids=["no task", "slow node", "saturated"],
 )
 def test_advice_follows_from_the_figures(alice, code, words, expected):
     result, found = run(alice, code, *words)

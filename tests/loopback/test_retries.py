@@ -9,7 +9,7 @@ from tests.lab import faults
 from tests.lab.cluster import eventually
 
 slow = pytest.mark.slow
-INPUTS = 600
+INPUTS = 5000
 # An input takes its time only while `hurry` is missing, so the test decides how far each attempt gets.
 SWEEP = f"""
     import json, os, time

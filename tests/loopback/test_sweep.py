@@ -108,7 +108,8 @@ def test_a_generator_is_read_as_the_work_goes_on(run, calls, capsys):
 
 def test_slow_inputs_in_a_large_batch_are_spread_and_the_bar_says_how_long(run, calls, capsys):
     def work(number):
-        time.sleep(0.4 * (number >= 20_000))
+        if number >= 20_000:
+            time.sleep(1)
         return get_worker().address, threading.get_ident()
 
     assert len(set(run(calls.of(work), range(20_016))[20_000:])) > 2
@@ -204,7 +205,19 @@ def test_a_changed_file_is_read_again_and_a_written_one_is_not_a_change(run, cal
     assert (again(), len(calls.take()), again(), calls.take()) == ([1, 1, 1], 3, [1, 1, 1], [])
     jobs[1]["from"].write_text("longer")
     os.unlink(jobs[2]["to"])
-    assert (again(), len(calls.take())) == ([1, 6, 1], 2)
+    # The second overwrites a file, which could at first have been somebody else's doing.
+    assert [(again(), len(calls.take())) for _ in range(3)] == [([1, 6, 1], 2), ([1, 6, 1], 1), ([1, 6, 1], 0)]
+
+
+def test_a_file_that_changes_after_it_was_read_is_read_again(run, tmp_path):
+    def read(path):
+        text = path.read_text()
+        if text == "old":
+            path.write_text("newer")
+        return text
+
+    (file := tmp_path / "data.txt").write_text("old")
+    assert [run(read, [file], keep=tmp_path / "keep") for _ in range(2)] == [["old"], ["newer"]]
 
 
 def test_a_script_resumes_in_a_new_process_until_its_code_changes(stock):

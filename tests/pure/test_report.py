@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from ibstack import __version__
 from ibstack.core.records import encode, write_record
 from ibstack.core.run.history import Death, History, Sample, SlowNode, TaskKind
 from ibstack.core.units import GIB
@@ -36,12 +37,12 @@ def test_a_run_of_the_release_gives_what_it_has(node, name):
 
 
 def test_the_longest_history_is_far_under_20_mb():
-    death = Death(1.8e9, "node-12345", "x" * 600, "y" * 200, "12345.12345-127")
+    death = Death(1.8e9, "node-12345", "x" * 600, "y" * 200, "12345.12345-127", call="c" * 200, pool="p" * 32)
     history = History(
         jobs=["123456789"] * 20_000,
         deaths=[death] * 500,
         task_kinds=[TaskKind("z" * 100, 10**9, 1e9)] * 10,
-        samples=[list(Sample(1.8e9 + 0.1, 2000, 2**45, 1e9 + 0.01, 2**55, 2**55, 2**55))] * 1000,
+        samples=[list(Sample(1.8e9 + 0.1, 2000, 2**45, 1e9 + 0.01, 2**55, 2**55, 2**55, 2**45, 0.123))] * 1000,
     )
     assert len(json.dumps(encode(history))) < 2**20
 
@@ -85,7 +86,7 @@ def earlier(node):
         changed = replace(
             record, image=str(image), image_stamp=stamp_of(image), asked=replace(record.asked, **settings)
         )
-        write_record(folder / "run.json", changed)
+        write_record(folder / "run.json", replace(changed, versions={"ibstack": __version__}))
 
     write()
     return write

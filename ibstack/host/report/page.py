@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from ibstack.core.run.history import TRANSPORTS, Sample
 from ibstack.core.units import GIB, MIB
 from ibstack.host.report.figures import Report
-from ibstack.host.report.words import TRANSPORT_WORDS, facts, tables
+from ibstack.host.report.words import TRANSPORT_WORDS, facts, printable, tables
 
 _MOST_ROWS = 500
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
@@ -29,11 +29,13 @@ th { color: #666; font-weight: 600; white-space: nowrap }
 def page(report: Report, samples: Sequence[Sample]) -> str:
     parts = [_HEAD, f"<title>Run {escape(report.name)}</title><h1>Run {escape(report.name)}</h1><table>"]
     parts += [f"<tr><th>{name}</th><td>{escape(value)}</td></tr>" for name, value in facts(report)]
-    parts += ["</table>", *(f'<p class="advice">{escape(advice.text)}</p>' for advice in report.advice)]
+    parts += ["</table>", *(f'<p class="advice">{escape(printable(advice.text))}</p>' for advice in report.advice)]
     parts += [_plots(report, samples)] if len(samples) > 1 else []
     for title, (headings, *rows), left_out in tables(report, _MOST_ROWS):
         parts += [f"<h2>{title}</h2><table>", _row("th", [heading.capitalize() for heading in headings])]
-        parts += [*(_row("td", row) for row in rows), "</table>", *[f"<p>And {left_out:,} more.</p>"] * bool(left_out)]
+        parts += [*(_row("td", row) for row in rows), "</table>"]
+        if left_out:
+            parts.append(f"<p>And {left_out:,} more.</p>")
     return "\n".join([*parts, "</html>\n"])
 
 
@@ -54,17 +56,23 @@ def _plots(report: Report, samples: Sequence[Sample]) -> str:
         ]
         return [0, *steps]
 
-    figure = Figure(figsize=(9, 6.6), layout="constrained")
-    workers, cpu, memory, traffic = axes = figure.subplots(4, sharex=True)
+    titles = ["Workers", "CPUs in use", "All workers' memory, GiB", "Traffic, MiB/s"]
+    if samples[0].fullest is not None:
+        titles.insert(3, "The fullest worker's memory, % of its limit")
+    figure = Figure(figsize=(9, 1.65 * len(titles)), layout="constrained")
+    workers, cpu, memory, *others, traffic = axes = figure.subplots(len(titles), sharex=True)
+    for fullest in others:
+        fullest.step(times, [100 * (sample.fullest or 0) for sample in samples], label="used")
+        fullest.axhline(100, linestyle="--", color="grey", label="limit")
     workers.step(times, [sample.workers for sample in samples], where="post")
     workers.yaxis.get_major_locator().set_params(integer=True)
     cpu.step(times, rates("cpu_seconds"))
     memory.plot(times, [sample.memory / GIB for sample in samples], label="used")
-    limits = [sample.workers * report.worker_memory_limit / GIB for sample in samples]
+    limits = [(sample.memory_limit or sample.workers * report.worker_memory_limit) / GIB for sample in samples]
     memory.step(times, limits, "--", where="post", color="grey", label="limit")
     for transport in TRANSPORTS:
         traffic.step(times, rates(transport, MIB), label=TRANSPORT_WORDS[transport])
-    for plot, title in zip(axes, ("Workers", "CPUs in use", "Workers' memory, GiB", "Traffic, MiB/s"), strict=True):
+    for plot, title in zip(axes, titles, strict=True):
         for number, death in enumerate(report.deaths or ()):
             label = "a death" if plot is workers and not number else None
             plot.axvline((death.time - report.created) / length, color="crimson", linewidth=0.8, alpha=0.7, label=label)

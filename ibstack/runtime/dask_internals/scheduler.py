@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection
 from typing import Any
 
+import cloudpickle
 from dask.typing import Key
 from distributed import Scheduler
 from distributed.core import Status
@@ -71,7 +72,8 @@ class ScalableScheduler(Scheduler):
     def fail_task(self, task: TaskState, error: Exception, stimulus_id: str) -> None:
         """Does nothing unless a worker is processing the task, or it waits for one."""
         if task.state in ("processing", "no-worker", "queued"):
-            blame: Any = {"exception": pickle.dumps(error), "cause": task.key}
+            text = f"{type(error).__name__}: {error}"
+            blame: Any = {"exception": cloudpickle.dumps(error), "exception_text": text, "cause": task.key}
             if task.processing_on:
                 blame["worker"] = task.processing_on.address
             self.transitions(self.transition(task.key, "erred", stimulus_id, **blame), stimulus_id)

@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ibstack.core.run.history import History
+from ibstack.core.run.history import Held
 
 
 class Hold(NamedTuple):
     since: float
     cores: int
     gpus: int = 0
+    pool: str = ""
+    """Empty for the scheduler and the clients."""
 
 
 class Holdings:
@@ -19,7 +21,7 @@ class Holdings:
         self._holds: dict[str, Hold] = {}
         self._ended_core_seconds = self._ended_gpu_seconds = 0.0
 
-    def update(self, history: History, holds: Mapping[str, Hold], now: float) -> None:
+    def update(self, history: Held, holds: Mapping[str, Hold], now: float) -> None:
         for hold in (hold for job, hold in self._holds.items() if job not in holds):
             self._ended_core_seconds += hold.cores * (now - hold.since)
             self._ended_gpu_seconds += hold.gpus * (now - hold.since)

@@ -12,21 +12,24 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import cloudpickle
-from distributed import Client, Future, KilledWorker
+from distributed import Client, Future
 
 from ibstack.core.errors import IbstackError
+from ibstack.core.run.history import SWEEP_FAILURES
 from ibstack.runtime.sweep import batch
 from ibstack.runtime.sweep.batch import Order, Outcome
 
 # A larger function is sent once, as a task's result, and not with every batch.
 _SMALL_FUNCTION = 32 * 1024
 _LOOK_SECONDS = 0.25
+_CANCELLED = (concurrent.futures.CancelledError, asyncio.CancelledError)
 
 
 class Finished(NamedTuple):
     number: int
     outcome: Outcome | BaseException
     """The exception is that of the task itself, and not of an input."""
+    has_begun: bool
 
 
 class Overran(NamedTuple):
@@ -124,18 +127,17 @@ class Dispatcher:
 
     async def _collect(self, number: int, future: Future[Any]) -> None:
         outcome: Outcome | BaseException
+        has_begun = True
         try:
-            try:
-                outcome = Outcome(*await future)
-            except KilledWorker:
-                if await self._client.get_metadata([self.sweep, self._slots[number]], None) != number:
-                    raise  # It was only waiting on the workers that died.
-                outcome = Outcome("lost")
+            outcome = Outcome(*await future)
         except (Exception, asyncio.CancelledError) as error:
             outcome = error.with_traceback(None)
         finally:
             future.release()
-        self._events.put(Finished(number, outcome))
+        if isinstance(outcome, BaseException) and not isinstance(outcome, _CANCELLED):
+            with suppress(Exception):  # The next call finds the scheduler gone.
+                has_begun = await self._client.get_metadata([self.sweep, self._slots[number]], None) == number
+        self._events.put(Finished(number, outcome, has_begun))
 
     def events(self, *, wait: bool) -> Iterator[Finished | Overran]:
         """Those that have come. With `wait`, after a moment if there is none."""
@@ -151,10 +153,15 @@ class Dispatcher:
 
     def raise_if_unusable(self, error: BaseException) -> None:
         """For the errors of a task that every other batch would meet too."""
-        if isinstance(error, concurrent.futures.CancelledError | asyncio.CancelledError):
+        if isinstance(error, _CANCELLED):
             raise lost_scheduler("its tasks were cancelled", str(error)) from None
         if any(future.status == "error" for future in self._futures):
             raise error
+
+    def tell_of_failures(self, count: int, first: list[tuple[str, str]]) -> None:
+        """For the run's report: Dask has seen no task fail."""
+        with suppress(IbstackError, OSError):
+            self.wait_for(lambda: self._client.log_event(SWEEP_FAILURES, (count, first)))
 
     def close(self) -> None:
         for waiting in (self._counting, *self._waits.values()):

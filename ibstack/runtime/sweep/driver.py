@@ -35,6 +35,7 @@ from ibstack.runtime.sweep.progress import Progress
 _PARTS_OF_A_SUSPECT, _PARTS_OF_A_REST = math.isqrt(MOST_INPUTS), 16
 _LOSSES_ALONE, _MOST_ERRORS, _MOST_BYSTANDING = 2, 2, 10
 _READING_SECONDS, _MOST_READ_AHEAD = 0.1, 256
+_FAILURES_TOLD = 20
 _MISSING = object()
 
 
@@ -153,6 +154,10 @@ class _Sweep:
         if not self._failures:
             return self._results
         failures = [self._failures[position] for position in sorted(self._failures)]
+        first = [
+            (f"{self._name}({brief(item)})", f"{type(e).__name__}: {e}"[:300]) for item, e in failures[:_FAILURES_TOLD]
+        ]
+        self._dask.tell_of_failures(len(failures), first)
         if self._keeper:
             hint = "the other results are kept, and the same call tries only these again. `failures` of this error has each."
         else:
@@ -196,7 +201,7 @@ class _Sweep:
             if not store.places and not missing:
                 return _Batch(span, inputs, keys)
             for position, item, key in zip(span, inputs, keys, strict=True):
-                if (result := store.get(key, _MISSING)) is _MISSING:
+                if (result := self._keeper.find(key, _MISSING)) is _MISSING:
                     positions.append(position)
                     missing.inputs.append(item)
                     missing.keys.append(key)
@@ -255,11 +260,7 @@ class _Sweep:
         batch, size, outcome = self._under_way.pop(event.number), self._sizes.pop(event.number), event.outcome
         self._bytes_under_way -= size
         if isinstance(outcome, BaseException):
-            self._dask.raise_if_unusable(outcome)
-            if batch.errors < (_MOST_BYSTANDING if isinstance(outcome, KilledWorker) else _MOST_ERRORS):
-                self._waiting.append(replace(batch, errors=batch.errors + 1))
-            else:
-                self._narrow_down(batch, outcome)
+            self._take_error(batch, outcome, has_begun=event.has_begun)
         elif outcome.kind == "unusable":
             raise IbstackError(
                 f"a worker cannot load the function: {outcome.reason}.",
@@ -269,6 +270,20 @@ class _Sweep:
             self._take_loss(batch)
         else:
             self._take_results(batch, outcome, size)
+
+    def _take_error(self, batch: _Batch, error: BaseException, *, has_begun: bool) -> None:
+        self._dask.raise_if_unusable(error)
+        is_death = isinstance(error, KilledWorker)
+        if is_death and has_begun:
+            self._take_loss(batch)
+        elif batch.errors < (
+            _MOST_BYSTANDING if is_death else _MOST_ERRORS
+        ):  # It may only have waited on those workers.
+            self._waiting.append(replace(batch, errors=batch.errors + 1))
+        elif is_death or has_begun:
+            self._narrow_down(batch, error)
+        else:  # as when the cluster can get no worker
+            raise error
 
     def _take_loss(self, batch: _Batch) -> None:
         """Its worker may also have been pre-empted, or killed by another thread's input."""

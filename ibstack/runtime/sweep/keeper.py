@@ -32,6 +32,11 @@ def _numbered(key: bytes, repeat: int) -> bytes:
     return digest(b"R%d;%s" % (repeat, key)) if repeat else key
 
 
+def _doubted(key: bytes) -> bytes:
+    """A result under this key is never used."""
+    return digest(b"D" + key)
+
+
 class Keeper:
     def __init__(self, folder: Path, function: object, packer: Packer, value_of: Callable[[Future[Any]], Any]):
         open_folder(folder)
@@ -47,8 +52,8 @@ class Keeper:
         self.modules = self._fingerprints.modules.digests
         self._seen: set[bytes] = set()
         self._repeats: dict[bytes, int] = {}
-        self._may_write: dict[bytes, tuple[_Named, int]] = {}
-        """By key, the inputs under way that name a file which is not there yet, and which repeat each is."""
+        self._naming_files: dict[bytes, tuple[_Named, int]] = {}
+        """By key, the inputs under way that may name a file, and which repeat each is."""
         if self.store.has_other_functions and not self.store.places:
             words = "another function, or of this one before it, its variables or its modules changed"
             print(f"Note: {folder} has results of {words}. They are not used.", file=sys.stderr, flush=True)
@@ -78,26 +83,34 @@ class Keeper:
             repeat = self._repeats[key] = self._repeats.get(key, 0) + 1
         self._seen.add(key)
         key = _numbered(key, repeat)
-        if any(looks_like_a_path(text) and not stamp for text, stamp in zip(texts, named.stamps, strict=True)):
-            self._may_write[key] = named, repeat
+        if any(named.stamps) or any(map(looks_like_a_path, texts)):
+            self._naming_files[key] = named, repeat
         return key
 
+    def find(self, key: bytes, missing: object) -> Any:
+        if (result := self.store.get(key, missing)) is not missing:
+            self._naming_files.pop(key, None)
+        return result
+
     def keep(self, keys: Sequence[bytes], pickled: bytes, failed: Collection[int]) -> None:
-        final = list(map(self._with_written_files, keys)) if self._may_write else list(keys)
+        final = list(map(self._final_key, keys)) if self._naming_files else list(keys)
         for place in failed:
             final[place] = NO_KEY
         if len(failed) < len(final):
             self.store.append(final, pickled)
 
-    def _with_written_files(self, key: bytes) -> bytes:
-        """A file that has appeared meanwhile is the function's output, and will be there at the next call."""
-        if key not in self._may_write:
+    def _final_key(self, key: bytes) -> bytes:
+        """A file that the function writes is part of the result, and will be as it is now at the next call."""
+        if key not in self._naming_files:
             return key
-        named, repeat = self._may_write.pop(key)
+        before, repeat = self._naming_files.pop(key)
         stamps = [
-            self._files.fresh_stamp(text, is_whole_input=named.is_whole_input)
-            if looks_like_a_path(text) and not stamp
-            else stamp
-            for text, stamp in zip(named.texts, named.stamps, strict=True)
+            self._files.stamp_afterwards(text, is_whole_input=before.is_whole_input)
+            if stamp or looks_like_a_path(text)
+            else b""
+            for text, stamp in zip(before.texts, before.stamps, strict=True)
         ]
-        return _numbered(named._replace(stamps=stamps).key(), repeat)
+        final = _numbered(before._replace(stamps=stamps).key(), repeat)
+        has_changed = any(old and old != new for old, new in zip(before.stamps, stamps, strict=True))
+        # Somebody else may have changed it after the function had read it. If it happens twice, it is the function.
+        return _doubted(final) if has_changed and _doubted(key) not in self.store.places else final

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 from ibstack.runtime.sweep.fingerprints import digest
@@ -14,7 +14,8 @@ class NamedFiles:
     def __init__(self, keep: str):
         self._keep = os.path.realpath(keep)
         self._names_in = lru_cache(_FOLDERS_REMEMBERED)(_names_in)
-        self._stamp_of_folder = lru_cache(_FOLDERS_REMEMBERED)(self._walk)
+        # Every input may name the same large folder.
+        self._walk_before, self._walk_afterwards = (lru_cache(_FOLDERS_REMEMBERED)(self._walk) for _ in range(2))
 
     def stamp(self, text: str, *, is_whole_input: bool) -> bytes:
         """Empty if the text names no file."""
@@ -24,9 +25,13 @@ class NamedFiles:
         names = self._names_in(folder + slash)
         if name in ("", ".", "..") or (names is not None and name not in names):
             return b""
-        return self.fresh_stamp(text, is_whole_input=is_whole_input)
+        return self._stamp(text, is_whole_input, self._walk_before)
 
-    def fresh_stamp(self, text: str, *, is_whole_input: bool) -> bytes:
+    def stamp_afterwards(self, text: str, *, is_whole_input: bool) -> bytes:
+        """Once the function has run, and may have written it."""
+        return self._stamp(text, is_whole_input, self._walk_afterwards)
+
+    def _stamp(self, text: str, is_whole_input: bool, walk: Callable[[str], bytes]) -> bytes:
         try:
             status = os.stat(path := _as_path(text))
         except (OSError, ValueError):
@@ -36,7 +41,7 @@ class NamedFiles:
         # Any other folder in an input is likely to be where the function writes.
         is_data_set = is_whole_input or bool(os.path.splitext(path)[1])
         if stat.S_ISDIR(status.st_mode) and is_data_set and os.path.basename(path) not in ("", ".", ".."):
-            return self._stamp_of_folder(path)
+            return walk(path)
         return b""
 
     def _walk(self, folder: str) -> bytes:

@@ -32,6 +32,8 @@ class Progress:
         rate = self._rate(now, done - kept)
         if is_last:
             parts.append(f"in {format_duration(elapsed)}")
+        elif elapsed < 2 * _QUIET_SECONDS:  # The batches are still growing.
+            pass
         elif total and rate:
             parts.append(f"{format_duration((total - done) / rate)} left")
         elif rate:

@@ -1,0 +1,46 @@
+"""A task as its user would have written it. Its key is mostly a hash."""
+
+import reprlib
+from functools import partial
+from typing import Any
+
+from dask._task_spec import Alias, DataNode, Task, TaskRef
+from dask.utils import funcname
+
+_LONGEST_CALL, _MOST_ARGUMENTS, _DEEPEST, _SHORT_BYTES = 200, 8, 3, 40
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 120
+
+
+def describe_call(run_spec: object) -> str | None:
+    try:
+        return " ".join(_describe(run_spec, 0).split())[:_LONGEST_CALL] if isinstance(run_spec, Task) else None
+    except Exception:  # from the repr of a user's object
+        return None
+
+
+def _describe(part: Any, depth: int) -> str:
+    if isinstance(part, DataNode):
+        return _describe(part.value, depth)
+    if isinstance(part, Alias | TaskRef):
+        return f"<{part.target if isinstance(part, Alias) else part.key}>"
+    if not isinstance(part, Task):
+        shape = getattr(part, "shape", None)
+        return f"<{type(part).__name__} {shape}>" if shape else _brief.repr(part)
+    if depth > _DEEPEST:
+        return "..."
+    function, arguments, keywords = part.func, part.args, part.kwargs or {}
+    if getattr(function, "__name__", "") == "_execute_subgraph":  # Tasks that Dask has fused: the last says most.
+        return _describe(arguments[0][arguments[1]], depth)
+    if isinstance(function, partial):
+        arguments, keywords = (*function.args, *arguments), function.keywords | keywords
+    legible = [value for value in arguments[:_MOST_ARGUMENTS] if not _is_opaque(value)]
+    words = [_describe(value, depth + 1) for value in legible]
+    if container := getattr(part, "klass", None):
+        return f"{container.__name__}({', '.join(words)})"
+    words += [f"{name}={_describe(value, depth + 1)}" for name, value in list(keywords.items())[:_MOST_ARGUMENTS]]
+    return f"{funcname(function)}({', '.join(words)})"
+
+
+def _is_opaque(value: object) -> bool:
+    return isinstance(value, bytes) and len(value) > _SHORT_BYTES
