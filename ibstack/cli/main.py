@@ -1,4 +1,4 @@
-"""The `ibstack` command: its verbs, and the one place where errors are printed."""
+"""The `ibstack` command: its subcommands, and the one place where errors are printed."""
 
 import os
 import sys
@@ -8,6 +8,7 @@ import typer
 
 from ibstack._version import __version__
 from ibstack.cli import build, clients, diagnose, images, observe, report, runs, settings
+from ibstack.cli.help import GroupedHelp
 from ibstack.cli.output import print_remark
 from ibstack.core.errors import IbstackError
 
@@ -23,16 +24,16 @@ app = typer.Typer(
 _PASS_THROUGH = {"allow_interspersed_args": False}
 
 app.command()(settings.init)
-app.command()(settings.config)
+app.command(cls=GroupedHelp)(settings.config)
 app.command()(settings.trust)
-app.command()(diagnose.doctor)
+app.command(cls=GroupedHelp)(diagnose.doctor)
 app.command(cls=build.BuildCommand)(build.build)
 app.add_typer(images.app, name="images")
-app.command()(runs.submit)
+app.command(cls=GroupedHelp)(runs.submit)
 app.command()(observe.status)
 app.command()(observe.logs)
 app.command("exec", context_settings=_PASS_THROUGH)(clients.execute)
-app.command(context_settings=_PASS_THROUGH)(clients.run)
+app.command(cls=GroupedHelp, context_settings=_PASS_THROUGH)(clients.run)
 app.command()(runs.scale)
 app.command()(observe.dashboard)
 app.command()(diagnose.verify)

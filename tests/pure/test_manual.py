@@ -97,6 +97,19 @@ def test_each_verbs_help_has_an_example_that_parses(node, path):
     assert text.isascii() and "\x1b" not in text
 
 
+def test_submits_help_begins_with_the_common_options(node):
+    sections = dict(re.findall(r"(?ms)^(\w[^\n]*):\n(.*?)(?:\n\n|\Z)", node.ibstack("submit", "--help").out))
+    flags = {name: re.findall(r"(?m)^  (?:-h, )?(--[\w-]+)", text) for name, text in sections.items()}
+    assert (next(iter(flags)), flags["Common options"][0]) == ("Common options", "--workers")
+    assert len(flags["Common options"]) <= 12
+    assert flags["Other options"] == ["--json", "--help"]
+
+
+def test_the_manual_builds_as_a_site_with_search_and_no_broken_link(tmp_path):
+    subprocess.run([sys.executable, REPOSITORY / "scripts/manual", tmp_path], check=True)
+    assert "idle_timeout" in (tmp_path / "search/search_index.json").read_text()
+
+
 @each_page
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

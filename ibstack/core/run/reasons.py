@@ -44,7 +44,7 @@ def exit_words(program: str = "") -> dict[str, str]:
     script = "its script exited with status STATUS"
     return {
         **{str(128 + n): f"{program}died of signal {n} ({signal.strsignal(n)})" for n in range(1, 32)},
-        **dict.fromkeys(("126", "127", "255"), f"failed because its container did not start: {script}"),
+        **dict.fromkeys(("126", "127", "255"), f"failed because its container or its Python did not start: {script}"),
         "prologue": f"failed in its prologue: {script}",
         "scratch": f"failed while making its scratch folder: {script}",
         "signature": "failed because its image is no longer the file whose signature was checked",

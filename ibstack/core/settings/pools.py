@@ -19,15 +19,19 @@ _TAKEN_NAMES = ("clients", "cpu", "gpu", "scheduler", "workers")
 class Pool:
     """What is unset comes from the key of the same name at the top level, or in `slurm`."""
 
-    workers: int | None = setting(k.count(0), None, "Its workers.", unset="1, or adapt's minimum")
+    workers: int | None = setting(k.count(0), None, "Number of workers.", unset="1, or adapt's minimum")
     adapt: tuple[int, int] | None = setting(k.SPAN, None, "Follow the tasks that need its resources.")
     threads: int | None = setting(k.count(1, 4096), None, "Threads of each worker.")
     memory_per_worker: int | None = setting(k.size(32 * MIB), None, "Memory limit of each worker.")
-    workers_per_node: int | None = setting(k.count(1, 65536), None, "At most this many a node.", unset="what fits")
-    gpus_per_node: int | None = setting(k.count(1, 64), None, "Run GPU workers, one a GPU.", unset="CPU workers")
+    workers_per_node: int | None = setting(
+        k.count(1, 65536), None, "The most workers to put on one node.", unset="what fits"
+    )
+    gpus_per_node: int | None = setting(
+        k.count(1, 64), None, "GPUs on each node. Each gets one worker.", unset="CPU workers"
+    )
     nodes_per_job: int | None = setting(k.count(), None, "Nodes in each array task.")
     time: int | None = setting(k.duration(60), None, "Time limit of its jobs.")
-    min_time: int | None = setting(k.duration(60), None, "Let Slurm cut that limit down to this.")
+    min_time: int | None = setting(k.duration(60), None, "The shortest time limit that Slurm may give.")
     resources: dict[str, float] | None = setting(k.AMOUNTS, None, "Dask resources, beside one of the pool's name.")
     partition: str | None = setting(k.PARTITIONS, None, "Slurm partition.")
     account: str | None = setting(k.WORD, None, "Account to charge.")

@@ -27,7 +27,9 @@ NO_IMAGE = "none"
 class Spec:
     name: str | None = setting(k.NAME, None, "Name of the run.", unset="made up")
     image: str = setting(
-        k.PATH, "default", "A name in an image store, any SIF file or sandbox, docker://..., or none for no container."
+        k.PATH,
+        "default",
+        "The name of an image that ibstack built, any SIF file or sandbox, docker://..., or none for no container.",
     )
     python_env: str | None = setting(
         k.PATH,
@@ -36,15 +38,17 @@ class Spec:
         unset="the image's, or with no image this one",
     )
     here: bool = setting(k.FLAG, False, "Use the nodes of the current allocation, and queue nothing.")
-    workers: int = setting(k.WORKERS, 1, "Worker processes, exactly. With `here`, by default all that fit.")
-    workers_per_node: int | None = setting(k.count(1, 65536), None, "At most this many a node.", unset="what fits")
-    threads: int = setting(k.count(1, 4096), 1, "Threads, and so CPUs, of each worker.")
+    workers: int = setting(k.WORKERS, 1, "Number of workers. With `here`, by default as many as fit.")
+    workers_per_node: int | None = setting(
+        k.count(1, 65536), None, "The most workers to put on one node.", unset="what fits"
+    )
+    threads: int = setting(k.count(1, 4096), 1, "Threads of each worker. Each thread gets a CPU.")
     memory_per_worker: int | None = setting(
         k.size(32 * MIB), None, "Memory limit of each worker.", unset="its CPUs' share of the node"
     )
     time: int = setting(k.duration(60), 3600, "Time limit of worker jobs.")
     min_time: int | None = setting(
-        k.duration(60), None, "Let Slurm cut that limit down to this, to start a job sooner.", unset="time"
+        k.duration(60), None, "The shortest time limit that Slurm may give, to start a job sooner.", unset="time"
     )
     check: bool = setting(k.FLAG, True, "Refuse what is over the site's limits, or leave that to Slurm.")
     protocol: str = setting(
@@ -56,18 +60,25 @@ class Spec:
     )
     shuffle: str = setting(k.choice("node", "dask"), "node", "Rechunks and joins use ibstack's shuffle, or Dask's own.")
     interface: str | dict[str, str] | None = setting(
-        k.BY_ROLE, None, "A name, pattern or subnet; or one each for scheduler and workers.", unset="IPoIB"
+        k.BY_ROLE,
+        None,
+        "Network interface, by name, pattern or subnet. It may differ by role.",
+        unset="IPoIB",
     )
-    min_workers: int | None = setting(k.count(), None, "The run is ready with this many.", unset="all")
+    min_workers: int | None = setting(
+        k.count(), None, "The run is ready when this many workers have connected.", unset="all"
+    )
     nodes_per_job: int | None = setting(
         k.count(), None, "Nodes in each array task.", unset="1, or what the site's job limit needs"
     )
-    gpus_per_node: int | None = setting(k.count(1, 64), None, "Run GPU workers, one a GPU.")
+    gpus_per_node: int | None = setting(k.count(1, 64), None, "GPUs on each node. Each gets one worker.")
     cpu_workers: int = setting(k.count(0), 0, "CPU workers beside the GPU workers.")
-    cpu_partition: str | None = setting(k.PARTITIONS, None, "Their partition.", unset="slurm.partition")
-    cpu_constraint: str | None = setting(k.WORD, None, "Their node features, or none.", unset="slurm.constraint")
+    cpu_partition: str | None = setting(k.PARTITIONS, None, "Partition of those CPU workers.", unset="slurm.partition")
+    cpu_constraint: str | None = setting(
+        k.WORD, None, "Node features of those CPU workers, or none.", unset="slurm.constraint"
+    )
     cpu_options: tuple[str, ...] | None = setting(
-        k.OPTIONS, None, "More sbatch options for them; [] for none.", unset="slurm.options"
+        k.OPTIONS, None, "More sbatch options for those CPU workers, or [] for none.", unset="slurm.options"
     )
     pools: dict[str, Pool] = setting(POOLS, {}, "More kinds of worker, by name: big.workers=2.")
     adapt: tuple[int, int] | None = setting(k.SPAN, None, "Follow the load, between MIN and MAX workers.")
@@ -85,20 +96,22 @@ class Spec:
     pass_env: tuple[str, ...] = setting(
         k.VARIABLE_NAMES,
         (),
-        "Variables for every role where sbatch carries none: names, or patterns such as AWS_*.",
+        "Variables to pass on where sbatch cannot, as through ssh. Give names, or patterns such as AWS_*.",
     )
-    prologue: str = setting(k.SCRIPT, "", "Bash that each job runs first. The only setting that is shell.")
+    prologue: str = setting(k.SCRIPT, "", "Bash commands that each job runs first, such as `module load`.")
     scratch: str = setting(k.PATH, "$TMPDIR", "Node-local folder. Variables are expanded on the node.")
     runs_dir: str | None = setting(k.PATH, None, "Where runs and logs are kept.", unset="~/.ibstack/runs")
     preload: tuple[str, ...] = setting(
         k.PATHS, (), "Modules or .py scripts that each worker loads as it starts, as with Dask's --preload."
     )
     resources: dict[str, float] = setting(k.AMOUNTS, {}, "Dask resources of each worker.")
-    dask: dict[str, Any] = setting(k.FREE_FORM, {}, "Dask configuration for every role.")
+    dask: dict[str, Any] = setting(k.FREE_FORM, {}, "Dask configuration for scheduler, workers and clients.")
     dashboard: str = setting(k.ADDRESS, ":8787", "The dashboard's address on the scheduler's node, or off.")
     dashboard_secret: bool = setting(k.FLAG, True, "Only the run's own link opens the dashboard.")
     copy_image: bool = setting(k.FLAG, False, "Copy the image to each node's scratch folder first.")
-    image_stores: tuple[str, ...] = setting(k.PATHS, (), "Stores to search after IBSTACK_IMAGES.")
+    image_stores: tuple[str, ...] = setting(
+        k.PATHS, (), "More folders of images, searched after those in IBSTACK_IMAGES."
+    )
     trusted_keys: tuple[str, ...] = setting(k.PATHS, (), "Run only images signed with one of these PEM keys.")
     slurm: SlurmSettings = section(SlurmSettings)
     scheduler: SchedulerSettings = section(SchedulerSettings)
