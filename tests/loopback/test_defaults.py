@@ -142,7 +142,9 @@ def test_tasks_go_on_while_the_run_directory_stalls(alice):
         os.mkfifo(end := {str(faults.run_directory(alice) / "end.json")!r})
         time.sleep(15)
         answer(client.submit(abs, -1).result(timeout=20))
-        open(end, "w").write('{{"state": "stopped", "reason": "the stall is over"}}')
+        with open(end, "w") as pipe:
+            os.unlink(end)
+            pipe.write('{{"state": "stopped", "reason": "the stall is over"}}')
     """
     assert alice.client(code) == 1
     assert_nothing_is_left(alice)

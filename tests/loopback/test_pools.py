@@ -9,7 +9,7 @@ SETTINGS = """
     memory_per_worker: 1GiB
     adapt_wait: 3s
     pools:
-      big: {adapt: "0:2", memory_per_worker: 100GB, threads: 2, workers_per_node: 1}
+      big: {adapt: "0:2", memory_per_worker: 3GB, threads: 2, workers_per_node: 1}
 """
 
 
@@ -31,7 +31,7 @@ def test_a_pool_follows_the_tasks_that_need_it_and_is_scaled_on_its_own(alice):
 
         answer(client.gather(client.map(meet, range(2), resources={"big": 1})))
     """)
-    assert limits == [[100 * 10**9, 2]] * 2
+    assert limits == [[3 * 10**9, 2]] * 2
     faults.wait_for_workers(alice, 1)
     assert "2 workers ready" in alice.ibstack("scale", "--pool", "big", "1", "--wait").stdout
     assert sizes(alice) == {"cpu": 1, "big": 1}
@@ -40,7 +40,7 @@ def test_a_pool_follows_the_tasks_that_need_it_and_is_scaled_on_its_own(alice):
 
 @pytest.mark.slow
 def test_a_pool_is_replaced_as_itself_and_its_tasks_fail_without_it(alice):
-    alice.submit("--pools", "big.workers=1", "--pools", "big.memory_per_worker=100GB")
+    alice.submit("--pools", "big.workers=1", "--pools", "big.memory_per_worker=3GB")
     (agent,) = (agent for agent in faults.runtimes(alice, "agent") if "big" in agent.cmdline())
     agent.kill()
     faults.wait_for_note(alice, "replacing it")

@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import time
 from collections.abc import Collection
+from itertools import islice
 from typing import Any
 
 import cloudpickle
@@ -65,6 +66,21 @@ class ScalableScheduler(Scheduler):
         """Datasets, and futures that a Variable or a Queue keeps for a later client."""
         keepers = (client for name, client in self.clients.items() if name.startswith(("variable-", "queue-")))
         return bool(self.extensions["publish"].datasets) or any(client.wants_what for client in keepers)
+
+    def spread_constrained_tasks(self) -> None:
+        """Dask gives all tasks that need a resource to the first worker that has it, and steals only for want of threads."""
+        crowded = [w for w in self.running if any(w.used_resources[name] > w.resources[name] for name in w.resources)]
+        stealing = self.extensions.get("stealing")
+        if not crowded or not stealing or stealing.in_flight:
+            return
+        free = [worker for worker in self.running if worker.resources and not worker.processing]
+        for victim in crowded:
+            waiting = (task for task in victim.processing if task.resource_restrictions and task not in victim.executing)
+            for task in list(islice(waiting, min(len(free), len(victim.processing) - 1))):
+                able = self.valid_workers(task)
+                if thief := next((worker for worker in free if able is None or worker in able), None):
+                    free.remove(thief)
+                    stealing.move_task_request(task, victim, thief)
 
     def move_task(self, task: TaskState, stimulus_id: str) -> None:
         self._reschedule(task.key, stimulus_id=stimulus_id)

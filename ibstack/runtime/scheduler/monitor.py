@@ -132,6 +132,7 @@ class RunMonitor:
                 seen = self.observer.observe(is_idle=self.rules.is_idle)
                 self.retirements.failed.clear()
                 await self._act(self.fleet.decide(seen, rows))
+                self.scheduler.spread_constrained_tasks()
                 await self._act(self.stranded.decide(self.fleet, self.demand.waiting(), seen.now))
                 if self.fleet.wants_new_scheduler(seen.now) and not (self.scheduler.tasks or self.observer.clients()):
                     if rows is not None:
