@@ -11,6 +11,7 @@ nav:
       - docs/how-to/netcdf-to-zarr.md
       - docs/how-to/join.md
       - docs/how-to/call-a-program.md
+      - docs/how-to/sweep.md
   - How to:
       - docs/how-to/own-work.md
       - docs/how-to/migration.md
@@ -35,6 +36,7 @@ nav:
       - docs/reference/glossary.md
   - Explanation:
       - docs/explanation/performance.md
+      - docs/explanation/shuffle.md
       - docs/explanation/security.md
       - docs/explanation/design.md
       - docs/explanation/faq.md
