@@ -192,17 +192,20 @@ def stop(
     Example: ibstack stop brisk-otter
     """
     from ibstack.core.run.directory import all_runs
-    from ibstack.host.runs import lifecycle
+    from ibstack.host.runs import lifecycle, retries
 
     if run and every:
         raise InputError("RUN and --all do not go together.", "name one run, or stop them all.")
     if every:
         lifecycle.sweep()
-    chosen = [r for r in all_runs() if not r.swept_file.exists()] if every else [lifecycle.select_run(run)]
+        chosen = [found for found in all_runs() if not found.swept_file.exists() or retries.is_due(found)]
+    else:
+        chosen = [lifecycle.select_run(run)]
     errors = []
     for directory in chosen:
         earlier = directory.ending()
         try:
+            retries.call_off(directory)
             lifecycle.stop(directory)
         except IbstackError as error:  # One run's trouble must not keep the others up.
             if every and isinstance(error, OtherCluster):

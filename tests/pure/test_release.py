@@ -17,7 +17,13 @@ from tests.release.surface import fields, lost, surface
 RUNS = ("pending", "running", "stopped", "failed")
 
 
-ANNOUNCED = ("/dashboard was", "/dashboard/default was", "/dashboard_secret", "/manifest/setting_keys is gone")
+ANNOUNCED = (
+    "/dashboard was",
+    "/dashboard/default was",
+    "/dashboard_secret",
+    "/manifest/setting_keys is gone",
+    "/ibstack run/arguments/0/required was True",
+)
 """Changes that CHANGELOG.md explains."""
 
 

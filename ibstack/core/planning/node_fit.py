@@ -72,6 +72,9 @@ class NodeFit:
     def _gpus(self, shape: NodeShape) -> int:
         return sum(count for kind, count in shape.gpus.items() if self._spec.gpu.type in (None, kind))
 
+    def _gpus_for(self, workers: int) -> int:
+        return workers if self._is_gpu else 0
+
     def _commonest(self) -> NodeShape:
         def merit(shape: NodeShape) -> tuple[bool, bool, int]:
             return self._is_gpu and self._gpus(shape) > 0, shape.cpus >= self._spec.threads, shape.count
@@ -142,7 +145,7 @@ class NodeFit:
 
     def _keep_within_granted_cpus(self) -> None:
         spec, fullest = self._spec, self._fullest(self.workers_per_node, self._workers)
-        granted = jobs.granted_cpus(spec.slurm.options, fullest * spec.threads, fullest * self._is_gpu)
+        granted = jobs.granted_cpus(spec.slurm.options, fullest * spec.threads, self._gpus_for(fullest))
         if granted >= fullest * spec.threads or self.takes_whole_nodes:
             return
         if spec.workers_per_node or self._is_gpu or granted < spec.threads:
@@ -159,7 +162,7 @@ class NodeFit:
             return spec.slurm.options
         defaults = {"--mem-per-cpu": partition.default_memory_per_cpu, "--mem": partition.default_memory_per_node}
         implied = [f"{name}={size // MIB}" for name, size in defaults.items() if size and not spec.memory_per_worker]
-        return (*spec.slurm.options, *implied * (not self.takes_whole_nodes))
+        return spec.slurm.options if self.takes_whole_nodes else (*spec.slurm.options, *implied)
 
     def _keep_within_granted_memory(self) -> None:
         """A memory option in slurm.options replaces ibstack's own, and still has to cover the workers' limits."""
@@ -167,7 +170,7 @@ class NodeFit:
         fullest = self._fullest(self.workers_per_node, self._workers)
 
         def granted(workers: int) -> int | None:
-            return jobs.granted_memory(options, workers * spec.threads, workers * self._is_gpu)
+            return jobs.granted_memory(options, workers * spec.threads, self._gpus_for(workers))
 
         if not (total := granted(fullest)):
             return
@@ -192,7 +195,7 @@ class NodeFit:
             return (self._commonest() if self._shapes else self._hidden_shape()).cpus
         threads = workers * self._spec.threads
         return jobs.granted_cpus(
-            self._spec.slurm.options, threads + -threads % self.cpus_per_core, workers * self._is_gpu
+            self._spec.slurm.options, threads + -threads % self.cpus_per_core, self._gpus_for(workers)
         )
 
     def check_room(self, workers: int, needed: int, nodes_per_job: int) -> None:

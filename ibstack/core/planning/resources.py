@@ -306,6 +306,7 @@ class _GroupPlanner:
         spec = self.spec
         placement = _placement(spec, self.partition_names, spec.slurm.qos, spec.slurm.constraint)
         times = [f"--{name}={slurm_time(t)}" for name, t in (("time", spec.time), ("time-min", spec.min_time)) if t]
+        exclusive = ["--exclusive"] if spec.slurm.exclusive else []
         return Group(
             name=self.name,
             workers=self.workers,
@@ -315,7 +316,7 @@ class _GroupPlanner:
             nodes_per_job=1,
             array_limit=self.site.array_limit,
             cpus_per_core=self.fit.cpus_per_core,
-            options=(*times, *placement, *["--exclusive"] * spec.slurm.exclusive),
+            options=(*times, *placement, *exclusive),
             gres=":".join(filter(None, ["gpu", spec.gpu.type])) if self.is_gpu else "",
         )
 
@@ -345,7 +346,7 @@ class _GroupPlanner:
     def _demand(self, workers: int, nodes: int) -> dict[str, int]:
         demand = {
             "cpu": nodes * self.fit.cpus_held(math.ceil(workers / nodes)),
-            "gres/gpu": workers * self.is_gpu,
+            "gres/gpu": workers if self.is_gpu else 0,
             "node": nodes,
         }
         if self.spec.slurm.memory_request != "none":

@@ -98,4 +98,4 @@ def without_cuda(transports: str) -> str:
     """A UCX_TLS for a process with no GPU, in which distributed-ucxx would take any "cuda" as a call for a context."""
     negated = transports.startswith("^")
     kept = [name for name in transports.removeprefix("^").split(",") if not name.startswith(("cuda", "gdr_copy"))]
-    return "^" * negated + ",".join(kept) if kept else "all"
+    return ("^" if negated else "") + ",".join(kept) if kept else "all"

@@ -157,7 +157,7 @@ def _variable_names(raw: Any) -> tuple[str, ...]:
     names = tuple(word for name in _names(raw) for word in name.split())
     for name in names:
         if not re.fullmatch(r"[A-Za-z_*?][\w*?]*", name):  # What follows an = may be a token, and is not shown.
-            shown = name.partition("=")[0] + "=..." * ("=" in name)
+            shown = re.sub("=.*", "=...", name)
             raise InputError(
                 f"{shown!r} is not a variable's name.", "give the name alone, with no $; `env` sets values."
             )

@@ -44,4 +44,5 @@ def keys(cls: type[Any], prefix: str = "") -> dict[str, Key]:
 
 
 def value_of(settings: object, path: str) -> Any:
-    return attrgetter(path + "_" * path.endswith(".from"))(settings)
+    # `from` is a keyword, so its field is named from_.
+    return attrgetter(f"{path}_" if path.endswith(".from") else path)(settings)

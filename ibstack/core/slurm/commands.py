@@ -70,7 +70,7 @@ class QueueRow:
     name: str
     reason: str
     has_lasted: bool = False
-    """Its reason has."""
+    """Whether Slurm has given the same hopeless reason for 30 seconds."""
 
     @property
     def ended(self) -> bool:

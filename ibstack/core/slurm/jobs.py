@@ -167,7 +167,7 @@ def size_options(settings: SlurmSettings, nodes: int, cpus: int) -> list[str]:
     """So many CPUs on each node, in the first form that the site allows."""
     left_out = omitted(settings)
     if "--cpus-per-task" not in left_out or _CPU_OPTIONS.intersection(map(option_name, settings.options)):
-        spread = ["--ntasks-per-node=1"] * ("--nodes" in left_out and nodes > 1)
+        spread = ["--ntasks-per-node=1"] if "--nodes" in left_out and nodes > 1 else []
         return [f"--nodes={nodes}", f"--ntasks={nodes}", *spread, f"--cpus-per-task={cpus}"]
     if "--ntasks-per-node" not in left_out:
         return [f"--nodes={nodes}", f"--ntasks={nodes * cpus}", f"--ntasks-per-node={cpus}"]

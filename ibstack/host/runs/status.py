@@ -83,8 +83,9 @@ def status_of(run: RunDirectory, answer: lifecycle.Answer) -> Status:
         busy = " It is busy, as with a very large graph." if run.is_busy() else ""
         notes.append(f"The scheduler last reported {format_duration(silence)} ago.{busy}")
     reasons = Counter(worker.get("why_host_memory") for node in nodes for worker in node.gpu_workers)
-    for why, count in reasons.items() if record.spec.uses_ucx else ():
-        notes += [f"The GPU data of {plural(count, 'worker')} goes through host memory, because {why}."] * bool(why)
+    for why, count in reasons.items():
+        if why and record.spec.uses_ucx:
+            notes.append(f"The GPU data of {plural(count, 'worker')} goes through host memory, because {why}.")
     if not ending and (full := run.what_is_full()):
         notes.append(f"The run directory's {full} is full: the logs and this status cannot be kept up to date.")
     word, code, reason = (ending.state, ending.reason_code, ending.reason) if ending else _progress(run, state, rows)

@@ -329,7 +329,8 @@ def _make_way(layer: Layer, values: dict[str, Any], origins: dict[str, str]) -> 
     outdated = []
     if "adapt" in layer and "workers" in values:
         least, most = layer["adapt"][0]
-        outdated += ["workers"] * (not least <= values["workers"] <= most)
+        if not least <= values["workers"] <= most:
+            outdated.append("workers")
     if layer.get("gpus_per_node", (None,))[0] and "workers_per_node" in values and "cpu_workers" not in values | layer:
         outdated.append("workers_per_node")
     for key in outdated:
@@ -362,7 +363,7 @@ def _resolve(layers: list[Layer], *, expand: bool = True) -> Settings:
     if "adapt" in values and "workers" not in origins:
         values["workers"] = values["adapt"][0]
     spec = decode(Spec, nested(values))
-    for conflict in conflicts(spec):
+    if conflict := next(conflicts(spec), None):
         named = " and ".join(f"{key} ({origins.get(key, 'default')})" for key in conflict.keys)
         raise InputError(f"{named}: {conflict.message}", conflict.hint)
     return Settings(spec, origins)

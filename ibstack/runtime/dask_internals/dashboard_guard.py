@@ -46,5 +46,5 @@ class DashboardGuard(Router):
         if not rest:
             return self._entrance.find_handler(request, **options)
         request.path = f"/{rest}"
-        request.uri = request.path + f"?{request.query}" * bool(request.query)
+        request.uri = f"{request.path}?{request.query}" if request.query else request.path
         return self._dashboard.find_handler(request, **options)
