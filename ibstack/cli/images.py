@@ -1,4 +1,4 @@
-"""images, and its verbs."""
+"""images, and its subcommands."""
 
 from __future__ import annotations
 
@@ -91,8 +91,12 @@ def _row(image: Entry) -> list[str]:
         notes = [manifest.flavour]
         if not manifest.is_foreign:
             notes += [manifest.architecture, "Python {python}, Dask {dask}".format(**manifest.versions)]
-        notes += ["extended"] * bool(manifest.additions) + ["signed"] * bool(image.signed)
-        notes += [f"{image.readers} only"] * (image.readers != "everyone")
+        if manifest.additions:
+            notes.append("extended")
+        if image.signed:
+            notes.append("signed")
+        if image.readers != "everyone":
+            notes.append(f"{image.readers} only")
     size = format_size(image.size) if image.size else "-"
     names = ", ".join(image.names) or "(no name)"
     return [names, (image.sha256 or "-")[:12], size, (image.added or "-")[:10], ", ".join(notes)]

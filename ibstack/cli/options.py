@@ -1,4 +1,4 @@
-"""Options that several verbs share. The settings flags are made from the spec, so keys and flags cannot drift."""
+"""Options that several subcommands share. The settings flags are made from the spec, so keys and flags cannot drift."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def _flag_for(key: Key) -> inspect.Parameter:
 
 
 def takes_settings(*paths: str, like: bool = False) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Gives a verb a flag for each of these keys, and --config, --profile and --set. The verb gets `settings`."""
+    """Gives a subcommand a flag for each of these keys, and --config, --profile and --set. The subcommand gets `settings`."""
     flags = {path: _flag_for(KEYS[path]) for path in paths}
     general = [
         _parameter(
@@ -96,8 +96,8 @@ def takes_settings(*paths: str, like: bool = False) -> Callable[[Callable[..., N
             _parameter("like", str | None, typer.Option("--like", metavar="RUN", help=help, autocompletion=_run_names))
         )
 
-    def decorate(verb: Callable[..., None]) -> Callable[..., None]:
-        @wraps(verb)
+    def decorate(subcommand: Callable[..., None]) -> Callable[..., None]:
+        @wraps(subcommand)
         def with_settings(
             config_file: Path | None,
             profile: str | None,
@@ -106,11 +106,11 @@ def takes_settings(*paths: str, like: bool = False) -> Callable[[Callable[..., N
             **given: Any,
         ) -> None:
             values = {path: given.pop(flag.name) for path, flag in flags.items()}
-            verb(settings=_load(values, assignments or [], config_file, profile, like), **given)
+            subcommand(settings=_load(values, assignments or [], config_file, profile, like), **given)
 
-        written = verb.__annotations__.pop("settings")  # its class is imported late
-        own = [p for p in inspect.signature(verb, eval_str=True).parameters.values() if p.name != "settings"]
-        verb.__annotations__["settings"] = written
+        written = subcommand.__annotations__.pop("settings")  # its class is imported late
+        own = [p for p in inspect.signature(subcommand, eval_str=True).parameters.values() if p.name != "settings"]
+        subcommand.__annotations__["settings"] = written
         parameters = [*own, *flags.values(), *general]
         with_settings.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         with_settings.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -27,7 +27,7 @@ from ibstack.core.variables import Owner, is_owned, without
 RELAY_VARIABLE = "IBSTACK_RELAY"
 _CONFINEMENT_VARIABLE = "IBSTACK_CONFINED"
 _NOT_FOUND = 127
-_CONFINED_VERBS = ("--help", "--version", "config", "logs", "report", "scale", "status", "stop", "submit")
+_CONFINED_SUBCOMMANDS = ("--help", "--version", "config", "logs", "report", "scale", "status", "stop", "submit")
 _ORDERS_MODULE = "ibstack.host.runs.orders"
 
 
@@ -64,7 +64,7 @@ def is_slurm_command(words: Sequence[str], slurm: SlurmSettings) -> bool:
 def _is_allowed(words: Sequence[str], slurm: SlurmSettings) -> bool:
     if tuple(words[:3]) == ("python", "-m", "ibstack"):
         writes_a_file = any(word.startswith("--html") for word in words)
-        return len(words) == 3 or (words[3] in _CONFINED_VERBS and not writes_a_file)
+        return len(words) == 3 or (words[3] in _CONFINED_SUBCOMMANDS and not writes_a_file)
     return tuple(words) == ("python", "-m", _ORDERS_MODULE) or is_slurm_command(words, slurm)
 
 
@@ -106,8 +106,8 @@ def _answer(line: socket.socket, limits: SlurmSettings | None) -> None:
 def _start(call: Call, streams: Sequence[int], limits: SlurmSettings | None) -> subprocess.Popen[bytes] | None:
     stdin, stdout, stderr = streams
     if limits and not _is_allowed(call.words, limits):
-        verbs = ", ".join(verb for verb in _CONFINED_VERBS if verb.isalpha())
-        os.write(stderr, f"Under `contain` the host runs only Slurm's commands, and ibstack's {verbs}.\n".encode())
+        allowed = ", ".join(name for name in _CONFINED_SUBCOMMANDS if name.isalpha())
+        os.write(stderr, f"Under `contain` the host runs only Slurm's commands, and ibstack's {allowed}.\n".encode())
         return None
     words = [*own_module(call.words[2]), *call.words[3:]] if call.words[:2] == ("python", "-m") else call.words
     # The host's own PATH and the like, and the rest as the caller has it now.
