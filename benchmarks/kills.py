@@ -1,6 +1,7 @@
 """Kills and restarts workers, forks them and aborts their transfers, at random points of a computation on tls-ucx://.
 
-Its data moves through shared memory, and every array is checked against its checksum where it arrives.
+Its data moves through shared memory, and every array is checked against its checksum where it arrives. Every other
+computation is a rechunk and a dataframe shuffle, between two pretended nodes.
 """
 
 import argparse
@@ -10,18 +11,27 @@ import multiprocessing
 import os
 import random
 import sys
+import tempfile
 import time
 import warnings
 import zlib
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
+import dask.array as da
 import dask.config
+import dask.dataframe as dd
 import numpy as np
-from distributed import Client, Scheduler, Security, Worker, get_worker
+import pandas as pd
+from distributed import Client, Security, Worker, get_worker
 from distributed.comm import connect
 from distributed.protocol import to_serialize
+
+from ibstack.runtime.dask_internals.shuffle_run import join_store
+from ibstack.runtime.exchange.store import Store
+from ibstack.runtime.scheduler.server import RunScheduler
 
 WORKERS, PARTS, PART_BYTES, STUCK_SECONDS = 4, 4, 2**21, 60
 FAULTS = ("kill", "restart", "abort")
@@ -30,6 +40,8 @@ FAULTS = ("kill", "restart", "abort")
 @dataclass
 class Outcome:
     faults: Counter = field(default_factory=Counter)
+    shuffles: Counter = field(default_factory=Counter)
+    """With those that were started again."""
     stuck: int = 0
     computations: int = 0
     wrong: int = 0
@@ -37,7 +49,7 @@ class Outcome:
     corrupt: int = 0
 
 
-def work(address, security, verdicts):
+def work(address, security, verdicts, store):
     """`verdicts` counts the arrays that were intact, and the others, in memory that outlives a kill."""
 
     def check(array, checksum):
@@ -45,7 +57,10 @@ def work(address, security, verdicts):
 
     async def serve():
         place = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-        async with Worker(address, nthreads=1, security=security, **place) as worker:
+        worker = Worker(address, nthreads=1, security=security, **place)
+        store.mkdir(exist_ok=True)
+        join_store(worker, Store(store.name, store))
+        async with worker:
             worker.handlers["check"] = check
             await worker.finished()
 
@@ -64,6 +79,27 @@ def checked_sum(*parts):
         get_worker().handlers["check"](*part)
     total = sum(array for array, _ in parts)
     return total, zlib.crc32(total)
+
+
+def numbers_of(seed):
+    return np.random.default_rng(seed).integers(0, 1000, (1, PART_BYTES // 8))
+
+
+def table_of(seed):
+    return pd.DataFrame(numbers_of(seed).reshape(-1, 2), columns=["key", "value"])
+
+
+async def shuffles_rightly(client, number):
+    seeds = [[number, part] for part in range(2 * PARTS)]
+    rows = da.concatenate(
+        [da.from_delayed(dask.delayed(numbers_of)(seed), (1, PART_BYTES // 8), "i8") for seed in seeds]
+    )
+    columns = rows.rechunk((-1, PART_BYTES // 8 // len(seeds)), method="p2p", block_size_limit=1)
+    table = dd.from_map(table_of, seeds).shuffle("key", shuffle_method="p2p")
+    array, frame = await client.gather([client.compute(columns), client.compute(table)])
+    right = pd.concat(map(table_of, seeds)).sort_values("key", kind="stable")
+    is_right = frame.sort_values("key", kind="stable").equals(right)
+    return is_right and np.array_equal(array, np.concatenate(list(map(numbers_of, seeds))))
 
 
 def fork_an_idle_child():
@@ -104,13 +140,14 @@ async def reaches_every_peer(peers, dask_worker):
 async def survive_faults(count, seed):
     dice, outcome, security = random.Random(seed), Outcome(), Security.temporary()
     starter = multiprocessing.get_context("forkserver")
-    starter.set_forkserver_preload(["distributed", "numpy"])
+    starter.set_forkserver_preload(["distributed", "dask.array", "dask.dataframe"])
     place = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "security": security}
-    processes, tallies = {}, []
+    processes, tallies, stores = {}, [], tempfile.TemporaryDirectory()
 
     def start_worker():
         tallies.append(starter.RawArray("q", 2))
-        process = starter.Process(target=work, args=(scheduler.address, security, tallies[-1]), daemon=True)
+        store = Path(stores.name, "ab"[len(tallies) % 2])
+        process = starter.Process(target=work, args=(scheduler.address, security, tallies[-1], store), daemon=True)
         process.start()
         processes[process.pid] = process
 
@@ -125,7 +162,10 @@ async def survive_faults(count, seed):
             outcome.wrong += any(
                 {zlib.crc32(array), checksum} != {zlib.crc32(right)} for (array, checksum), right in pairs
             )
-            outcome.computations += 1
+            outcome.wrong += not await asyncio.wait_for(
+                shuffles_rightly(client, outcome.computations), 10 * STUCK_SECONDS
+            )
+            outcome.computations += 2
 
     async def cause(fault):
         address, peer = dice.sample(sorted(scheduler.workers), 2)
@@ -159,7 +199,7 @@ async def survive_faults(count, seed):
     try:
         with dask.config.set({"distributed.scheduler.allowed-failures": count}):
             async with (
-                Scheduler(protocol="tls-ucx", **place) as scheduler,
+                RunScheduler(protocol="tls-ucx", **place) as scheduler,
                 Client(scheduler.address, security=security, asynchronous=True, direct_to_workers=True) as client,
             ):
                 for _ in range(WORKERS):
@@ -168,10 +208,13 @@ async def survive_faults(count, seed):
                 while outcome.faults.total() < count and not computing.done():
                     await cause_and_check(FAULTS[outcome.faults.total() % len(FAULTS)])
                 await computing
+                outcome.shuffles = scheduler.shuffles_started
     finally:
         logging.disable(logging.NOTSET)
         for process in processes.values():
             process.kill()
+            process.join()
+        stores.cleanup()
     outcome.arrays, outcome.corrupt = sum(map(sum, tallies)), sum(tally[1] for tally in tallies)
     return outcome
 
@@ -187,6 +230,7 @@ def main(arguments):
     print(
         f"{outcome.corrupt} of {outcome.arrays} arrays were corrupt, and {outcome.wrong} of {outcome.computations} results wrong."
     )
+    print(f"The {outcome.computations} shuffles among them took {outcome.shuffles['node']} starts.")
     return bool(outcome.stuck or outcome.wrong or outcome.corrupt)
 
 

@@ -3,10 +3,12 @@
 Both ends must know from an earlier message that they come next, and how many they are.
 """
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import TypeGuard
 
 from distributed.comm import Comm
+from distributed.core import ConnectionPool, Status
 from distributed.protocol import to_serialize
 
 from ibstack.comm.connection import TlsUcx
@@ -35,6 +37,26 @@ async def send(comm: Comm, views: Sequence[memoryview]) -> None:
         comm.write_frames(list(views), [len(view) for view in views])
     else:
         await comm.write([to_serialize(view) for view in views])
+
+
+async def answer(comm: Comm, data: memoryview) -> Status:
+    """What a handler returns. The caller gets an ordinary reply first, so that an error can take its place."""
+    await comm.write({"status": "OK"})
+    await send(comm, [data])
+    return Status.dont_reply
+
+
+@asynccontextmanager
+async def borrowed(pool: ConnectionPool, address: str) -> AsyncIterator[Comm]:
+    """After an error it is not used again, since bytes may still be on their way."""
+    comm = await pool.connect(address)
+    try:
+        yield comm
+    except BaseException:
+        comm.abort()
+        raise
+    finally:
+        pool.reuse(address, comm)
 
 
 async def receive(comm: Comm, target: memoryview) -> None:

@@ -1,5 +1,6 @@
 """Tornado's TLS streams, and all that tls-ucx needs of their private parts."""
 
+import socket
 import ssl
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,6 +11,9 @@ from distributed.comm.tcp import C_INT_MAX
 from tornado.iostream import SSLIOStream
 
 from ibstack.comm.sockets import hang_up, is_kept_from_children
+
+_RECORD_BYTES = 2**14
+_LEAST_CORKED = 2**16
 
 
 @cache
@@ -36,12 +40,34 @@ def write_pieces(stream: Any, pieces: Iterable[Any]) -> None:
             piece = view[start : start + C_INT_MAX]
             stream._write_buffer.append(piece)
             stream._total_write_index += len(piece)
-    stream.write(b"")
+    if len(stream._write_buffer) < _LEAST_CORKED:
+        stream.write(b"")
+        return
+    # Or each TLS record of 16 KiB would go down the network stack as a packet of its own.
+    stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, True)
+    if (written := stream.write(b"")).done():
+        _uncork(stream)
+    else:
+        written.add_done_callback(lambda _: _uncork(stream))
+
+
+def _uncork(stream: Any) -> None:
+    if not stream.closed():
+        stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, False)
 
 
 async def read_into(stream: Any, buffer: memoryview) -> None:
-    for start in range(0, len(buffer), C_INT_MAX):
-        await stream.read_into(buffer[start : start + C_INT_MAX])
+    """Tornado spends as long on each TLS record as the cipher does. So it does the waiting, and little of the reading."""
+    filled, size = 0, len(buffer)
+    while size - filled > _RECORD_BYTES:
+        filled += await stream.read_into(buffer[filled : filled + _RECORD_BYTES])
+        if stream._read_buffer_size or stream.closed():
+            continue
+        with suppress(OSError):  # Either nothing more has come, or Tornado's next read meets the same end.
+            while size - filled > _RECORD_BYTES and (count := stream.socket.read(_RECORD_BYTES, buffer[filled:])):
+                filled += count
+    if filled < size:
+        await stream.read_into(buffer[filled:])
 
 
 def unread(stream: Any) -> bytearray:

@@ -26,17 +26,22 @@ AND_THEIR_LANES = """
     print(client.submit(numpy.array_equal, *copies, workers=[second]).result())
     print(client.run(lambda dask_worker: lanes(dask_worker.rpc))[second])
 """
-# Each shard is below the default threshold. Half of them change nodes, and the nodes' TCP goes over loopback.
+# The shards have 16 KiB. Half of them change nodes, and the nodes' TCP goes over loopback.
 AND_A_SHUFFLE = """
     import dask.array, distributed, pathlib
     count = lambda name: int(pathlib.Path("/sys/class", name).read_text())
     counts = lambda: (count("infiniband/rxe0/ports/1/hw_counters/sent_pkts"), count("net/lo/statistics/tx_bytes"))
-    rows = dask.array.ones((8, 16 * 2**14), chunks=(1, -1)).persist()
+    rows = dask.array.arange(2**22, chunks=2**17, dtype="f8").reshape(32, -1).persist()
     distributed.wait(rows)
     before = counts()
-    total = rows.rechunk((8, 2**14), method="p2p").sum().compute()
+    columns = rows.rechunk((32, 2**11), method="p2p", block_size_limit=1).persist()
+    distributed.wait(columns)
     packets, over_tcp = (after - earlier for after, earlier in zip(counts(), before))
-    print(total == rows.size, packets * 4096 / (rows.nbytes / 2), over_tcp / (rows.nbytes / 2))
+    shared = ibstack.broadcast(block)
+    copies = client.gather([client.submit(numpy.sum, shared, workers=[w], pure=False) for w in client.nthreads()])
+    started = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.shuffles_started)
+    is_right = (columns.compute().ravel() == numpy.arange(2**22)).all() and copies == [block.sum()] * 2
+    print(is_right and started == {"node": 1}, packets * 4096 / (rows.nbytes / 2), over_tcp / (rows.nbytes / 2))
 """
 MAIN_JOB = SCATTER_AND_GATHER + AND_THEIR_LANES + AND_A_SHUFFLE
 FORKED_RUN = Path(__file__).with_name("forked_run.py")

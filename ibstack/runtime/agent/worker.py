@@ -41,13 +41,13 @@ def _open_store(node: Node) -> Store | None:
     """None if this node's workers have to use Dask's own shuffle."""
     folder = store_folder(node.scratch)
     folder.mkdir(mode=0o700, exist_ok=True)
-    if shuffle_misfit() or not can_share_files(folder):
+    overflow = node.run.path if is_in_memory(folder) else None
+    if shuffle_misfit() or not can_share_files(folder) or (overflow and not can_share_files(overflow)):
         return None
     if "dask.array" in sys.modules:
         import_module("ibstack.runtime.exchange.arrays")
     if "dask.dataframe" in sys.modules:
         import_module("ibstack.runtime.exchange.frames")
-    overflow = node.run.path if is_in_memory(folder) else None
     return Store("", folder, overflow, node.group.memory_per_worker)
 
 

@@ -1,18 +1,19 @@
 """A worker's part: maps its node's copy of a broadcast where Dask would fetch a copy for this worker alone."""
 
 import asyncio
-import os
 from functools import partial
-from pickle import PickleBuffer
 from typing import Any
 
 from distributed import WorkerPlugin, get_worker
-from distributed.protocol.serialize import ToPickle
+from distributed.comm import Comm
+from distributed.core import Status, send_recv
 
+from ibstack.comm import bulk
 from ibstack.runtime.broadcast.node_copy import NodeCopy, obtain
 from ibstack.runtime.broadcast.origin import SCHEDULER
 from ibstack.runtime.broadcast.packing import PIECE_BYTES, move_all, starts_of, unpack
 from ibstack.runtime.dask_internals.shared_values import SharedValue, share_values
+from ibstack.runtime.exchange.store import map_range, write_all
 
 KEY_PREFIX = "broadcast-ibstack-"
 
@@ -52,15 +53,20 @@ class Holder(WorkerPlugin):
     async def _fetch(self, key: str, total: int, descriptor: int) -> None:
         scheduler, who = self._worker.scheduler, {"key": key, "worker": self._worker.address}
 
-        async def fetch_piece(peer: Any, start: int) -> None:
-            data = await peer.ibstack_broadcast_read(key=key, start=start, size=min(PIECE_BYTES, total - start))
-            if os.pwrite(descriptor, data, start) != min(PIECE_BYTES, total - start):
-                raise MemoryError(f"no room for {key}")
+        async def fetch_piece(peer: str, start: int) -> None:
+            size = min(PIECE_BYTES, total - start)
+            async with bulk.borrowed(self._worker.rpc, peer) as comm:
+                await send_recv(comm, op="ibstack_broadcast_read", key=key, start=start, size=size)
+                if bulk.uses_rdma(comm):
+                    await bulk.receive(comm, map_range(descriptor, start, size))
+                else:
+                    await bulk.receive(comm, data := bulk.spare_buffer(size))
+                    write_all(descriptor, [data], start)
 
         succeeded = False
         while not succeeded:
             source = await scheduler.ibstack_broadcast_take_turn(**who)
-            peer = scheduler if source == SCHEDULER else self._worker.rpc(source)
+            peer = scheduler.address if source == SCHEDULER else source
             try:
                 await move_all(range(0, total, PIECE_BYTES), partial(fetch_piece, peer))
                 succeeded = True
@@ -70,9 +76,9 @@ class Holder(WorkerPlugin):
             finally:
                 await scheduler.ibstack_broadcast_end_turn(**who, succeeded=succeeded)
 
-    async def _read(self, key: str, start: int, size: int) -> ToPickle[PickleBuffer]:
+    async def _read(self, comm: Comm, key: str, start: int, size: int) -> Status:
         copy, _ = await asyncio.shield(self._copies[key])
-        return ToPickle(PickleBuffer(copy.memory[start : start + size]))
+        return await bulk.answer(comm, copy.piece(start, size))
 
     def _free(self, key: str) -> None:
         if opening := self._copies.pop(key, None):

@@ -13,6 +13,7 @@ from contextlib import suppress
 
 from ibstack.comm import doors
 from ibstack.core.libraries import memory_file
+from ibstack.runtime.exchange.store import map_range
 
 _ATTEMPTS, _PAUSE_SECONDS = 20, 0.05
 
@@ -22,6 +23,10 @@ class NodeCopy:
         self.memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
         self._descriptor = descriptor
         self._door = listening and doors.Door(listening, self._share)
+
+    def piece(self, start: int, size: int) -> memoryview:
+        """To send. UCX can register only memory that is writable."""
+        return map_range(self._descriptor, start, size)
 
     def _share(self, line: socket.socket) -> None:
         with line, suppress(OSError):

@@ -4,14 +4,16 @@ import asyncio
 import os
 import tempfile
 from dataclasses import dataclass, field
-from pickle import PickleBuffer
 from typing import IO, Any
 
 import dask.config
 from distributed import Scheduler, SchedulerPlugin
-from distributed.protocol.serialize import ToPickle
+from distributed.comm import Comm
+from distributed.core import Status
 
+from ibstack.comm import bulk
 from ibstack.runtime.broadcast.packing import starts_of
+from ibstack.runtime.exchange.store import write_all
 
 SCHEDULER = ""
 """Among the sources, whose other members are workers' addresses."""
@@ -54,8 +56,7 @@ class Origin(SchedulerPlugin):
 
     def write(self, key: str, piece: list[tuple[int, memoryview]]) -> None:
         for start, data in piece:
-            if os.pwrite(self._broadcasts[key].file.fileno(), data, start) != len(data):
-                raise OSError("the scheduler's scratch space is full")
+            write_all(self._broadcasts[key].file.fileno(), [memoryview(data)], start)
 
     def hold(self, key: str, worker: str) -> list[int]:
         self._broadcasts[key].holders.add(worker)
@@ -81,8 +82,11 @@ class Origin(SchedulerPlugin):
                 broadcast.sources.remove(source)
             broadcast.tell_of_change()
 
-    def read(self, key: str, start: int, size: int) -> ToPickle[PickleBuffer]:
-        return ToPickle(PickleBuffer(os.pread(self._broadcasts[key].file.fileno(), size, start)))
+    async def read(self, comm: Comm, key: str, start: int, size: int) -> Status:
+        data = bulk.spare_buffer(size)
+        if os.preadv(self._broadcasts[key].file.fileno(), [data], start) != size:
+            raise OSError(f"the scheduler's file of {key} is too short")
+        return await bulk.answer(comm, data)
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **options: Any) -> None:
         if key not in self._broadcasts:

@@ -188,17 +188,11 @@ class NodeRun:
 
     async def _send_once(self, parcel: Parcel) -> Any:
         peer, size = self._peers[parcel.node], sum(map(len, parcel.views))
-        comm = await self._worker.rpc.connect(peer)
-        try:
+        async with bulk.borrowed(self._worker.rpc, peer) as comm:
             run = {"shuffle_id": self.id, "run_id": self.run_id}
             await comm.write({"op": _PUT, **run, "entries": encode_entries(parcel.entries), "size": size})
             await bulk.send(comm, parcel.views)
             return await comm.read()
-        except BaseException:
-            comm.abort()
-            raise
-        finally:
-            self._worker.rpc.reuse(peer, comm)
 
     async def barrier(self, run_ids: Sequence[int]) -> int:
         self.raise_if_closed()
