@@ -48,7 +48,7 @@ def configured_policy() -> BulkPolicy:
 
 
 async def frames_of(comm: Comm, message: Any, serializers: Any, on_error: Any) -> tuple[Frames, list[int]]:
-    """And their sizes."""
+    """Returns the message's frames and their sizes."""
     options = comm.handshake_options
     frames = await to_frames(
         message,
@@ -63,7 +63,7 @@ async def frames_of(comm: Comm, message: Any, serializers: Any, on_error: Any) -
 
 
 def fill(target: memoryview, frames: Frames) -> None:
-    """With the frames, end to end. Those that lie in their place already are left."""
+    """Copies the frames into `target`, end to end. Frames that were received there need no copy."""
     views, position = [ensure_memoryview(frame) for frame in frames], 0
     if sum(map(len, views)) != len(target):
         raise records.BadRecord(f"{sum(map(len, views))} bytes where {len(target)} were announced")

@@ -16,7 +16,7 @@ class Request(TypedDict, total=False):
     op: str
     number: int
     names: list[str] | None
-    """Of workers; None is all."""
+    """The names of the workers that are meant, or None for all."""
     hung: bool
     name: str
     plugin: bytes
@@ -24,12 +24,12 @@ class Request(TypedDict, total=False):
 
 class Reply(TypedDict):
     number: int
-    """That of the request. A slow one holds up no other."""
+    """The number of the request. Replies may come in any order, so a slow one holds up no other."""
     answer: Any
 
 
 DEATH_SUFFIX = ".death"
-"""Of a file in which a GPU worker's nanny leaves a WorkerDeath for the agent."""
+"""A GPU worker's nanny leaves a WorkerDeath for the agent in a file with this suffix."""
 
 
 class WorkerDeath(TypedDict):
@@ -48,9 +48,9 @@ class News(TypedDict):
     restarts: int
     gpu_workers: list[GpuWorker]
     deaths: list[WorkerDeath]
-    """Since the last ping."""
+    """The deaths since the last ping."""
     cpu_seconds: float
-    """Of the agent itself."""
+    """What the agent itself has used."""
 
 
 def node_of(worker_name: object) -> str:

@@ -43,11 +43,11 @@ class Supervisor:
         self._deaths: list[WorkerDeath] = []
         self._oom_kills = oom_kills()
         self._servers: dict[Slot, socket.socket] = {}
-        """Of the workers that have a process, or are getting one."""
+        """The fork server of each worker that has a process, or is getting one."""
         asyncio.get_running_loop().add_reader(channel, self._on_event, channel)
 
     def fork_from(self, channel: socket.socket) -> None:
-        """From now on. The server before it ends with its last worker."""
+        """Has new workers forked by this server. The previous server ends with its last worker."""
         old, self._channel = self._channel, channel
         asyncio.get_running_loop().add_reader(channel, self._on_event, channel)
         self._release(old)
@@ -151,7 +151,7 @@ class Supervisor:
             return
         if restart.cause:
             logger.warning("Worker %s %s; restarting it.", slot.name, restart.cause)
-            memory = max(slot.memory, 1) * slot.is_too_large
+            memory = max(slot.memory, 1) if slot.is_too_large else 0
             self._deaths.append(
                 {"time": time.time(), "name": slot.name, "cause": restart.cause, "memory": memory, "tasks": tasks}
             )

@@ -25,7 +25,7 @@ class NodeCopy:
         self._door = listening and doors.Door(listening, self._share)
 
     def piece(self, start: int, size: int) -> memoryview:
-        """To send. UCX can register only memory that is writable."""
+        """A view to send. It is writable, because UCX can register no other memory."""
         return map_range(self._descriptor, start, size)
 
     def _share(self, line: socket.socket) -> None:
@@ -67,7 +67,7 @@ async def obtain(key: str, fill: Callable[[int], Awaitable[None]]) -> NodeCopy:
 
 
 async def _receive(line: socket.socket) -> list[int]:
-    """Nothing if the worker that was fetching has died."""
+    """Returns the descriptors of the memory and of the socket, or none if the worker that was fetching has died."""
     loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(line, is_readable.set)
     try:

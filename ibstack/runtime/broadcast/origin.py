@@ -16,7 +16,7 @@ from ibstack.runtime.broadcast.packing import starts_of
 from ibstack.runtime.exchange.store import write_all
 
 SCHEDULER = ""
-"""Among the sources, whose other members are workers' addresses."""
+"""Stands for the scheduler in a list of sources. The other sources are workers' addresses."""
 
 
 @dataclass
@@ -26,7 +26,7 @@ class _Broadcast:
     client: str
     sources: list[str] = field(default_factory=lambda: [SCHEDULER])
     turns: dict[str, str] = field(default_factory=dict)
-    """Their sources, by the workers that are fetching. A source serves one at a time, so the copies double each round."""
+    """The source of each worker that is fetching. A source serves one at a time, so the copies double each round."""
     holders: set[str] = field(default_factory=set)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -99,7 +99,7 @@ class Origin(SchedulerPlugin):
             self._free_nodes(key)  # The file stays while a result that may have to be made again depends on it.
 
     def _spread(self, key: str) -> None:
-        """Or tasks would crowd on the one worker that has it."""
+        """Has every worker map the broadcast. Otherwise tasks would crowd on the one worker that has it."""
         if (task := self._scheduler.tasks.get(key)) and task.who_has:
             for worker in self._scheduler.running - task.who_has:
                 self._scheduler.request_acquire_replicas(worker.address, [key], stimulus_id=f"spread-{key}")
@@ -124,7 +124,7 @@ class Origin(SchedulerPlugin):
             broadcast.tell_of_change()
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
-        """It may have ended before it had sent everything."""
+        """Forgets the broadcasts that this client had not finished sending."""
         for key, broadcast in list(self._broadcasts.items()):
             if broadcast.client == client and key not in scheduler.tasks:
                 self._forget(key)

@@ -33,7 +33,7 @@ class _Barrier:
 
 
 def _outputs_read_by(task: Any, shuffle_id: str) -> Iterator[Any]:
-    """It also looks into tasks that Dask has fused."""
+    """The outputs of that shuffle which a task reads. It also looks into tasks that Dask has fused."""
     if isinstance(task, Task):
         for function, ids in _IDS_BEFORE_OUTPUT:
             if task.func is function and shuffle_id in task.args[:ids]:
@@ -64,7 +64,7 @@ class NodeShuffles(ShuffleSchedulerPlugin):
         self.is_wanted = True
         self.started: Counter[str] = Counter()
         self.last_obstacle = ""
-        """Why the last shuffle that was left to Dask was, if the node's was wanted."""
+        """The reason for which a shuffle last fell back to Dask's own."""
         self.without_store: set[str] = set()
         self._barriers: dict[int, _Barrier] = {}
 
@@ -86,7 +86,7 @@ class NodeShuffles(ShuffleSchedulerPlugin):
         return run
 
     def add_worker(self, scheduler: Any, worker: str) -> None:
-        """One with no store cannot take part in the node's shuffles, so those that are under way start again."""
+        """A worker with no store cannot take part in the node's shuffles, so those that are under way start again."""
         if STORE_KEY in scheduler.workers[worker].extra:
             return
         self.without_store.add(worker)
@@ -124,7 +124,7 @@ class NodeShuffles(ShuffleSchedulerPlugin):
                 barrier.end(pickle.loads(error) if error else None)
 
     def _place_outputs(self, shuffle: Any) -> None:
-        """Dask sends each output task to the barrier's worker, which turns it away."""
+        """Pins each output task to its worker. Dask would first send it to the barrier's worker, which turns it away."""
         worker_for = shuffle.run_spec.worker_for
         for task in self.scheduler.tasks[barrier_key(shuffle.id)].dependents:
             outputs = list(_outputs_read_by(task.run_spec, shuffle.id))

@@ -23,7 +23,7 @@ Chunks = Sequence[Sequence[Any]]
 _PICKLED = b""
 
 
-def _without_meaning(array: Any) -> Any:
+def _as_raw_items(array: Any) -> Any:
     """The same memory as a type that is quick to copy, and that has a buffer, which times have not."""
     size = array.dtype.itemsize
     return array.view(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
@@ -39,7 +39,7 @@ def _piece(shard: Any) -> Piece:
 
 class ArrayShards:
     least_inputs = 0
-    """Of a node. It gets only those that its chunks overlap, and each chunk asks for them by number."""
+    """How many inputs a node must have. It gets only those that its chunks overlap, and each chunk checks for its own."""
 
     def __init__(self, old: Chunks, new: Chunks, layout: Layout):
         self._old, self._new, self._layout = old, new, layout
@@ -54,7 +54,7 @@ class ArrayShards:
                     targets[old_index].append((new_index, part))
 
     def split(self, chunk: Any, index: Index) -> dict[str, Iterator[Batch]]:
-        """By node."""
+        """Returns the batches for each node."""
         targets = [axis[i] for axis, i in zip(self._targets, index, strict=True)]
         outputs = product(*([new_index for new_index, _ in axis] for axis in targets))
         parts = product(*([part for _, part in axis] for axis in targets))
@@ -68,7 +68,7 @@ class ArrayShards:
             type(chunk) is numpy.ndarray and chunk.shape == shape and chunk.itemsize and not chunk.dtype.hasobject
         )
         prelude = pickle.dumps(chunk.dtype) if is_plain else _PICKLED
-        source = _without_meaning(chunk) if is_plain else chunk
+        source = _as_raw_items(chunk) if is_plain else chunk
 
         def encode(part: tuple[slice, ...]) -> Piece:
             return _piece(source[part]) if is_plain else memoryview(cloudpickle.dumps(source[part], protocol=5))
@@ -105,7 +105,7 @@ class ArrayShards:
 def _read_plain(reader: OutputReader, shards: list[Shard], sources: list[list[tuple[int, slice]]], dtype: Any) -> Any:
     edges = [list(accumulate((part.stop - part.start for _, part in axis), initial=0)) for axis in sources]
     chunk = numpy.empty([axis[-1] for axis in edges], dtype)
-    target, spare = _without_meaning(chunk), None
+    target, spare = _as_raw_items(chunk), None
     for shard, place in zip(shards, product(*(list(map(slice, axis, axis[1:])) for axis in edges)), strict=True):
         part = target[place]
         if part.flags.c_contiguous:

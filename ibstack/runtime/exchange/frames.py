@@ -48,7 +48,7 @@ class FrameShards:
         return numpy.where(found < 0, len(self._wanted), found).astype(self._ranks.dtype)
 
     def split(self, frame: Any, number: int) -> dict[str, Iterator[Batch]]:
-        """By node. Each gets a batch, if only an empty one, so that it can tell that it has every input."""
+        """Returns the batches for each node. Each gets one, if only an empty one, so that it can tell that it has every input."""
         if not is_dataframe_like(frame):
             raise TypeError(f"A partition must be a DataFrame, and this one is a {type(frame).__name__}.")
         if set(frame.columns) != self._columns:
@@ -103,7 +103,7 @@ class FrameShards:
 
 
 def _read(reader: OutputReader, shards: list[Shard]) -> Any:
-    """They have one prelude."""
+    """Reads shards that have the same prelude into one table."""
     prelude = reader.prelude(shards[0])
     stream = pyarrow.allocate_buffer(len(prelude) + sum(shard.size for shard in shards))
     view, position = memoryview(stream).cast("B"), len(prelude)

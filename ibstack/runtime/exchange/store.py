@@ -30,7 +30,7 @@ _SHARE_OF_LIMIT = 0.6
 
 
 class ShardsLost(Exception):
-    """A worker that held some has ended, or has closed the shuffle."""
+    """A worker that held some of the node's shards has ended, or has closed the shuffle."""
 
 
 def nameless_file(folder: Path | str | None) -> int:
@@ -59,7 +59,7 @@ def write_all(descriptor: int, views: Iterable[memoryview], position: int) -> No
 
 
 def map_range(descriptor: int, position: int, size: int) -> memoryview:
-    """To receive into. The space is claimed first, so that a full file system is an error and not a SIGBUS."""
+    """A writable view of part of a file. The space is claimed first, so that a full file system is an error and not a SIGBUS."""
     os.posix_fallocate(descriptor, position, size)
     lead = position % mmap.PAGESIZE
     flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
@@ -168,7 +168,7 @@ class ShuffleFiles:
         file.finish(entries, views, position)
 
     def batches(self, inputs: int) -> dict[int, list[_Stored]]:
-        """Those of the whole node, by input. Call it only once all have been written."""
+        """The batches of the whole node, by input. Call it only once all have been written."""
         if self._batches is None:
             found: dict[int, list[_Stored]] = {}
             with suppress(FileNotFoundError):
@@ -242,7 +242,7 @@ class OutputReader:
         return bytes(data)
 
     def read(self, shard: Shard, target: memoryview) -> None:
-        """Into the start of `target`."""
+        """Reads the shard into the start of `target`."""
         descriptor, position, size, _ = shard
         done = 0
         while done < size:
