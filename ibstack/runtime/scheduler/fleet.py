@@ -13,14 +13,12 @@ from ibstack.core.run.files import Ending, RunRecord
 from ibstack.core.slurm.commands import QueueRow, mark_lasting
 from ibstack.core.slurm.jobs import Array
 from ibstack.core.slurm.site import Site
-from ibstack.core.units import format_duration, plural
+from ibstack.core.units import plural
 from ibstack.runtime.scheduler.actions import Action, Cancel, PollSoon, Purpose, RetireJob, RetireWorkers, Submit
 from ibstack.runtime.scheduler.failures import FailureStreak
 from ibstack.runtime.scheduler.hand_over import Outlook
-from ibstack.runtime.scheduler.worker_jobs import EXPIRED, Observation, Outcome, WorkerJob, jobs_of, outcome_of
+from ibstack.runtime.scheduler.worker_jobs import EXPIRED, Observation, Outcome, WorkerJob, end_of, jobs_of
 
-# How long a job that has fallen silent may wait for Slurm to say why.
-_SILENCE_SECONDS = 20
 # How long the sound nodes of a broken job have to hand over their data.
 _SALVAGE_SECONDS = 60
 _STRAY_SECONDS = 4
@@ -263,33 +261,15 @@ class Fleet:
         yield Cancel([job_id for job_id, since in self._strays.items() if now - since > _STRAY_SECONDS])
 
     def _judge(self, job: WorkerJob, seen: Observation) -> Iterator[Action]:
-        row, now = job.row, seen.now
-        if (
-            self._specs[job.array.group].min_time and job.deadline and not job.running_since
-        ):  # Only Slurm knows what time it has got.
+        spec = self._specs[job.array.group]
+        if job.note_silence(seen.now):
             yield PollSoon()
-        if not job.is_silent:
-            job.silent_since = 0
-        elif not job.silent_since:
-            job.silent_since = now
+        if spec.min_time and job.deadline and not job.running_since:  # Only Slurm knows what time it has got.
             yield PollSoon()
-        if job.was_signalled:  # Only Slurm can tell a cancelled job from one that was pre-empted or timed out.
-            explained = job.leaving or bool((words := seen.last_words(job)) and words.logged_state)
-        else:
-            explained = job.failure is not None or len(job.exits) == len(job.nodes)
-        silent = job.silent_since and now - job.silent_since > _SILENCE_SECONDS
-        late = job.running_since and not job.was_complete and now - job.running_since > self.spec.startup_timeout
-        if job.forgotten or (row and row.ended) or explained or silent:
-            if words := seen.last_words(job):
-                yield from self._settle(job, outcome_of(job, words), now)
-        elif row and row.hopeless:
-            yield Cancel([job.slurm_id])
-            reason = f"worker job {job.slurm_id} can never start: {row.why()}"
-            yield from self._settle(job, Outcome("hopeless", reason, "change the request, and submit again."), now)
-        elif row and late and not job.leaving:
-            limit = format_duration(self.spec.startup_timeout)
-            reason = f"worker job {job.slurm_id} on {row.nodes} was not ready within {limit} (startup_timeout)"
-            yield from self._settle(job, Outcome("crashed", reason), now)
+        if outcome := end_of(job, seen, spec.startup_timeout):
+            if outcome.kind == "hopeless":
+                yield Cancel([job.slurm_id])
+            yield from self._settle(job, outcome, seen.now)
 
     def _settle(self, job: WorkerJob, outcome: Outcome, now: float) -> Iterator[Action]:
         self.jobs.remove(job)

@@ -81,6 +81,12 @@ class Observer:
             self._run.has(self._run.logs / job.log_name),
         )
 
+    def nodes_by_pool(self) -> dict[str, list[str]]:
+        nodes: dict[str, list[str]] = {group.name: [] for group in self._run.record.groups}
+        for node in self._agents.connected:
+            nodes[self._agents.reports[node].group].append(node)
+        return nodes
+
     def clients(self) -> int:
         connected = self._scheduler.client_comms.keys() & self._scheduler.clients.keys()
         return sum(not name.startswith("Client-worker-") for name in connected)

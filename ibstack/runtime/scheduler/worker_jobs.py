@@ -8,7 +8,10 @@ from ibstack.core.run.files import Ending, Exit, Failure
 from ibstack.core.run.reasons import NEVER_BEGAN, NO_LOG, RUNS_DIR_HINT, SETUP_STAGES, EndCode, exit_words
 from ibstack.core.slurm.commands import QueueRow, ending_words
 from ibstack.core.slurm.jobs import Array
+from ibstack.core.units import format_duration
 
+# How long a job that has fallen silent may wait for Slurm to say why.
+_SILENCE_SECONDS = 20
 # Workers that crash as they start have done so by then.
 _SOUND_SECONDS = 30
 
@@ -71,6 +74,12 @@ class WorkerJob:
         if row and row.state == "RUNNING":
             self.running_since = self.running_since or now
             self.deadline = now + row.time_left if row.time_left is not None else float("inf")
+
+    def note_silence(self, now: float) -> bool:
+        """Returns whether the job has just fallen silent."""
+        is_new = self.is_silent and not self.silent_since
+        self.silent_since = (self.silent_since or now) if self.is_silent else 0
+        return is_new
 
     def lifetime(self, time_limit: int) -> float:
         """Under min_time it can be less than the limit that was asked for."""
@@ -136,7 +145,30 @@ class Outcome(NamedTuple):
 EXPIRED = Outcome("expired", "the worker jobs reached their time limit", "raise time, or set renew.")
 
 
-def outcome_of(job: WorkerJob, words: LastWords) -> Outcome:
+def end_of(job: WorkerJob, seen: Observation, startup_timeout: int) -> Outcome | None:
+    """How the job has ended, or why it must. None while it goes on, or while the cause is not yet known."""
+    row, now = job.row, seen.now
+    if job.was_signalled:  # Only Slurm can tell a cancelled job from one that was pre-empted or timed out.
+        is_explained = job.leaving or bool((words := seen.last_words(job)) and words.logged_state)
+    else:
+        is_explained = job.failure is not None or len(job.exits) == len(job.nodes)
+    is_silent = job.silent_since and now - job.silent_since > _SILENCE_SECONDS
+    if job.forgotten or (row and row.ended) or is_explained or is_silent:
+        words = seen.last_words(job)
+        return _outcome_of(job, words) if words else None
+    if row and row.hopeless:
+        reason = f"worker job {job.slurm_id} can never start: {row.why()}"
+        return Outcome("hopeless", reason, "change the request, and submit again.")
+    is_late = job.running_since and not job.was_complete and now - job.running_since > startup_timeout
+    if row and is_late and not job.leaving:
+        limit = format_duration(startup_timeout)
+        return Outcome(
+            "crashed", f"worker job {job.slurm_id} on {row.nodes} was not ready within {limit} (startup_timeout)"
+        )
+    return None
+
+
+def _outcome_of(job: WorkerJob, words: LastWords) -> Outcome:
     row, failure = job.row, job.failure
     state = row.state if row and row.ended else words.logged_state
     subject = f"worker job {job.slurm_id}" + (f" on {job.host}" if job.host else "")
