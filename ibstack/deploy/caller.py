@@ -41,7 +41,7 @@ def _own_image() -> str | None:
 
 
 def _own_folders() -> list[str]:
-    """Of its path, apart from the environment's."""
+    """The folders on sys.path that belong neither to the environment nor to the image."""
     prefixes = [Path(prefix) for prefix in (sys.prefix, sys.base_prefix)]
     folders = [Path(os.path.abspath(entry)) for entry in sys.path if os.path.isdir(entry)]
     if (RUNTIME_ROOT / "__main__.py").exists():  # It is another run's runtime, and the new run brings its own.

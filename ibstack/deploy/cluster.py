@@ -63,7 +63,7 @@ class Cluster:
 
     @property
     def scheduler_address(self) -> str:
-        """It waits for the scheduler. `Client(address)` then works in this process and its children."""
+        """Waits for the scheduler, and gives its address. `Client(address)` then works in this process and its children."""
         return self._run.address()
 
     @property
@@ -73,12 +73,12 @@ class Cluster:
 
     @property
     def dashboard_link(self) -> str:
-        """With the run's secret, and as distributed.dashboard.link says. Empty if the dashboard is off."""
+        """The dashboard's link, with the run's secret, or empty if it is off. It follows distributed.dashboard.link."""
         self._run.directory.raise_if_ended()
         return self._run.dashboard_link()
 
     def wait(self, workers: int | None = None, *, timeout: float | str | None = None) -> Status:
-        """Until that many workers are connected; by default all, or min_workers.
+        """Wait until that many workers are connected; by default all, or min_workers.
 
         `timeout` is in seconds or like "2h"; by default there is none. Raises IbstackError after it, or if the run ends.
         """

@@ -1,10 +1,12 @@
-"""A Python program's hold on a run. Cluster and SLURMCluster are two faces of it."""
+"""The handle on a run that Cluster, SLURMCluster and SLURMRunner share."""
 
 from __future__ import annotations
 
 import os
+import re
 import sys
 import warnings
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +24,13 @@ from ibstack.host.runs.owner_watch import watch_owner
 
 if TYPE_CHECKING:
     from distributed import Security
+
+
+def notes_of_nodes(state: RunState, known: Iterable[str] = ()) -> list[str]:
+    """One note of each kind that is not yet known. Those of a thousand nodes differ only in their numbers."""
+    kinds = {re.sub(r"\d+", "", note): note for node in state.nodes for note in node.notes}
+    known_kinds = {re.sub(r"\d+", "", note) for note in known}
+    return [note for kind, note in kinds.items() if kind not in known_kinds]
 
 
 class RunHandle:

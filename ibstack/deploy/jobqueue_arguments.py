@@ -28,7 +28,7 @@ from ibstack.host.settings.jobqueue import DASK_WORKER, Conversion, dask_bytes, 
 from ibstack.host.settings.layers import laid_over, normal
 
 JOB_NAME = "dummy-name"
-"""dask-jobqueue's, for the job that stands for all."""
+"""The name that dask-jobqueue gives to the sample job from which `job_script()` is made."""
 ARGUMENT_NAMES = {
     "workers_per_node": "processes",
     "threads": "cores / processes",
@@ -57,7 +57,7 @@ _LEAST_MEMORY = 32 * MIB
 
 @dataclass(frozen=True)
 class ClusterArguments:
-    """Those that do not go to the job class. None is the default of each."""
+    """The arguments of SLURMCluster that do not go to the job class."""
 
     name: str | None = None
     protocol: str | None = None
@@ -253,7 +253,7 @@ class _Reader:
         return processes
 
     def _memory_limit(self, text: str, processes: int) -> int:
-        """0 for none."""
+        """Reads --memory-limit as bytes. 0 means no limit."""
         job = self._job
         if text.lower() in ("0", "none"):
             return 0

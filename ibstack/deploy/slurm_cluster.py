@@ -31,7 +31,7 @@ from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import JobState
 from ibstack.deploy import job_script
 from ibstack.deploy.caller import callers_settings
-from ibstack.deploy.handle import RunHandle
+from ibstack.deploy.handle import RunHandle, notes_of_nodes
 from ibstack.deploy.jobqueue_arguments import ARGUMENT_NAMES, ClusterArguments, read_arguments
 from ibstack.deploy.scheduler_view import SchedulerView
 from ibstack.deploy.slurm_job import SLURMJob
@@ -59,7 +59,7 @@ class Adaptation:
     maximum: float
     stop: Callable[[], object]
     adapt: Callable[[], Awaitable[None]]
-    """To await, until the jobs of the minimum are queued."""
+    """Awaiting it waits until the jobs for the minimum are queued."""
 
 
 class SLURMCluster(RemoteCluster):
@@ -140,7 +140,7 @@ class SLURMCluster(RemoteCluster):
         self._noted: set[str] = set()
         self._latest: Future[Any] | None = None
         self._jobs_asked: int | None = None
-        """By the latest request, which under `asynchronous` may still be on its way."""
+        """The jobs that the latest request asked for. Under `asynchronous` it may still be on its way."""
         # One thread, so that requests keep their order.
         self._requests = ThreadPoolExecutor(1, "ibstack")
         super().__init__(asynchronous=asynchronous, loop=loop, name=name)
@@ -198,12 +198,15 @@ class SLURMCluster(RemoteCluster):
         return self._handle().directory
 
     def _pass_on_notes(self) -> None:
-        """Of lost jobs and the like, which the user would otherwise see only in `ibstack status`."""
+        """Logs news such as a lost job, which the user would otherwise see only in `ibstack status`."""
         run = self._directory()
         state, ending = run.state(), run.ending()
         if self.status != Status.running:  # Its own close() is no news.
             return
-        for note in (*(state.notes if state else ()), *([str(run.error_for(ending))] if ending else ())):
+        notes = [*state.notes, *notes_of_nodes(state, self._noted)] if state else []
+        if ending:
+            notes.append(str(run.error_for(ending)))
+        for note in notes:
             if note not in self._noted:
                 self._noted.add(note)
                 self.log(note)
@@ -266,8 +269,8 @@ class SLURMCluster(RemoteCluster):
         if len(bounds) > len(names):
             raise InputError("adapt takes only its minimum and its maximum by position.", "name the other arguments.")
         options = dict(zip(names, bounds, strict=False)) | options
-        for name in options.keys() - _ADAPT_OPTIONS:  # A misspelt maximum must not mean that there is none.
-            raise InputError(f"adapt has no option {name}.", suggest(name, _ADAPT_OPTIONS, "options"))
+        if unknown := sorted(options.keys() - _ADAPT_OPTIONS):  # A misspelt maximum must not mean that there is none.
+            raise InputError(f"adapt has no option {unknown[0]}.", suggest(unknown[0], _ADAPT_OPTIONS, "options"))
         options = {name: value for name, value in (self._adapt_options | options).items() if value is not None}
         unread = dict(options)
         minimum, maximum = self._bound(unread, "minimum"), self._bound(unread, "maximum")
@@ -300,7 +303,7 @@ class SLURMCluster(RemoteCluster):
             await asyncio.sleep(0.1)
 
     def _bound(self, options: dict[str, Any], end: str) -> Any:
-        """In workers."""
+        """Takes the options for the minimum or the maximum out of `options`, and returns that bound in workers."""
         job, is_lower = self._job, end == "minimum"
         bound = options.pop(end, dask.config.get(f"distributed.adaptive.{end}"))
         if f"{end}_jobs" in options:
@@ -336,7 +339,7 @@ class SLURMCluster(RemoteCluster):
 
     @property
     def job_name(self) -> str:
-        """With which Slurm's names of the jobs start, unless the cluster has a name."""
+        """Slurm's names of the jobs start with this, unless the cluster has a name."""
         return self._job.name
 
     @property
@@ -346,7 +349,7 @@ class SLURMCluster(RemoteCluster):
 
     @property
     def dashboard_link(self) -> str:
-        """With the run's secret, and as distributed.dashboard.link says."""
+        """The dashboard's link, with the run's secret. It follows distributed.dashboard.link."""
         return self._handle().dashboard_link() if self.scheduler_comm else ""
 
     @property

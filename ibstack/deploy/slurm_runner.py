@@ -23,7 +23,7 @@ from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.run.directory import RunDirectory, runs_index
 from ibstack.core.settings.spec import Spec
 from ibstack.deploy.caller import callers_settings
-from ibstack.deploy.handle import RunHandle
+from ibstack.deploy.handle import RunHandle, notes_of_nodes
 from ibstack.deploy.scheduler_options import read_scheduler_options
 from ibstack.host.runs.orders import Order
 from ibstack.host.runs.readiness import wait_until_ready
@@ -123,6 +123,8 @@ class SLURMRunner(RemoteCluster):
             Order(settings, unset=_NOT_FROM_FILES, owner=self._owner, caller=callers_settings())
         )
         wait_until_ready(self._run.directory, None, None)
+        for note in notes_of_nodes(state) if (state := self._run.directory.state()) else ():
+            warnings.warn(note, stacklevel=3)
         if self.scheduler_file:
             self._run.write_scheduler_file(self.scheduler_file)
 
@@ -161,7 +163,7 @@ class SLURMRunner(RemoteCluster):
 
     @property
     def dashboard_link(self) -> str:
-        """With the run's secret, and as distributed.dashboard.link says."""
+        """The dashboard's link, with the run's secret. It follows distributed.dashboard.link."""
         return self._handle().dashboard_link()
 
     @property
@@ -197,7 +199,7 @@ def _read_options(
 
 
 def _exit_with_run(name: str) -> None:
-    """Not sooner, since a site's WaitTime has srun kill the other tasks when one has ended."""
+    """Exits when the run ends. Where a site sets WaitTime, srun would kill the other tasks if this one left sooner."""
     deadline = time.monotonic() + Spec.startup_timeout
     while not (run := RunDirectory(runs_index() / name)).is_run():
         if time.monotonic() > deadline:
@@ -209,7 +211,7 @@ def _exit_with_run(name: str) -> None:
 
 
 def _cancel(step: _Step) -> None:
-    """Or the other tasks would wait for a run that never comes."""
+    """Ends all tasks of the step, which would otherwise wait for a run that never comes."""
     sys.stderr.flush()
     if step.number:
         with suppress(OSError):
