@@ -233,7 +233,7 @@ def test_four_workers_of_128_mb_compute(alice):
     code = """
         with SLURMCluster(4, cores=4, memory="512 MB") as cluster, Client(cluster) as client:
             client.wait_for_workers(4, timeout=120)
-            total = client.submit(sum, client.map(lambda n: time.sleep(0.1) or n, range(40))).result(60)
+            total = client.submit(sum, client.map(lambda n: time.sleep(0.1) or n, range(40))).result(30)
             print(json.dumps([total, list(client.run(lambda dask_worker: dask_worker.status.name).values())]))
     """
     assert alice.program(sys.executable, PRELUDE + code, env=CHECKOUT) == [780, ["running"] * 4]

@@ -17,6 +17,8 @@ from distributed import WorkerPlugin
 from ibstack.core.errors import IbstackError
 
 _LIBRARIES = ("numpy", "numpy.random", "pandas", "dask.array", "dask.dataframe")
+# They count against each worker's limit, and under a smaller one would leave no room for tasks that never use them.
+_ROOM_FOR_LIBRARIES = 256 * 2**20
 # What distributed would import in each worker, when it first needs it.
 _LAZY = (
     "concurrent.futures.thread",
@@ -31,14 +33,18 @@ _LAZY = (
 _SAFE_TO_FORK = "astropy cftime dask h5py matplotlib netCDF4 numpy pandas pyarrow scipy skimage sklearn xarray zarr"
 
 
-def import_libraries(protocol: str, preloads: Iterable[str]) -> None:
-    """Those that every worker needs, and the well-known ones that the preloads are or import."""
+def import_libraries(protocol: str, preloads: Iterable[str], worker_memory: int = 0) -> None:
+    """Those that every worker needs, and the well-known ones that the preloads are or import.
+
+    `worker_memory` is the limit of each worker, or 0 for none.
+    """
     import dask.config
     from distributed.comm.registry import get_backend
 
     from ibstack.runtime.dask_internals.patches import cache_worker_versions
 
-    for name in (*_LIBRARIES, *_LAZY):
+    libraries = () if 0 < worker_memory < _ROOM_FOR_LIBRARIES else _LIBRARIES
+    for name in (*libraries, *_LAZY):
         with suppress(ImportError):
             import_module(name)
     for name in (name for preload in preloads for name in _imports_of(preload)):
