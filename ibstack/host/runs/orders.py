@@ -36,7 +36,6 @@ class Order:
     """Keys that no file may set."""
     owner: int = 0
     """The process with which the run ends."""
-    may_run_frozen: bool = False
     caller: dict[str, Any] | None = None
     """For SLURMCluster, the settings that stand for the calling Python. Which of them count depends on the image."""
 
@@ -79,7 +78,7 @@ def _as_plain_value(value: object) -> object:
 def _place_here(order: Order) -> Receipt:
     spec = _load(order, order.settings).spec if order.caller is None else spec_for_caller(order, order.caller)
     notes: tuple[str, ...] = ()
-    if (order.may_run_frozen or order.caller is not None) and _is_frozen_in_image(spec):
+    if order.caller is not None and _is_frozen_in_image(spec):
         notes = (f"{spec.python_env} cannot run in place, so workers have it as it was frozen in image {spec.image}.",)
         spec = replace(spec, python_env=None)
     submission = prepare(spec)

@@ -6,14 +6,14 @@ Run as a program, it tries one choice: a library that has been loaded cannot be 
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 from ibstack.comm import libucp
-from ibstack.core.environments import dotted_release
+from ibstack.core.environments import dotted_release, release_of
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.ucx_policy import UcxPolicy, needs_rdma
 from ibstack.core.libraries import IMAGE_PREFIX, SPARE_UCX, UCX_FOLDER, has_verbs_stack, load_library, own_module
@@ -24,6 +24,7 @@ from ibstack.runtime.startup import ucx_library
 NO_UCX = "no UCX can be used"
 _SYSTEM = ""
 """In the place of a folder: wherever the loader looks, which a prologue's `module load ucx` can add to."""
+_OLDEST_FOR_UCXX = (1, 19)
 _TRIAL_SECONDS = 120
 
 
@@ -33,9 +34,10 @@ def with_usable_ucx(policy: UcxPolicy) -> UcxPolicy:
         return policy
     if is_in_image() and not _environments_folder(policy.spec):
         return policy  # The build has tested the image's, so a fault in it is an error of the preflight.
+    oldest = dotted_release(_OLDEST_FOR_UCXX if policy.spec.protocol == "ucx" else libucp.API_VERSION)
     obstacles = []
     for folder in _folders(policy.spec):
-        if not (obstacle := _obstacle(folder, tuple(port.device for port in policy.ports))):
+        if not (obstacle := _obstacle(folder, oldest, tuple(port.device for port in policy.ports))):
             os.environ[UCX_FOLDER] = folder
             return policy
         obstacles.append(f"{folder or 'the system'} {obstacle}")
@@ -56,15 +58,15 @@ def how_to_get_ucx(spec: Spec) -> str:
 
 def claim_ucx(policy: UcxPolicy) -> None:
     """Loads the chosen UCX now if a user's import could bring another, which would then serve both under one name."""
+    uses_ucxx = policy.spec.protocol == "ucx"
+    if not policy.ports and not (uses_ucxx and is_in_image()):
+        return
     is_spare = SPARE_UCX in os.environ and os.environ.get(UCX_FOLDER) == os.environ[SPARE_UCX]
-    has_wheel = "libucx" in sys.modules or find_spec("libucx") is not None  # PyPI's, which has no verbs
-    if (policy.ports and (is_spare or has_wheel)) or policy.spec.protocol == "ucx":
-        try:
+    if is_spare or uses_ucxx or find_spec("libucx"):  # That is PyPI's wheel, which has no verbs.
+        with suppress(OSError):  # The preflight reports it.
             load_library("libucp.so.0")
             load_library("libibverbs.so.1")
-        except OSError:
-            return  # Then ucxx may use the wheel's, over TCP.
-        os.environ["RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY"] = "1"
+            os.environ["RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY"] = "1"
 
 
 def _environments_folder(spec: Spec) -> str:
@@ -86,10 +88,10 @@ def _folders(spec: Spec) -> list[str]:
 
 
 @cache
-def _obstacle(folder: str, devices: tuple[str, ...]) -> str:
+def _obstacle(folder: str, oldest: str, devices: tuple[str, ...]) -> str:
     if folder and not Path(folder, "libucp.so.0").exists():
         return "has verbs libraries and no UCX"
-    command, variables = [*own_module(__name__), *devices], os.environ | {UCX_FOLDER: folder}
+    command, variables = [*own_module(__name__), oldest, *devices], os.environ | {UCX_FOLDER: folder}
     try:
         trial = subprocess.run(
             command, cwd="/", env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TRIAL_SECONDS
@@ -101,13 +103,13 @@ def _obstacle(folder: str, devices: tuple[str, ...]) -> str:
     return trial.stdout.decode(errors="replace").strip().rpartition("\n")[2] or "has one that crashes"
 
 
-def _try_here(devices: Sequence[str]) -> str:
+def _try_here(oldest: str, *devices: str) -> str:
     try:
         load_library("libucp.so.0")
     except OSError as error:
         return "has none" if str(error).startswith("libucp.so.0: cannot open") else f"has one that fails: {error}"
-    if not ucx_library.version_at_least(*libucp.API_VERSION):
-        return f"has {ucx_library.version()}, which is older than {dotted_release(libucp.API_VERSION)}"
+    if not ucx_library.version_at_least(*release_of(oldest)):
+        return f"has {ucx_library.version()}, which is older than {oldest}"
     try:
         ucx_library.load_module("ib")
     except OSError as error:
@@ -118,6 +120,6 @@ def _try_here(devices: Sequence[str]) -> str:
 
 
 if __name__ == "__main__":
-    found = _try_here(sys.argv[1:])
+    found = _try_here(*sys.argv[1:])
     print(found, flush=True)
     os._exit(1 if found else 0)
