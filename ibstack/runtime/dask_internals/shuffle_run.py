@@ -167,24 +167,28 @@ class NodeRun:
             await asyncio.wait([sending, self._ended], return_when=asyncio.FIRST_COMPLETED)
         finally:
             sending.cancel()
-        reply = sending.result() if sending.done() else {}
+        error = sending.exception() if sending.done() else None
         self.raise_if_closed()
-        if reply["status"] != "OK":
-            raise clean_exception(**reply)[1] or RuntimeError(reply["exception_text"])
+        if isinstance(error, Exception):
+            self.fail(error)  # The parcel may hold the batches of tasks that have finished, so no retry of one task helps.
+            raise error
         self._bytes_sent += sum(map(len, parcel.views))
 
-    async def _send_with_retries(self, parcel: Parcel) -> Any:
+    async def _send_with_retries(self, parcel: Parcel) -> None:
         async with self._turns[parcel.node]:
             attempt = 0
             while True:
                 try:
-                    return await self._send_once(parcel)
+                    reply = await self._send_once(parcel)
+                    break
                 except OSError:
                     if attempt >= dask.config.get(f"{_RETRY}.count"):
                         raise
                 least, most = (parse_timedelta(dask.config.get(f"{_RETRY}.delay.{end}")) for end in ("min", "max"))
                 await asyncio.sleep(min(least * (2**attempt - 1), most))
                 attempt += 1
+        if reply["status"] != "OK":
+            raise clean_exception(**reply)[1] or RuntimeError(reply["exception_text"])
 
     async def _send_once(self, parcel: Parcel) -> Any:
         peer, size = self._peers[parcel.node], sum(map(len, parcel.views))
@@ -204,6 +208,9 @@ class NodeRun:
         self.raise_if_closed()
         self.transferred = True
         await asyncio.gather(*map(self._send, self._router.last_parcels()))
+        for turn in list(self._turns.values()):  # A task that ran twice may still be sending.
+            async with turn:
+                self.raise_if_closed()
 
     def get_output_partition(self, partition_id: Any, key: Any, **options: Any) -> Any:
         self.raise_if_closed()
