@@ -81,7 +81,7 @@ class Agent:
         sys.path += [str(self.scratch / "uploads"), *job_module_folders(self.run.record)]
         (self.scratch / "uploads").mkdir()
         if not gpus:  # GPU workers are spawned, and do their own imports.
-            import_libraries(self.spec.protocol, self.run.record.preloads)
+            import_libraries(self.spec.protocol, self.run.record.preloads, memory_limit(self.group))
         imported = time.time()
         state = from_scheduler or self._wait_for_scheduler()
         if not state:

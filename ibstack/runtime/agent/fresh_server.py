@@ -9,6 +9,7 @@ import sys
 from ibstack.core.errors import IbstackError
 from ibstack.core.run.files import Failure
 from ibstack.runtime.agent import forkserver
+from ibstack.runtime.agent.memory import memory_limit
 from ibstack.runtime.agent.node import Node
 from ibstack.runtime.startup.dask_settings import configure_job
 
@@ -23,7 +24,7 @@ def main(channel: socket.socket) -> None:
     from ibstack.runtime.startup.preload import import_libraries, load_preloads
 
     sys.path[:] = path
-    import_libraries(node.spec.protocol, node.run.record.preloads)
+    import_libraries(node.spec.protocol, node.run.record.preloads, memory_limit(node.group))
     if is_trial:
         try:
             load_preloads(node.run.record.preloads)

@@ -170,7 +170,9 @@ class NodeRun:
         error = sending.exception() if sending.done() else None
         self.raise_if_closed()
         if isinstance(error, Exception):
-            self.fail(error)  # The parcel may hold the batches of tasks that have finished, so no retry of one task helps.
+            self.fail(
+                error
+            )  # The parcel may hold the batches of tasks that have finished, so no retry of one task helps.
             raise error
         self._bytes_sent += sum(map(len, parcel.views))
 
