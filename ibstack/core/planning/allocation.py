@@ -27,6 +27,9 @@ def plan_in_allocation(spec: Spec, allocation: Allocation) -> Resources:
     threads = (spec.gpu.cpus_per_worker or spec.threads + 1) if spec.gpus_per_node else spec.threads
     nodes = [_less_room(first, spec, threads, is_alone=not others), *others]
     fits = [_fit(node, spec, threads) for node in nodes]
+    if spec.workers > sum(fits) and not spec.check:  # The scheduler and the client then share the workers' CPUs.
+        nodes[0] = replace(nodes[0], cpus=first.cpus)
+        fits[0] = _fit(nodes[0], spec, threads)
     if not sum(fits) or spec.workers > sum(fits):
         size = f"{plural(len(nodes), 'node')}, {plural(sum(node.cpus for node in allocation.nodes), 'CPU')}"
         size += f", {format_size(sum(node.memory for node in allocation.nodes))}" if allocation.nodes[0].memory else ""
