@@ -117,6 +117,8 @@ class SLURMRunner(RemoteCluster):
     def _submit(self, converted: dict[str, Any], own: Mapping[str, Any]) -> None:
         step, cpus = self._step, self._step.cpus_per_task
         sizes = {"threads": cpus, "scheduler.cpus": cpus, "clients.cpus": cpus}
+        if self._first_worker == 1:  # No task stands for a client, so the plan must keep no CPUs for one.
+            sizes["check"] = False
         fixed = {"here": True, "workers": self.n_workers, "name": step.run_name}
         settings = laid_over(sizes, converted, own, fixed)
         self._run = RunHandle.submit(

@@ -14,6 +14,7 @@ from tests.jobqueue.arguments import random_arguments
 from tests.jobqueue.upstream import FILES, LEFT_OUT
 from tests.lab import environments
 from tests.lab.accounts import CAROL, REPOSITORY
+from tests.lab.cluster import eventually
 
 UPSTREAM = Path(dask_jobqueue.__file__).with_name("tests")
 CHECKOUT = {"PYTHONPATH": REPOSITORY}
@@ -203,6 +204,16 @@ def test_the_runner_runs_dask_jobqueues_own_script(alice, lab):
     assert not list(alice.folder.glob("*.json"))
     assert alice.status()["state"] == "stopped"
     lab.wait_until_empty()
+
+
+@pytest.mark.slow
+def test_a_runner_with_no_client_serves_until_it_is_shut_down(alice):
+    script = alice.write("runner.py", "import ibstack\nibstack.SLURMRunner(client=False)\nprint('past')")
+    with alice.start("srun", "--mpi=none", "-n", 3, sys.executable, script, env=CHECKOUT) as tasks:
+        eventually(lambda: list(alice.folder.glob("scheduler-*.json")) or tasks.poll() is not None, 120)
+        code = "import ibstack\nclient = ibstack.connect()\nprint(len(client.nthreads()))\nclient.shutdown()"
+        assert alice.run(sys.executable, "-c", code, env=CHECKOUT).stdout == "2\n"
+        assert (tasks.communicate(timeout=60)[0], tasks.returncode) == ("", 0)
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ LEFT_OUT = {
     "test_worker_name_uses_cluster_name": "ibstack names workers by their node and place, and warns of variables in `name`.",
 }
 
+# The test that starts this plugin imports it too, for the lists above, and has to keep the real classes.
 if os.environ.get("JOBQUEUE_TESTS_CLASS") == "ibstack":
     dask_jobqueue.SLURMCluster = dask_jobqueue.core.JobQueueCluster = ibstack.SLURMCluster
 
