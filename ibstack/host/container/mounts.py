@@ -63,7 +63,7 @@ def is_the_images(folder: Path) -> bool:
 def run_binds(
     spec: Spec, run_path: Path, *workdirs: Path, read_only: Sequence[str] = (), more: Sequence[Bind] = ()
 ) -> list[Bind]:
-    """Relative binds start from the first of the working folders. `more` are automatic too: the user's own win."""
+    """All binds of a run. The user's win over the automatic ones and `more`, and start from the first working folder."""
     own = [Bind(str(path), str(path)) for path in (*workdirs, run_path) if not _hides_image(path)]
     own += [*script_binds(spec.preload, workdirs[0]), *more, *(Bind(folder, folder, True) for folder in read_only)]
     explicit = parse_binds(spec.bind, workdirs[0])
@@ -73,7 +73,7 @@ def run_binds(
 
 
 def linked_folders(*workdirs: Path) -> list[str]:
-    """Those that the working folders' links lead to. Each host binds those that it has."""
+    """The folders that links in the working folders point to. Each host binds those that it has."""
     linked = dict.fromkeys(folder for workdir in dict.fromkeys(workdirs) for folder in _link_targets(workdir))
     return list(linked)[:_MOST_LINKS]
 
@@ -85,7 +85,7 @@ def moved_home() -> list[str]:
 
 
 def _link_targets(workdir: Path) -> Iterator[str]:
-    """Of links in the folder and in its own subfolders. For a file, the folder that holds it."""
+    """The targets of the links in the folder and its direct subfolders. A file stands for the folder that holds it."""
     entries = _entries(workdir)
     for folder in [e for e in entries if e.is_dir(follow_symlinks=False) and not e.name.startswith(".")]:
         entries += _entries(Path(folder.path)) if len(entries) < _MOST_ENTRIES else []

@@ -36,7 +36,7 @@ class Container:
     spare_ucx: str = ""
     binds: tuple[str, ...] = ()
     bind_targets: tuple[str, ...] = ()
-    """Of the user's own binds."""
+    """The targets of the user's own binds."""
     linked_folders: tuple[str, ...] = ()
     network_types: str = NETWORK_FILE_SYSTEMS
     reserved_folders: str = mounts.RESERVED
@@ -69,7 +69,7 @@ def container_for(
 
 
 def runtime_of(run: RunDirectory) -> Path:
-    """The run's own. A run that has no jobs, or that was stored without one, gets this ibstack."""
+    """The ibstack that the run carries. A run that has no jobs, or was stored without one, gets this ibstack."""
     if not run.runtime_file.exists():
         return unpacked(make_archive())
     with suppress(OSError):  # A full home folder only makes the client slower to start.
@@ -111,5 +111,5 @@ def _printed_by(command: Sequence[str]) -> list[str]:
 
 
 def role_variables() -> dict[str, str]:
-    """For the process that runs a role_command."""
+    """The environment in which to start a role_command."""
     return safe_from_scripts(without(os.environ, Owner.RUN))

@@ -31,7 +31,7 @@ class PythonPackage:
     """The folder or file on this host that it was installed from."""
     is_editable: bool = False
     address: str = ""
-    """Of one that came from a repository or a URL."""
+    """The repository or URL that it was installed from."""
 
 
 def conda_packages(environment: PythonEnv) -> list[CondaPackage]:
@@ -72,7 +72,9 @@ def _described(found: Distribution, *, by_conda: bool) -> PythonPackage:
     name, origin = canonicalize_name(found.name), json.loads(found.read_text("direct_url.json") or "{}")
     url, inner = "" if by_conda else origin.get("url", ""), origin.get("subdirectory", "")
     if repository := url and origin.get("vcs_info"):
-        address = f"{repository['vcs']}+{url}@{repository['commit_id']}" + f"#subdirectory={inner}" * bool(inner)
+        address = f"{repository['vcs']}+{url}@{repository['commit_id']}"
+        if inner:
+            address += f"#subdirectory={inner}"
         return PythonPackage(name, found.version, by_conda, address=address)
     if url.startswith("file://"):
         source = Path(unquote(url.removeprefix("file://")), inner)

@@ -37,9 +37,9 @@ class PythonEnv:
     @property
     def site_packages(self) -> list[Path]:
         """Its own first. A virtual environment may also see those of its interpreter."""
-        shares = "include-system-site-packages = true" in read_line(self.prefix / "pyvenv.cfg")
+        sees_base = "include-system-site-packages = true" in read_line(self.prefix / "pyvenv.cfg")
         name = f"python{'.'.join(map(str, self.python_release))}*/site-packages"
-        prefixes = [self.prefix, *self.interpreter_prefixes[-1:] * shares]
+        prefixes = [self.prefix, *self.interpreter_prefixes[-1:]] if sees_base else [self.prefix]
         return list(dict.fromkeys(folder.resolve() for prefix in prefixes for folder in prefix.glob(f"lib/{name}")))
 
     @property
@@ -49,7 +49,7 @@ class PythonEnv:
 
     @property
     def interpreter_prefixes(self) -> list[Path]:
-        """Those through which bin/python leads, the real one last."""
+        """The installations that bin/python links through. The last one holds the real interpreter."""
         hops = [self.python]
         while hops[-1].is_symlink() and len(hops) < _MOST_LINKS:
             hops.append(Path(os.path.normpath(hops[-1].parent / hops[-1].readlink())))
@@ -60,7 +60,7 @@ class PythonEnv:
         return list(dict.fromkeys(path for prefix in prefixes for path in (prefix, prefix.resolve()) if path.is_dir()))
 
     def install_command(self, *packages: str) -> str:
-        """With the tool that made it."""
+        """The command that adds packages, with the tool that made this environment."""
         if ".pixi" in self.prefix.parts:
             return shlex.join(["pixi", "add", *packages])
         if self.is_conda:
@@ -141,7 +141,7 @@ def find_environment(reference: str) -> PythonEnv:
 
 
 def _conda_environments() -> dict[str, Path]:
-    """By name. Of two with one name, that of the conda in use wins."""
+    """The user's conda environments by name. If two share a name, the one of the conda in use wins."""
     variables, home = os.environ, Path.home()
     roots = [Path(variables[name]) for name in ("MAMBA_ROOT_PREFIX",) if variables.get(name)]
     roots += [Path(tool).parent.parent for tool in (variables.get("CONDA_EXE"), shutil.which("conda")) if tool]

@@ -41,7 +41,7 @@ def check_files(environment: PythonEnv) -> None:
 
 
 def needs_the_host(python_env: str) -> UnfitForImage | None:
-    """Why its files show that it cannot run in an ibstack image."""
+    """The error for a python_env that runs on one of the host's system Pythons, which an ibstack image hides."""
     if is_program(python_env):
         hint = "make a virtual environment of it, and put that in an image with `ibstack build --from-env`."
         return UnfitForImage(f"{python_env} is one of the host's own Pythons.", hint)

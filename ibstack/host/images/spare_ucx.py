@@ -49,7 +49,7 @@ def spare_ucx(spec: Spec, preferred_image: str = "") -> str:
 
 
 def _usual_image() -> str:
-    """The one that the files name, which a flag may have set aside."""
+    """The image that the settings files name, even if this run has overridden it."""
     with suppress(IbstackError):
         return layers.load().spec.image
     return ""

@@ -55,7 +55,7 @@ class Name:
 
     @classmethod
     def new(cls, text: str) -> Name:
-        """One that an image is about to get."""
+        """Parses a name that an image is about to get."""
         if (name := cls.parse(text)) == cls(NO_IMAGE):
             raise InputError(f"{NO_IMAGE} cannot name an image: it means that a run has none.", "choose another name.")
         return name

@@ -18,7 +18,7 @@ def lead_path(name: str, folder: Path) -> None:
 
 
 def put_on_path(python: Path) -> None:
-    """So that `python` is this one. Folders that have no Python keep their place before it."""
+    """Makes this the first Python on PATH. Folders that have no Python keep their place before it."""
     folders = list(filter(None, os.environ.get("PATH", "").split(os.pathsep)))
     has_python = (any(os.path.exists(f"{folder}/{name}") for name in ("python", "python3")) for folder in folders)
     place = next((index for index, found in enumerate(has_python) if found), len(folders))
@@ -28,7 +28,7 @@ def put_on_path(python: Path) -> None:
 
 
 def parse_dump(dump: bytes) -> dict[str, str]:
-    """Of `env -0`."""
+    """Reads the output of `env -0`."""
     entries = [os.fsdecode(entry).partition("=") for entry in dump.split(b"\0") if entry]
     return {name: value for name, _, value in entries}
 

@@ -29,7 +29,7 @@ _TRIAL_SECONDS = 120
 
 
 def with_usable_ucx(policy: UcxPolicy) -> UcxPolicy:
-    """Chooses for this process and its children. If no UCX can use the policy's ports, it loses them."""
+    """Chooses the UCX of this process and its children. If none can be used, returns the policy without its ports."""
     if not policy.ports or UCX_FOLDER in os.environ:
         return policy
     if is_in_image() and not _environments_folder(policy.spec):
@@ -57,7 +57,7 @@ def how_to_get_ucx(spec: Spec) -> str:
 
 
 def claim_ucx(policy: UcxPolicy) -> None:
-    """Loads the chosen UCX now if a user's import could bring another, which would then serve both under one name."""
+    """Loads the chosen UCX before a user's import can load another. The loader reuses the first library of a name."""
     uses_ucxx = policy.spec.protocol == "ucx"
     if not policy.ports and not (uses_ucxx and is_in_image()):
         return
@@ -70,7 +70,7 @@ def claim_ucx(policy: UcxPolicy) -> None:
 
 
 def _environments_folder(spec: Spec) -> str:
-    """That of the roles' Python, if it has libraries of its own."""
+    """The lib folder of the roles' Python, if it holds a UCX or a libibverbs."""
     prefix = Path(sys.base_prefix)
     if prefix == IMAGE_PREFIX and spec.python_env:  # The launcher, which runs on the image's Python.
         prefix = Path(spec.python_env, "bin/python").resolve().parents[1]
@@ -78,7 +78,7 @@ def _environments_folder(spec: Spec) -> str:
 
 
 def _folders(spec: Spec) -> list[str]:
-    """An environment's packages load its own libraries, so beside those no other place will do."""
+    """The places to try, in order. An environment with its own libraries allows no other: its packages load those."""
     if own := _environments_folder(spec):
         return [own]
     if ucx_library.loaded_copies("libucs") or ucx_library.loaded_copies("libibverbs"):  # A client has imported MPI.

@@ -43,7 +43,7 @@ _NAMING_FILES = (
 
 
 def enter_environment(run: RunDirectory, role: str, scratch: Path | None) -> str:
-    """Each source beats those before it. Returns the Python to start."""
+    """Sets the role's variables, each source over those before it. Returns the Python to start."""
     record, spec = run.record, run.record.spec
     passed = (read_record(run.variables_file, Variables) or Variables()).passed
     inherited = passed | _take_inherited(spec)
@@ -79,7 +79,7 @@ def enter_environment(run: RunDirectory, role: str, scratch: Path | None) -> str
 
 
 def _needs_activation(record: RunRecord, prefix: Path) -> bool:
-    """One that is active in the job already stays as the prologue has left it."""
+    """An environment that is active in the job already stays as the prologue has left it."""
     is_environment = (prefix / "conda-meta").is_dir() or (prefix / "pyvenv.cfg").exists()
     if record.spec.has_image:
         return is_environment
@@ -89,7 +89,7 @@ def _needs_activation(record: RunRecord, prefix: Path) -> bool:
 
 
 def _take_inherited(spec: Spec) -> dict[str, str]:
-    """Those of the job or the shell that has started this role. See slurm/container.sh."""
+    """Reads the variables of the job or the shell that started this role. See slurm/container.sh."""
     descriptor, _, writer = os.environ.pop("IBSTACK_VARIABLES", "").partition(":")
     if not descriptor:
         return {}
