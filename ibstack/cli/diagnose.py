@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,12 +14,14 @@ import typer
 from ibstack.cli.options import RUN_KEYS, JsonFlag, RunArgument, takes_settings
 from ibstack.cli.output import print_json, print_remark, table
 from ibstack.core.errors import IbstackError, InputError
+from ibstack.core.fabric.site_report import SiteReport
 from ibstack.core.fabric.transfers import PathReport
 from ibstack.core.records import decode, encode
 from ibstack.core.settings import kinds
 from ibstack.core.units import format_size
 
 if TYPE_CHECKING:
+    from ibstack.core.fabric.node_report import NodeReport
     from ibstack.host.settings.layers import Settings
 
 
@@ -25,6 +29,15 @@ if TYPE_CHECKING:
 def doctor(
     settings: Settings,
     job: Annotated[bool, typer.Option("--job", help="Check a compute node, through a short job.")] = False,
+    run: Annotated[
+        bool, typer.Option("--run", help="Prove the site with a run on two nodes, of about five minutes.")
+    ] = False,
+    baseline: Annotated[
+        str | None,
+        typer.Option(
+            metavar="tls|tcp", help="With --run: the protocol of the stock Dask to compare with. Default: tls."
+        ),
+    ] = None,
     sysfs: Annotated[Path | None, typer.Option(metavar="DIR", help="Read this copy of a node's /sys.")] = None,
     bundle: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save this site's facts for a bug report.")
@@ -33,32 +46,47 @@ def doctor(
 ) -> None:
     """Check Slurm, the image, and that RDMA works from inside it.
 
-    Example: ibstack doctor --job --partition compute
+    Example: ibstack doctor --run --partition compute
     """
     from ibstack.core.fabric.checks import FAILED
     from ibstack.host.doctor import node as examiner
+    from ibstack.host.doctor.run import prove_site
 
+    if run and (job or sysfs):
+        raise InputError(f"--run and {'--job' if job else '--sysfs'} are separate checks.", "give one of them.")
+    if baseline and not run:
+        raise InputError("--baseline is for --run.", "add --run, or leave it out.")
+    if bundle and (bundle.is_dir() or not os.access(bundle if bundle.exists() else bundle.parent, os.W_OK)):
+        raise InputError(f"cannot write {bundle}.", "give --bundle a file in a folder of yours.")
     if sysfs and job:
         raise InputError("--sysfs and --job contradict each other.", "a job reads its own node's /sys.")
     if sysfs and not sysfs.is_dir():
         raise InputError(
             f"{sysfs} is not a folder.", "give the folder that stands for /sys, with class/infiniband in it."
         )
-    if sysfs and sysfs.resolve() != Path("/sys"):
+    report: NodeReport | SiteReport
+    if run:
+        report = prove_site(settings.spec, baseline or "tls", print_remark)
+    elif sysfs and sysfs.resolve() != Path("/sys"):
         report = examiner.examine_sysfs(settings.spec, sysfs)
     else:
         report = examiner.examine_in_job(settings.spec, print_remark) if job else examiner.examine_here(settings.spec)
     if as_json:
         print_json(report)
     else:
-        rows = [("ok", "node", report.host)] if report.host and not sysfs else []
+        rows = [("ok", "node", report.host)] if report.host and not (sysfs or run) else []
         for check in report.checks:
-            rows += [(check.status, check.name, check.detail), *[("", "", f"Hint: {check.hint}")] * bool(check.hint)]
+            rows.append((check.status, check.name, check.detail))
+            if check.hint:
+                rows.append(("", "", f"Hint: {check.hint}"))
         print(table(rows))
     if bundle:
         from ibstack.host.slurm.bundle import gather_bundle
 
-        bundle.write_text(json.dumps(encode(gather_bundle(settings.spec, report.checks)), indent=1) + "\n")
+        facts = gather_bundle(settings.spec, report.checks)
+        if isinstance(report, SiteReport):
+            facts = replace(facts, baseline=report.baseline, ratios=report.ratios)
+        bundle.write_text(json.dumps(encode(facts), indent=1) + "\n")
         print_remark(f"Wrote {bundle}. It is plain text, and names your own accounts and the site's nodes.")
     raise typer.Exit(any(check.status == FAILED for check in report.checks))
 

@@ -80,7 +80,7 @@ def _may_lock_without_limit() -> bool:
 
 
 def locked_memory(spec: Spec, ports: Sequence[Port]) -> Check:
-    """Of the hard limit, to which every role raises its own."""
+    """Checks the hard limit, since every role raises its soft limit to that."""
     name, limit = "locked memory", resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     if limit == resource.RLIM_INFINITY or _may_lock_without_limit():
         return Check(name, OK, "unlimited")

@@ -21,7 +21,7 @@ class Driver:
     kind: str
     """MOFED, DOCA, inbox or none."""
     version: str = ""
-    """Of the vendor's kernel module. Empty for inbox: that is the kernel's."""
+    """The version of the vendor's kernel module. The kernel's own driver has none."""
 
     def __str__(self) -> str:
         return f"{self.kind} {self.version}".strip()

@@ -17,7 +17,7 @@ _FIRST_KERNEL_WITH_DMABUF = (5, 12)
 
 
 def gpudirect_by(kernel: str, sysfs: Path = SYSFS, proc: Path = Path("/proc")) -> str:
-    """A kernel module, dmabuf, or nothing."""
+    """What provides GPUDirect RDMA: a kernel module's name, or dmabuf. Empty if nothing does."""
     if module := next((module for file, module in _PEER_MEMORY.items() if (sysfs / file).exists()), None):
         return module
     is_open = "Open Kernel Module" in read_line(proc / "driver/nvidia/version")

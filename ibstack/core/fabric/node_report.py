@@ -10,6 +10,7 @@ from ibstack.core.fabric.checks import OK, WARNING, Check, attempt
 from ibstack.core.fabric.driver import check_pair, host_driver
 from ibstack.core.fabric.interfaces import choose_interface, list_interfaces, route_source
 from ibstack.core.fabric.ports import SYSFS, Port, best_ports, discover_ports
+from ibstack.core.fabric.site_variables import site_variables
 from ibstack.core.fabric.ucx_policy import UcxPolicy
 from ibstack.core.manifest import Manifest
 from ibstack.core.settings.spec import Spec
@@ -33,12 +34,12 @@ def examine(spec: Spec, manifest: Manifest | None, sysfs: Path = SYSFS) -> NodeR
         policy = UcxPolicy.resolve(spec, found)
         ports = policy.ports
         report.checks.append(_ports_check(policy, found))
-        if policy.site:
-            kept = " ".join(f"{name}={spec.ucx.env.get(name, value)}" for name, value in policy.site.items())
-            report.checks.append(Check("site's UCX settings", OK, kept))
     except IbstackError as error:
         report.checks.append(Check("RDMA ports", checks.FAILED, error.message, error.hint))
     report.rdma_devices = [port.name for port in ports]
+    if site := site_variables():
+        kept = " ".join(f"{name}={spec.ucx.env.get(name, value)}" for name, value in site.items())
+        report.checks.append(Check("site's UCX settings", OK, kept))
 
     def driver() -> str:
         loaded = host_driver(sysfs)

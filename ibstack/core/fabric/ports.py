@@ -43,7 +43,7 @@ class Port:
         return "" if self.state == "ACTIVE" else f"the port is {self.state.lower()}"
 
     def packets(self) -> int | None:
-        """Sent and received. Each driver keeps the count somewhere else."""
+        """How many the port has sent and received. Each driver keeps the count somewhere else."""
         for folder, names in (
             ("counters_ext", ("port_unicast_xmit_packets", "port_unicast_rcv_packets")),
             ("counters", ("port_xmit_packets", "port_rcv_packets")),
@@ -121,6 +121,6 @@ def best_ports(ports: Iterable[Port]) -> list[Port]:
 
 
 def nearest_ports(ports: Iterable[Port], cpus: Collection[int]) -> list[Port]:
-    """Those that share cores with the process, or all where that tells nothing."""
+    """The ports that are near one of these cores, or all ports if none is."""
     ports = list(ports)
     return [port for port in ports if port.cpus.intersection(cpus)] or ports

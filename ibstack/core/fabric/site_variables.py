@@ -14,7 +14,7 @@ _CONDITIONS = ("CPU vendor", "CPU model", "Product name")
 
 
 def site_variables(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """From ucx.conf and from the shell, which wins as it does in UCX."""
+    """The fabric's variables from ucx.conf and from the shell. The shell wins, as it does in UCX."""
     text = environment.get(_HOST_FILES)
     if text is None:
         folders = filter(None, ("/etc/ucx", environment.get("HOME"), environment.get("UCX_CONFIG_DIR")))

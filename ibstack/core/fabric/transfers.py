@@ -21,3 +21,5 @@ class PathReport:
     rdma_expected: bool
     rdma_used: bool
     ok: bool
+    obstacle: str = ""
+    """Why the connection does without UCX, if it does."""

@@ -24,6 +24,13 @@ _FOR_RDMA = {
 }
 
 
+NO_DEVICE = "there is no RDMA device"
+
+
+def wants_rdma(spec: Spec) -> bool:
+    return spec.uses_ucx and spec.rdma != "off" and spec.ucx.infiniband is not False
+
+
 def needs_rdma(spec: Spec) -> bool:
     return spec.rdma == "require" or spec.ucx.infiniband is True or spec.ucx.tcp is False
 
@@ -41,14 +48,14 @@ class UcxPolicy:
     def resolve(cls, spec: Spec, found: Sequence[Port]) -> UcxPolicy:
         if not spec.uses_ucx:
             return cls(spec, (), f"protocol {spec.protocol} does not use it")
-        if spec.rdma == "off" or spec.ucx.infiniband is False:
+        if not wants_rdma(spec):
             return cls(spec, (), "it is switched off")
         named = spec.ucx.devices or spec.ucx.env.get("UCX_NET_DEVICES", "").split(",")
         named = [name for name in named if spec.ucx.devices or ":" in name]
         ports = _named_ports(named, found) if named and found else best_ports(found)
         if ports:
             return cls(spec, tuple(ports), "", site_variables())
-        why = "; ".join(f"{port.name}: {port.obstacle}" for port in found) or "there is no RDMA device"
+        why = "; ".join(f"{port.name}: {port.obstacle}" for port in found) or NO_DEVICE
         if needs_rdma(spec):
             raise IbstackError(
                 f"RDMA is required, but {why}.", "choose nodes with InfiniBand, or allow TCP with --rdma auto."
@@ -61,7 +68,7 @@ class UcxPolicy:
         return f"TCP on {interface} (no RDMA: {self.why_no_rdma})"
 
     def variables(self, interface: str, cpus: Collection[int] = (), *, gpu: bool = False) -> dict[str, str]:
-        """For a process on these cores. Variables, because they beat every ucx.conf and Dask's own settings."""
+        """The environment of a process on these cores. Variables override every ucx.conf, and Dask's own settings."""
         spec = self.spec
         if not spec.uses_ucx:
             return {}

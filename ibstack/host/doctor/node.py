@@ -39,7 +39,7 @@ _JOB_MEMORY = 2**30
 
 
 def examine_sysfs(spec: Spec, sysfs: Path) -> NodeReport:
-    """Of a copy of another node's sysfs, which needs neither Slurm nor an image."""
+    """Examines a copy of another node's sysfs, which needs neither Slurm nor an image."""
     try:
         manifest = trusted_image(spec, Apptainer.find()).manifest
     except IbstackError:
@@ -66,7 +66,7 @@ def examine_here(spec: Spec) -> NodeReport:
 
 
 def _report_from_inside(record: RunRecord) -> tuple[NodeReport | None, str]:
-    """And what the role wrote to stderr."""
+    """The report from inside the container, and what the role wrote to stderr."""
     with without_jobs(record) as run:
         try:
             answer = subprocess.run(
@@ -134,7 +134,7 @@ def _parse(text: str) -> NodeReport | None:
 
 
 def _run_job(spec: Spec, group: Group, folder: Path, waiting: Callable[[str], None]) -> str:
-    """Where workers would run. Returns how the job ended."""
+    """Runs the folder's job.sh where workers would run, and returns how the job ended."""
     adapter, user, name = Slurm(spec.slurm), user_name(), f"doctor.{os.urandom(4).hex()}"
     queue = Queue(adapter.settings, user)
     own = [f"--job-name={name}", f"--chdir={folder}", jobs.log_option(folder, "doctor.log"), "--time=5"]

@@ -40,6 +40,7 @@ _SYSFS = (
     *(f"class/infiniband/*/ports/*/{name}" for name in ("state", "rate", "link_layer", "sm_lid", "gid_attrs/ndevs/0")),
     *(f"module/{name}/version" for name in ("mlx5_core", "mlx_compat", "nvidia", "nvidia_peermem")),
 )
+_QUOTED_CHECKS = "Apptainer|RDMA.*|driver|interface|queue pairs|site's UCX settings|start|.*shuffle|transfer|kill|scale"
 _MOUNT_OPTIONS = r"r[ow]|(no)?(ac|cto|lock|flock|sharecache)|(vers|lookupcache|ac\w+)=[\w.]+"
 _LIMITS = {
     "locked memory": resource.RLIMIT_MEMLOCK,
@@ -61,6 +62,9 @@ class Bundle:
     sysfs: dict[str, str] = field(default_factory=dict)
     limits: dict[str, list[int]] = field(default_factory=dict)
     mounts: list[str] = field(default_factory=list)
+    baseline: str = ""
+    ratios: dict[str, float] = field(default_factory=dict)
+    """These two are from `doctor --run`."""
 
     def site(self, spec: Spec) -> Site:
         site = site_of(self.slurm, spec.slurm.partition)
@@ -85,17 +89,16 @@ def gather_bundle(spec: Spec, checks: list[Check]) -> Bundle:
         routes=site.routes,
         hidden_nodes={p.name: [p.mean_cpus, p.mean_memory] for p in site.partitions.values() if not p.shapes},
         versions=versions | {"slurm": parse_config(answers.config).get("SLURM_VERSION", "")},
-        # Others can quote a path, which may be in somebody's home.
-        checks=[
-            check
-            if check.name in ("Apptainer", "RDMA ports", "driver", "interface")
-            else Check(check.name, check.status, "")
-            for check in checks
-        ],
+        checks=[check if _may_be_quoted(check) else Check(check.name, check.status, "") for check in checks],
         sysfs={str(path.relative_to(SYSFS)): read_line(path) for pattern in _SYSFS for path in SYSFS.glob(pattern)},
         limits={name: list(resource.getrlimit(limit)) for name, limit in _LIMITS.items()},
         mounts=_mounts(),
     )
+
+
+def _may_be_quoted(check: Check) -> bool:
+    """A path may be in somebody's home. A slash within a word, as in GiB/s, begins none."""
+    return bool(re.fullmatch(_QUOTED_CHECKS, check.name)) and not re.search(r"(?<!\w)/", f"{check.detail} {check.hint}")
 
 
 def _listed_fields(answers: Answers, site: Site) -> Answers:
@@ -134,7 +137,8 @@ def _mounts() -> list[str]:
     for _, point, kind, options, *_ in map(str.split, read_line(Path("/proc/self/mounts")).splitlines()):
         if re.fullmatch(NETWORK_FILE_SYSTEMS, kind):
             kept = ",".join(option for option in options.split(",") if re.fullmatch(_MOUNT_OPTIONS, option))
-            found.add(f"{kind} {kept}" + " (home)" * home.startswith(point.rstrip("/") + "/"))
+            holds_home = home.startswith(point.rstrip("/") + "/")
+            found.add(f"{kind} {kept} (home)" if holds_home else f"{kind} {kept}")
     return sorted(found)
 
 

@@ -45,7 +45,7 @@ def gpudirect(*, has_rdma: bool, kernel: str, sysfs: Path = SYSFS, proc: Path = 
     if not has_rdma:
         return Check(name, SKIPPED, "not available, because there is no RDMA")
     if way := gpudirect_by(kernel, sysfs, proc):
-        return Check(name, OK, f"available through {way}" + ", on GPUs that support it" * (way == DMABUF))
+        return Check(name, OK, f"available through {way}" + (", on GPUs that support it" if way == DMABUF else ""))
     return Check(
         name,
         WARNING,

@@ -37,6 +37,7 @@ class Trips:
     transports: list[Lane]
     bytes_per_second: int
     packets: int | None
+    obstacle: str = ""
 
 
 def describe_end(role: str) -> End:
@@ -68,7 +69,8 @@ async def round_trips(pool: ConnectionPool, address: str, data: Any, port_names:
         after = _packets(port_names)
         lanes = [Lane(*lane) for lane in dict.fromkeys(_lanes(comm))]
         packets = None if before is None or after is None else after - before
-        return Trips(back.tobytes() == data.tobytes(), lanes, round(2 * data.nbytes / min(seconds)), packets)
+        obstacle = comm.route().obstacle if isinstance(comm, TlsUcx) else ""
+        return Trips(back.tobytes() == data.tobytes(), lanes, round(2 * data.nbytes / min(seconds)), packets, obstacle)
     finally:
         pool.reuse(address, comm)
 
@@ -79,6 +81,12 @@ def _sample(size: int) -> Any:
 
 async def _from_worker(address: str, size: int, port_names: list[str], dask_worker: Any) -> Trips:
     return await round_trips(dask_worker.rpc, address, _sample(size), port_names)
+
+
+def trips_between(client: Client, source: str, target: str, size: int, port_names: list[str]) -> Trips:
+    """Between two workers. `port_names` are the source's."""
+    trips: Trips = client.run(_from_worker, target, size, port_names, workers=[source])[source]
+    return trips
 
 
 def judge(path: str, source: End, target: End, size: int, trips: Trips) -> PathReport:
@@ -108,7 +116,7 @@ def verify_paths(client: Client, size: int) -> list[PathReport]:
         found = client.sync(round_trips, client.rpc, address, _sample(size), here.ports)
         results.append(judge(f"client to {path}", here, end, size, found))
     if second:
-        found = client.run(_from_worker, second, size, ends[first].ports, workers=[first])[first]
+        found = trips_between(client, first, second, size, ends[first].ports)
         results.append(judge("worker to worker", ends[first], ends[second], size, found))
     return results
 
