@@ -120,8 +120,11 @@ async def unpaired_endpoints(end):
         steps = ["move", "move", "close" if has_endpoint else "wait"]
         dice.shuffle(steps)
         await asyncio.sleep(dice.choice([0, 0.01]))
-        if has_endpoint:
-            end.connect()
+        try:
+            if has_endpoint:
+                end.connect()
+        except libucp.UcxError:  # The other end has gone already.
+            steps = []
         for step in steps:
             await asyncio.sleep(dice.choice([0, 0, 0.002, 0.02]))
             if step == "close":
@@ -131,12 +134,23 @@ async def unpaired_endpoints(end):
                 transfers.append(
                     end.move(bytearray(dice.choice([8, 2**17])) if end.is_sender else bytearray(2**17), tag)
                 )
+        if tag % 10 == end.is_sender:  # One end goes altogether, and the other does not know it yet.
+            end.worker.close()
+        await asyncio.sleep(0.02)
         await end.meet()
         for transfer in [] if end.is_sender else transfers:
             end.worker.cancel(transfer)
+        if tag % 10 < 2:
+            end.worker.close()
+            await end.start()
     end.worker.close()
     await end.start_connected()
     return "lived"
+
+
+async def unpaired_endpoints_with_cache(end):
+    os.environ["UCX_RCACHE_ENABLE"] = "y"
+    return await unpaired_endpoints(end)
 
 
 async def readers(end):

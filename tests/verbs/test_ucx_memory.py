@@ -46,6 +46,7 @@ def test_under_yama_a_worker_is_read_by_its_siblings_and_by_no_other_process_of_
 
 
 @pytest.mark.slow
-def test_an_endpoint_that_the_peer_lacks_or_has_closed_crashes_neither_end(booted_guest):
-    result = booted_guest.python("-c", BARE_UCX, "unpaired_endpoints")
-    assert json.loads(result.stdout) == {"unpaired_endpoints": ["lived", "lived"]}
+@pytest.mark.parametrize("case", ["unpaired_endpoints", "unpaired_endpoints_with_cache"])
+def test_an_endpoint_that_the_peer_lacks_or_has_closed_crashes_neither_end(booted_guest, case):
+    result = booted_guest.python("-c", BARE_UCX, case)
+    assert json.loads(result.stdout) == {case: ["lived", "lived"]}, result.stderr
