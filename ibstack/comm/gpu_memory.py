@@ -57,7 +57,7 @@ def _call(function: str, *arguments: object) -> None:
 
 @cache
 def _context() -> ctypes.c_void_p:
-    """Of the first visible GPU, as dask-cuda has it."""
+    """The CUDA context of the first visible GPU, which is the one that dask-cuda uses."""
     device, context = ctypes.c_int(), ctypes.c_void_p()
     _call("cuInit", 0)
     _call("cuDeviceGet", ctypes.byref(device), 0)
@@ -66,7 +66,7 @@ def _context() -> ctypes.c_void_p:
 
 
 def enter_context() -> None:
-    """Each thread that calls UCX needs it."""
+    """Makes the CUDA context current, as each thread that calls UCX must."""
     _call("cuCtxSetCurrent", _context())
 
 

@@ -16,7 +16,7 @@ _SECONDS = 20
 
 @cache
 def why_not_gpu_memory() -> str:
-    """Nothing if tls-ucx may from now on send from the GPU. Call it once the process has its context and allocator."""
+    """Empty if tls-ucx may send from the GPU from now on. Call it once the process has its context and allocator."""
     if not media.cuda_transports(media.wanted()):
         return "UCX_TLS has no CUDA transport"
     if not media.reach_of_gpu_memory(media.wanted()):

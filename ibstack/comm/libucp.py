@@ -219,7 +219,7 @@ _release_buffer = ctypes.PYFUNCTYPE(None, _P)(("PyBuffer_Release", ctypes.python
 
 
 def address_of(view: memoryview) -> int:
-    """Valid while the view lives. ctypes' own from_buffer refuses read-only memory."""
+    """The address is valid while the view lives. ctypes' own from_buffer refuses read-only memory."""
     record = _PyBuffer()
     _get_buffer(view, record, 0)
     address: int = record[0] or 0

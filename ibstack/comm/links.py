@@ -27,19 +27,19 @@ def _separate_fabrics(theirs: str | None) -> libucp.UcxError:
 
 
 class LoopUcx:
-    """UCX as one event loop has it."""
+    """The UCX worker of one event loop, and its links to peers."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop):
         self.loop = loop
         self.name = _random_number()
         self.buffers = BufferPool(loop)
         self.links: dict[int, Link] = {}
-        """By peer, as is `endpoints_made`."""
+        """Keyed by the peer's name, as `endpoints_made` is."""
         self.endpoints_made: Counter[int] = Counter()
         self.failed_paths: dict[int, str] = {}
-        """Why a transfer failed, by the peers that were alive when it did."""
+        """For each peer that was alive when a transfer with it failed, the reason."""
         self.other_fabrics: set[str] = set()
-        """Those on which a peer could not be reached."""
+        """The fabrics on which a peer could not be reached."""
         self._opening: asyncio.Task[UcxWorker] | None = None
         self._opened_for_gpu = False
 
@@ -126,7 +126,7 @@ class Link:
     drains: deque[Transfer] = field(default_factory=deque)
 
     def retire(self) -> None:
-        """Later connections get a fresh link."""
+        """Takes this link out of use: later connections get a fresh one."""
         if self.ucx.links.get(self.peer) is self:
             del self.ucx.links[self.peer]
 
@@ -143,7 +143,7 @@ class Link:
         return self.endpoints[hello.token]
 
     def drop_unused_endpoints(self) -> None:
-        """Not while a connection awaits its greeting: the peer may have given that one the same endpoint already."""
+        """Keeps them while a connection awaits its greeting, since the peer may have given it one of them already."""
         if sum(endpoint.users for endpoint in self.endpoints.values()) == self.users:
             for token in [token for token, endpoint in self.endpoints.items() if not endpoint.users]:
                 self.retire()  # the peer's endpoint is paired with this one, and is of no use without it
@@ -256,7 +256,7 @@ class Channel:
             link.close()
 
     def release_soon(self) -> None:
-        """From any thread."""
+        """Like release(), but safe to call from any thread."""
         loop = self._link.ucx.loop
         if not loop.is_closed():
             loop.call_soon_threadsafe(self.release)

@@ -41,7 +41,7 @@ def network_transports(value: str) -> list[str]:
 
 @cache
 def shared_memory_transports(value: str) -> list[str]:
-    """Any of them allows the local socket, and cma allows reading a peer's memory."""
+    """The shared-memory part of a UCX_TLS value. Any of it allows the Unix socket, and cma allows reading a peer."""
     names, negated = _parse(value)
     named = {member for name in names for member in _ALIASES.get(name, (name,))}
     return [name for name in _SHARED_MEMORY if (name in named) != negated]
@@ -49,7 +49,7 @@ def shared_memory_transports(value: str) -> list[str]:
 
 @cache
 def has_network(value: str) -> bool:
-    """It does not start UCX."""
+    """Whether this UCX_TLS value gives the process a way to other nodes. Asking does not start UCX."""
     network = network_transports(value)
     return "tcp" in network or bool(network and best_ports(discover_ports()))
 
@@ -62,7 +62,7 @@ def _own_ports(value: str) -> list[Port]:
 
 
 def fabric() -> str:
-    """What sysfs can tell of it. Two fabrics may look alike, and one changes its name with its subnet manager."""
+    """A name for this process's fabric. Two fabrics may share it, and it changes with the subnet manager."""
     ports = _own_ports(wanted())
     return f"{ports[0].kind} {ports[0].subnet}".strip() if ports else ""
 
@@ -107,7 +107,7 @@ os.register_at_fork(after_in_child=_forget_after_fork)
 
 
 def context(*, gpu: bool = False) -> int:
-    """Made on first use, and shared by all event loops of the process."""
+    """The process's UCX context, which is made on first use and shared by all event loops."""
     key = wanted(), gpu
     with _lock:
         if key not in _contexts:
@@ -146,7 +146,7 @@ def _unless_set(settings: dict[str, str]) -> dict[str, str]:
 
 
 def _settings(value: str) -> dict[str, str]:
-    """What tls-ucx tells UCX on top of the UCX_* variables, which beat all but what correctness needs."""
+    """The settings of a tls-ucx context. UCX_* variables override the defaults, but not what correctness needs."""
     defaults = {
         # Registered memory is pinned, and open to the fabric. With no cache, a buffer is so only while it travels.
         "RCACHE_ENABLE": "n",

@@ -54,7 +54,7 @@ class _Operation:
 
 
 def open_worker(context: int) -> int:
-    """The slow part, which may be done in any thread."""
+    """Creates the handle for a UcxWorker. This is slow, and may be done in any thread."""
     handle = ctypes.c_void_p()
     parameters = libucp.ucp_worker_params_t(
         libucp.UCP_WORKER_PARAM_FIELD_THREAD_MODE, libucp.UCS_THREAD_MODE_SERIALIZED
@@ -96,7 +96,7 @@ class UcxWorker:
         return not self._handle
 
     def _make_callbacks(self) -> None:
-        """They run inside UCX, so they only take notes."""
+        """The callbacks run inside UCX, so they only record what has finished."""
         note, endpoints = self._finished.append, self._endpoints
         self._on_error = libucp.ErrorCallback(lambda _, endpoint, status: endpoints.get(endpoint, lambda: None)())
         self._on_sent = libucp.SendCallback(lambda request, status, _: note((request, status, None)))
@@ -260,7 +260,7 @@ class UcxWorker:
         _lingering.discard(self)
 
     def _discard_unread(self) -> None:
-        """UCX would warn of each."""
+        """Receives and drops the messages that nobody has asked for, since UCX would warn of each."""
         info = libucp.ucp_tag_recv_info_t()
         self._ucp.ucp_worker_progress(self._handle)
         while self._ucp.ucp_tag_probe_nb(self._handle, 0, _ANY_TAG, 0, ctypes.byref(info)):

@@ -31,7 +31,7 @@ class Bind:
     read_only: bool = False
 
     def text(self) -> str:
-        """As the bind setting has it."""
+        """The bind as it is written in the `bind` setting."""
         is_plain = self.source == self.target and not self.read_only
         return self.source if is_plain else f"{self.source}:{self.target}" + (":ro" if self.read_only else "")
 
@@ -54,7 +54,7 @@ def is_limited_root() -> bool:
 class Apptainer:
     program: str = "apptainer"
     flavour: str = "apptainer"
-    """Or singularity."""
+    """Either apptainer or singularity."""
     version: tuple[int, ...] = (1, 4)
 
     @classmethod
@@ -82,7 +82,7 @@ class Apptainer:
         return needed is not None and self.version >= needed
 
     def exec_command(self, *, contain: bool = False) -> list[str]:
-        """Up to the binds and the image. No value goes through --env, which a shell would evaluate."""
+        """The words before the binds and the image. No value goes through --env, which a shell would evaluate."""
         command = [self.program, "--quiet", "exec", "--cleanenv"]
         command += ["--no-eval"] if self.at_least(apptainer=(1, 1), singularity=(3, 10)) else []
         command += ["--no-privs"] if is_limited_root() else []

@@ -20,7 +20,7 @@ class Base:
     bootstrap: str
     source: str
     release: int = 12
-    """Of Debian, for debootstrap."""
+    """The Debian release that debootstrap installs."""
 
     def header(self) -> str:
         if self.bootstrap == "debootstrap":

@@ -109,7 +109,7 @@ def _parent(spec: Spec) -> Image | None:
 
 
 def _default_name(spec: Spec, recipe: Recipe, parent: Image | None) -> Name:
-    """So that the next `ibstack submit` runs what was built."""
+    """The name under which the next `ibstack submit` finds what was built."""
     is_a_name = spec.has_image and not lookup.is_path(spec.image) and not lookup.is_hash(spec.image)
     if recipe.extends and is_a_name and spec.image != "default":
         return Name.parse(spec.image)
@@ -131,7 +131,7 @@ def _recipe_hash(recipe: Recipe, parent: Image | None) -> str:
 
 
 def _made_from(recipe_hash: str, paths: Iterable[Path]) -> Image | None:
-    """The newest that is intact."""
+    """The newest intact image among these that was built from this recipe."""
     images = []
     for path in paths:
         with suppress(InputError, OSError):
@@ -142,7 +142,7 @@ def _made_from(recipe_hash: str, paths: Iterable[Path]) -> Image | None:
 
 
 def _base_image(spec: Spec, builder: Builder, keep: bool) -> Path:
-    """From any store that has it. A new one is kept with no name, for the next extension."""
+    """Takes the base image from any store that has it. A new one is kept with no name, for the next extension."""
     for store in lookup.search_path(spec):
         with suppress(OSError):
             if image := _made_from(builder.recipe.base_hash(), store.images()):

@@ -44,7 +44,7 @@ def step_in(line: str) -> str | None:
 
 
 def lines_that_matter(lines: Sequence[str], most: int = 24) -> str:
-    """Of the step that failed, from its first error on. Apptainer's own last words say only that something did."""
+    """The failed step's output, from its first error on. Apptainer's last lines say only that something failed."""
     said = [line.rstrip()[:300] for line in lines if not _NOISE.match(line)] or [line.rstrip() for line in lines[-3:]]
     first = next((index for index, line in enumerate(said) if _TROUBLE.search(line)), max(len(said) - 8, 0))
     said = said[first:]

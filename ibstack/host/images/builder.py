@@ -58,7 +58,7 @@ class Builder:
         self._root_options = root_options(self.apptainer)
 
     def base_image(self, bases: list[Base]) -> Path:
-        """On the first of these that can be had."""
+        """Builds on the first of these bases that is available."""
         write_record(self.context / "containers/build.json", BuildNote(self.recipe.base_hash()), mode=0o644)
         for base in bases[:-1]:
             try:

@@ -124,7 +124,7 @@ def _describe(nvml: Any, device: str) -> Gpu:
 
 
 def memory_of(gpu: Gpu) -> tuple[int | None, int | None]:
-    """Used and total. A GPU that shares the host's memory reports neither."""
+    """The bytes used, and the total. A GPU that shares the host's memory reports neither."""
     with suppress(IbstackError), _nvml() as nvml:
         memory = nvml.nvmlDeviceGetMemoryInfo(_handle(nvml, gpu.device))
         return memory.used, memory.total
@@ -143,7 +143,7 @@ def offered_options() -> tuple[str, ...]:
 
 
 def claim_gpus(workers: int) -> list[Gpu]:
-    """One for each worker. A job that has its node to itself may have been given more."""
+    """A GPU for each worker. A job that has its node to itself may have been given more."""
     gpus = visible_gpus()
     if len(gpus) < workers:
         raise IbstackError(

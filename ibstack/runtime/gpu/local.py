@@ -95,6 +95,6 @@ def cluster_arguments(spec: Spec) -> dict[str, Any]:
         if context.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE
         and name not in ("worker_class", "preload_argv")  # the nanny sees to the first
     }
-    for name in given.keys() - inspect.signature(LocalCUDACluster).parameters.keys():
-        raise InputError(f"gpu.options: a local cluster has no --{name.replace('_', '-')}.", "remove it.")
+    if unknown := given.keys() - inspect.signature(LocalCUDACluster).parameters.keys():
+        raise InputError(f"gpu.options: a local cluster has no --{min(unknown).replace('_', '-')}.", "remove it.")
     return given

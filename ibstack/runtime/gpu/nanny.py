@@ -100,7 +100,7 @@ class GpuNanny(Nanny):
         await super()._on_worker_exit(exitcode)
 
     def _note_failed_start(self, why: str) -> None:
-        """Dask would try again for ever."""
+        """Gives up after a few failed starts, where Dask would try again for ever."""
         self._failed_starts += 1
         hint = "check the gpu and preload settings, and whether another process holds the GPU's memory."
         self.failure = IbstackError(f"GPU worker {self.name} could not start: {why}.", hint)

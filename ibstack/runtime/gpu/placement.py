@@ -17,7 +17,7 @@ class GpuPlacement:
     gpu: Gpu
     cpus: frozenset[int]
     variables: dict[str, str]
-    """UCX's."""
+    """The worker's UCX variables."""
     note: str = ""
 
 

@@ -15,7 +15,7 @@ _RMM_ALIGNMENT = 256
 
 
 def has_gpu(spec: Spec) -> bool:
-    """Whether this process is to use one. Its UCX may have CUDA transports only then."""
+    """Whether this process is to use a GPU. Only then may its UCX have CUDA transports."""
     if not spec.has_gpus:
         return False
     try:
