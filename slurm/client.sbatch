@@ -12,7 +12,7 @@ finish() {
     remove_scratch
     if [ "$status" != 0 ] && [ "$stage" = container ] && ! $cancelled; then say "the script exited with status $status"; fi
     # A scheduler that hands over cancels this job, and queues another in its place.
-    if ! has handover || [ "$(cat "$run/handover")" -lt "${started%.*}" ]; then record_exit "client.$index" "$status"; fi
+    if ! has handover || [ "$(cat "$run/handover")" -lt "${started/./}" ]; then record_exit "client.$index" "$status"; fi
 }
 trap finish EXIT
 trap 'finish_cancelled 143' TERM

@@ -12,7 +12,7 @@ handing_over=75 # The runtime's exit status when its workers are still in the qu
 # Queues a new scheduler, and new jobs for the clients that wait with it. The worker jobs keep their place in the queue.
 hand_over() {
     local job
-    date +%s >"$run/handover" && rm -f "$run/state.json" || return
+    date +%s%N >"$run/handover" && rm -f "$run/state.json" || return
     call_slurm "${cancel_clients[@]}"
     job=$(call_slurm "${submit_scheduler[@]}" | grep -oE '[0-9]+(;\S+)?$' | tail -n 1) && [ "$job" ] || return
     if [ ${#submit_clients[@]} -gt 0 ]; then call_slurm "${submit_clients[@]//<scheduler>/${job%;*}}"; fi

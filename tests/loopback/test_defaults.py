@@ -181,5 +181,5 @@ def test_a_run_outlasts_a_queue_that_is_longer_than_its_schedulers_time(alice, d
         alice.run("scontrol", "release", *held)
         run.communicate(timeout=90)
     assert_nothing_is_left(alice)
-    assert alice.status()["reason_code"] == "clients-finished"
+    assert alice.status()["reason_code"] == "clients-finished", alice.all_logs()
     assert "| 7\n" in alice.ibstack("logs", "--role", "clients").stdout
