@@ -24,7 +24,7 @@ from ibstack.core.settings import kinds
 from ibstack.core.units import GIB, MIB
 from ibstack.host.settings.jobqueue import DASK_WORKER, OLD_NAMES, default_processes, reading_of
 
-_DEFAULTS = {"name": "dask-worker", "shebang": "#!/usr/bin/env bash", "worker_command": DASK_WORKER}
+_DEFAULTS = {"name": "dask-worker", "shebang": "#!/usr/bin/env bash"}
 # dask-jobqueue ships these in its own section, which is absent where it is not installed.
 _DEFAULTS_OF_SLURM = {"death_timeout": 60, "walltime": "00:30:00"}
 
@@ -107,7 +107,7 @@ class SLURMJob(ProcessInterface):
             }
         )
 
-        module = self._value("worker_command", worker_command)
+        module = self._value("worker_command", worker_command) or DASK_WORKER
         words = [self._value("python", python) or sys.executable, "-m", module, scheduler, "--name", name]
         words += ["--nthreads", self.worker_process_threads, "--memory-limit", self.worker_process_memory]
         if module == DASK_WORKER:

@@ -160,31 +160,12 @@ def test_slurm_grants_both_classes_the_same(alice, seeds):
 
 @pytest.mark.slow
 def test_dask_jobqueues_own_tests_pass(alice):
-    # Two of them look for tcp:// in the job's script.
-    site = alice.write("site.yaml", "protocol: tcp")
-    words = [
-        "-m",
-        "pytest",
-        "-p",
-        "tests.jobqueue.upstream",
-        "-p",
-        "no:cacheprovider",
-        "-c",
-        "/dev/null",
-        "--junitxml=results.xml",
-    ]
-    variables = CHECKOUT | {"JOBQUEUE_TESTS_CLASS": "ibstack"}
-    files = [UPSTREAM / name for name in FILES]
-    outcomes = {}
-    for chosen, settings in (("not test_job_script", {}), ("test_job_script", {"IBSTACK_SITE_CONFIG": site})):
-        result = alice.run(
-            sys.executable, *words, *files, "-k", chosen, env=variables | settings, timeout=800, check=False
-        )
-        assert result.returncode == 0, result.stdout[-20000:]
-        for case in ElementTree.parse(alice.folder / "results.xml").iter("testcase"):
-            outcomes[case.get("classname"), case.get("name")] = case.find("skipped") is None
-    assert {name for (_, name), has_run in outcomes.items() if not has_run} == set(LEFT_OUT)
-    assert len(outcomes) == 34
+    options = ["-p", "tests.jobqueue.upstream", "-p", "no:cacheprovider", "-c", "/dev/null", "--junitxml=results.xml"]
+    files, variables = [UPSTREAM / name for name in FILES], CHECKOUT | {"JOBQUEUE_TESTS_CLASS": "ibstack"}
+    alice.run(sys.executable, "-m", "pytest", *options, *files, env=variables, timeout=800)
+    cases = list(ElementTree.parse(alice.folder / "results.xml").iter("testcase"))
+    assert {case.get("name") for case in cases if case.find("skipped") is not None} == set(LEFT_OUT)
+    assert len(cases) == 35
 
 
 def srun(session, tasks, code, *options, **more):

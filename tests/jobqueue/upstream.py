@@ -24,10 +24,24 @@ LEFT_OUT = {
     "test_slurm_runner": "Its script imports dask-jobqueue and writes to /shared_space. The runner's own test runs that script.",
     "test_worker_name_uses_cluster_name": "ibstack names workers by their node and place, and warns of variables in `name`.",
 }
+# These run with one of ibstack's safer defaults switched off.
+SETTINGS = {
+    "test_config_name_slurm_takes_custom_config": "check: false",  # Its partition does not exist.
+    "test_header": "check: false",  # Likewise.
+    "test_dashboard_link": "dashboard_secret: false",  # It wants no secret in the link.
+    "test_job_script": "protocol: tcp",  # It looks for tcp:// in the script.
+}
 
 # The test that starts this plugin imports it too, for the lists above, and has to keep the real classes.
 if os.environ.get("JOBQUEUE_TESTS_CLASS") == "ibstack":
     dask_jobqueue.SLURMCluster = dask_jobqueue.core.JobQueueCluster = ibstack.SLURMCluster
+
+
+@pytest.fixture(autouse=True)
+def site_settings(request, tmp_path_factory, monkeypatch):
+    if text := SETTINGS.get(request.node.originalname):
+        (file := tmp_path_factory.mktemp("site") / "site.yaml").write_text(text)
+        monkeypatch.setenv("IBSTACK_SITE_CONFIG", str(file))
 
 
 @pytest.fixture
