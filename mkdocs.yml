@@ -21,6 +21,7 @@ nav:
       - docs/how-to/report.md
       - docs/how-to/images.md
       - docs/how-to/gpu.md
+      - docs/how-to/check-a-site.md
       - docs/how-to/troubleshooting.md
       - docs/how-to/administrators.md
       - docs/how-to/contributing.md
