@@ -56,17 +56,21 @@ def start_sampling(dask_worker):
     thread.start()
 
 
-def measure(client, work):
+def measure(client, work, is_right):
     """CPU seconds, wall seconds, and the sum of the nodes' peaks in memory beyond what they held at the start."""
     names = client.run(lambda dask_worker: dask_worker.name)
     watchers = list({name.rpartition("-")[0]: address for address, name in names.items()}.values())
     client.run(start_sampling, workers=watchers)
     before, start = client.run_on_scheduler(time.process_time) + time.process_time(), time.perf_counter()
-    work()
+    result = work()
     wall = time.perf_counter() - start
     time.sleep(0.3)  # Removing the files is part of the cost.
     cpu = client.run_on_scheduler(time.process_time) + time.process_time() - before
     nodes = client.run(lambda dask_worker: dask_worker.stop_sampling(), workers=watchers).values()
+    if not is_right(result):
+        sys.exit("The result is wrong.")
+    del result
+    time.sleep(0.5)  # until Dask has forgotten it
     return cpu + sum(seconds for seconds, _ in nodes), wall, sum(peak for _, peak in nodes)
 
 
@@ -75,24 +79,22 @@ def persisted(collection):
     return collection
 
 
-def numbered_rows(parts, width, block_id=None):
-    return np.full((1, parts * width), block_id[0], "f8")
+def rechunk(client, parts, shard, *, in_memory=True):
+    """Each input is a row of its own number, and each output has a shard of every row."""
+    width, numbers = shard // 8, np.arange(parts, dtype="f8")
+    column = da.from_array(numbers[:, None], (1, 1))
+    rows = column.map_blocks(np.repeat, parts * width, axis=1, chunks=(1, parts * width), dtype="f8")
+    rows = persisted(rows) if in_memory else rows
 
-
-def rechunk(client, parts, shard, keep=persisted):
-    """Each input is a row, and each output has a shard of every row."""
-    width = shard // 8
-    chunks = ((1,) * parts, (parts * width,))
-    rows = keep(da.map_blocks(numbered_rows, parts, width, chunks=chunks, dtype="f8", meta=np.empty((0, 0))))
+    def last_columns(columns):
+        return columns.map_blocks(np.take, [-1], axis=1, chunks=(parts, 1), dtype="f8")
 
     def work():
         # Dask would first merge the inputs, up to the block size limit, and so make fewer shards.
         columns = rows.rechunk((parts, width), method="p2p", block_size_limit=parts * shard)
-        check(columns.numblocks, (1, parts))
-        corners = columns.map_blocks(lambda block: block[:, -1:].copy(), chunks=(parts, 1), dtype="f8").compute()
-        check(bool((np.arange(parts) == corners.T).all()), True)
+        return persisted(columns if in_memory else last_columns(columns))
 
-    return work
+    return work, lambda result: np.array_equal(last_columns(result).compute().T, [numbers] * parts)
 
 
 def table_part(number, parts, rows):
@@ -106,20 +108,21 @@ def table(parts, rows):
     return persisted(dd.from_map(table_part, range(parts), parts=parts, rows=rows))
 
 
-def count_cells(frame):
-    """Dask would answer len() with no shuffle."""
-    return frame.map_partitions(np.size).compute().sum()
+def has_every_key(frame, count):
+    return (len(frame), frame.key.sum().compute()) == (count, count * (count - 1) // 2)
 
 
 def shuffle(client, parts, rows):
     frame = table(parts, rows)
-    return lambda: check(count_cells(frame.shuffle("key", shuffle_method="p2p")), parts * rows * 4)
+    return lambda: persisted(frame.shuffle("key", shuffle_method="p2p")), partial(has_every_key, count=parts * rows)
 
 
 def merge(client, parts, rows):
     left = table(parts, rows)
     right = persisted(left[["key", "a"]].rename(columns={"a": "d"}))
-    return lambda: check(count_cells(left.merge(right, on="key", shuffle_method="p2p")), parts * rows * 5)
+    return lambda: persisted(left.merge(right, on="key", shuffle_method="p2p")), partial(
+        has_every_key, count=parts * rows
+    )
 
 
 def sharing(client, _, size, send):
@@ -129,25 +132,20 @@ def sharing(client, _, size, send):
 
     def work():
         future = send(client, array)
-        sums = [client.submit(np.sum, future, workers=[worker], pure=False) for worker in client.nthreads()]
-        check(set(client.gather(sums)), {array.size})
+        return client.gather([client.submit(np.sum, future, workers=[w], pure=False) for w in client.nthreads()])
 
-    return work
+    return work, lambda sums: set(sums) == {array.size}
 
 
+# Each returns the work that is measured, and a check of its result.
 WORKLOADS = {
     "rechunk": rechunk,
-    "spill": partial(rechunk, keep=lambda rows: rows),
+    "spill": partial(rechunk, in_memory=False),
     "shuffle": shuffle,
     "merge": merge,
     "broadcast": partial(sharing, send=lambda client, array: ibstack.broadcast(array, client)),
     "scatter": partial(sharing, send=lambda client, array: client.scatter(array, broadcast=True, hash=False)),
 }
-
-
-def check(result, right):
-    if result != right:
-        sys.exit(f"The result is {result}, and should be {right}.")
 
 
 def main(times, cases):
@@ -156,7 +154,7 @@ def main(times, cases):
         for case in cases:
             workload, parts, size = case.split(":")
             work = WORKLOADS[workload](client, int(parts), int(size))
-            results[case] = [measure(client, work) for _ in range(times)]
+            results[case] = [measure(client, *work) for _ in range(times)]
             del work
         started = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.shuffles_started)
     print(json.dumps({"results": results, "shuffles": started}))

@@ -22,6 +22,8 @@ _PARAMETERS = {
     "_scheduler_plugin:ShuffleSchedulerPlugin.restrict_task": "id run_id key worker",
     "_shuffle:DataFrameShuffleSpec": "id disk npartitions column meta parts_out drop_column",
     "_shuffle:shuffle_unpack": "id output_partition barrier_run_id",
+    "_worker_plugin:ShuffleWorkerPlugin.get_or_create_shuffle": "shuffle_id",
+    "_worker_plugin:ShuffleWorkerPlugin.get_shuffle_run": "shuffle_id run_id",
     "_worker_plugin:_ShuffleRunManager.get_with_run_id": "shuffle_id run_id",
 }
 

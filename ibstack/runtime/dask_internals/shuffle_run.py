@@ -54,7 +54,24 @@ class NodeShuffleSpec:
         return str(self.dask_spec.id)
 
     def create_run_on_worker(self, run_id: int, worker_for: dict[Any, str], plugin: Any, **options: Any) -> NodeRun:
+        _find_runs_in_the_tasks_thread(plugin)
         return NodeRun(self, run_id, worker_for, plugin.worker)
+
+
+def _find_runs_in_the_tasks_thread(plugin: Any) -> None:
+    """Dask has each task ask the event loop for its run, which costs as much as a small input's shards."""
+    stock, active = type(plugin), plugin.shuffle_runs._active_runs
+
+    def healthy(shuffle_id: str) -> NodeRun | None:
+        run = active.get(shuffle_id)
+        return run if isinstance(run, NodeRun) and not run._exception else None
+
+    def get_shuffle_run(shuffle_id: str, run_id: int) -> Any:
+        run = healthy(shuffle_id)
+        return run if run and run.run_id == run_id else stock.get_shuffle_run(plugin, shuffle_id, run_id)
+
+    plugin.get_shuffle_run = get_shuffle_run
+    plugin.get_or_create_shuffle = lambda shuffle_id: healthy(shuffle_id) or stock.get_or_create_shuffle(plugin, shuffle_id)
 
 
 def join_store(worker: Any, store: Store) -> None:
