@@ -26,7 +26,7 @@ AND_THEIR_LANES = """
     print(client.submit(numpy.array_equal, *copies, workers=[second]).result())
     print(client.run(lambda dask_worker: lanes(dask_worker.rpc))[second])
 """
-# The shards have 16 KiB. Half of them change nodes, and the nodes' TCP goes over loopback.
+# A packet carries at most 1 KiB. The shards have 16 KiB. Half of them change nodes, and the nodes' TCP goes over loopback.
 AND_A_SHUFFLE = """
     import dask.array, distributed, pathlib
     count = lambda name: int(pathlib.Path("/sys/class", name).read_text())
@@ -41,7 +41,7 @@ AND_A_SHUFFLE = """
     copies = client.gather([client.submit(numpy.sum, shared, workers=[w], pure=False) for w in client.nthreads()])
     started = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.shuffles_started)
     is_right = (columns.compute().ravel() == numpy.arange(2**22)).all() and copies == [block.sum()] * 2
-    print(is_right and started == {"node": 1}, packets * 4096 / (rows.nbytes / 2), over_tcp / (rows.nbytes / 2))
+    print(is_right and started == {"node": 1}, packets * 1024 / (rows.nbytes / 2), over_tcp / (rows.nbytes / 2))
 """
 MAIN_JOB = SCATTER_AND_GATHER + AND_THEIR_LANES + AND_A_SHUFFLE
 FORKED_RUN = Path(__file__).with_name("forked_run.py")

@@ -71,7 +71,9 @@ def _find_runs_in_the_tasks_thread(plugin: Any) -> None:
         return run if run and run.run_id == run_id else stock.get_shuffle_run(plugin, shuffle_id, run_id)
 
     plugin.get_shuffle_run = get_shuffle_run
-    plugin.get_or_create_shuffle = lambda shuffle_id: healthy(shuffle_id) or stock.get_or_create_shuffle(plugin, shuffle_id)
+    plugin.get_or_create_shuffle = lambda shuffle_id: (
+        healthy(shuffle_id) or stock.get_or_create_shuffle(plugin, shuffle_id)
+    )
 
 
 def join_store(worker: Any, store: Store) -> None:

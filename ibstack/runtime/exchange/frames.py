@@ -5,18 +5,22 @@ prelude are decoded as one stream. Rows keep the order of their inputs, and thei
 """
 
 from collections.abc import Iterator
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import numpy
 import pandas
 import pyarrow
+import pyarrow.compute
 from dask.dataframe.dispatch import from_pyarrow_table_dispatch
 from dask.utils import is_dataframe_like
 from pandas.core.dtypes.cast import find_common_type
 
 from ibstack.runtime.exchange.batches import Batch, Layout, batches_of
 from ibstack.runtime.exchange.store import OutputReader, Shard
+
+# Up to here Arrow sorts by counting. It also reuses its memory, where each of NumPy's arrays has to be faulted in.
+_MOST_COUNTED = 4096
 
 
 def _prelude_of(table: Any) -> bytes:
@@ -25,6 +29,16 @@ def _prelude_of(table: Any) -> bytes:
         writer.write_batch(table.to_batches()[0].slice(0, 0))
         size = sink.tell()  # without the mark that ends a stream
     return bytes(sink.getvalue()[:size])
+
+
+def _stable_order(ranks: Any, count: int) -> tuple[Any, list[int]]:
+    """The rows in the order of their ranks; and where each rank starts in that order, and where the last ends."""
+    if count <= _MOST_COUNTED:
+        order = pyarrow.compute.array_sort_indices(ranks)
+    else:
+        order = pyarrow.array(ranks.argsort(kind="stable"))
+    ordered = pyarrow.array(ranks).take(order).to_numpy()
+    return order, ordered.searchsorted(numpy.arange(count + 1, dtype=ranks.dtype)).tolist()
 
 
 class FrameShards:
@@ -37,13 +51,12 @@ class FrameShards:
         self._slots = {node: len(outputs) for node, outputs in layout.outputs.items()}
         self._wanted = [output for outputs in layout.outputs.values() for output in outputs]
         """A row's rank is the place of its output here. One beyond the last is for rows that no output wants."""
-        # NumPy sorts up to 16 bits by radix.
         self._ranks = numpy.full(max(self._wanted) + 1, len(self._wanted), numpy.min_scalar_type(len(self._wanted)))
         self._ranks[self._wanted] = range(len(self._wanted))
 
     def _ranks_of(self, outputs: Any) -> Any:
         if outputs.dtype.kind in "iu" and len(outputs) and outputs.min() >= 0 and outputs.max() < len(self._ranks):
-            return self._ranks.take(outputs)
+            return pyarrow.array(self._ranks).take(outputs).to_numpy()
         found = pandas.Index(self._wanted).get_indexer(outputs)
         return numpy.where(found < 0, len(self._wanted), found).astype(self._ranks.dtype)
 
@@ -54,17 +67,17 @@ class FrameShards:
         if set(frame.columns) != self._columns:
             raise ValueError(f"A partition has the columns {list(frame.columns)}, and its meta has {self._columns}.")
         ranks = self._ranks_of(frame[self._column].to_numpy())
-        *counts, unwanted = numpy.bincount(ranks, minlength=len(self._wanted) + 1).tolist()
-        if unwanted == len(frame):
+        if not (keep := ranks < len(self._wanted)).any():
             return {node: batches_of(number, b"", range(slots), ()) for node, slots in self._slots.items()}
-        if unwanted:
-            keep = ranks < len(self._wanted)
+        if not keep.all():
             frame, ranks = frame[keep], ranks[keep]
+        order, edges = _stable_order(ranks, len(self._wanted))
+        counts = [stop - start for start, stop in pairwise(edges)]
         table = pyarrow.Table.from_pandas(frame, preserve_index=True, nthreads=1)
         if self._drop_column:
             table = table.remove_column(frame.columns.get_loc(self._column))
-        table = table.take(ranks.argsort(kind="stable")).unify_dictionaries().combine_chunks()
-        prelude, edges = _prelude_of(table), list(accumulate(counts, initial=0))
+        table = pyarrow.compute.take(table, order, boundscheck=False).unify_dictionaries().combine_chunks()
+        prelude = _prelude_of(table)
         whole, *more = table.to_batches()  # Only a column of over 2 GiB makes more.
 
         def encode(rank: int) -> memoryview:
