@@ -1,15 +1,14 @@
 """A rechunk of more than its jobs' memory, under the guest's cgroups, on a node with a disk and on one with none."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from tests.lab import accounts
-from tests.lab.accounts import ALICE
-from tests.lab.guest import GUEST_MARKS
+from tests.lab.accounts import ALICE, REPOSITORY
+from tests.lab.guest import GUEST_MARKS, running_guest
 
-pytestmark = [*GUEST_MARKS, pytest.mark.slow]
+pytestmark = GUEST_MARKS
 JOB_MIB = 192
 SITE = f"""
 mount -t cgroup2 none /sys/fs/cgroup; cd /sys/fs/cgroup; echo +memory >cgroup.subtree_control
@@ -32,16 +31,20 @@ with ibstack.connect() as client:
 """
 
 
-def test_512_mib_pass_through_two_jobs_of_192(booted_guest):
+@pytest.fixture
+def guest(image):
+    accounts.require("qemu-system-x86_64", "rpc.nfsd")
+    with running_guest(image) as running:
+        yield running
+
+
+def test_512_mib_pass_through_two_jobs_of_192(guest):
     """What the diskless node has no room for goes to the run's folder, which is on NFS."""
-    accounts.require("rpc.nfsd")
-    booted_guest.as_root(SITE)
-    script = Path(__file__).with_name("forked_run.py").read_text()
+    guest.as_root(SITE)
+    script = (REPOSITORY / "tests/verbs/forked_run.py").read_text()
     binds = ("--bind", "/disk,/nfs,/sys/fs/cgroup")
-    result = booted_guest.python("-c", script, RECHUNK, "/nfs", "/disk/scratch", "256", options=binds)
+    result = guest.python("-c", script, RECHUNK, "/nfs", "/disk/scratch", "256", options=binds)
     assert json.loads(result.stdout) == [True, {"node": 1}]
     for node in ("n1", "n2"):
-        events = dict(
-            map(str.split, booted_guest.as_root(f"cat /sys/fs/cgroup/{node}/memory.events").stdout.splitlines())
-        )
+        events = dict(map(str.split, guest.as_root(f"cat /sys/fs/cgroup/{node}/memory.events").stdout.splitlines()))
         assert (int(events["max"]) > 0, events["oom_kill"]) == (True, "0")
