@@ -95,7 +95,7 @@ async def shuffles_rightly(client, number):
         [da.from_delayed(dask.delayed(numbers_of)(seed), (1, PART_BYTES // 8), "i8") for seed in seeds]
     )
     columns = rows.rechunk((-1, PART_BYTES // 8 // len(seeds)), method="p2p", block_size_limit=1)
-    table = dd.from_map(table_of, seeds).shuffle("key", shuffle_method="p2p")
+    table = dd.from_map(table_of, seeds, meta=table_of(0)[:0]).shuffle("key", shuffle_method="p2p")
     array, frame = await client.gather([client.compute(columns), client.compute(table)])
     right = pd.concat(map(table_of, seeds)).sort_values("key", kind="stable")
     is_right = frame.sort_values("key", kind="stable").equals(right)

@@ -4,6 +4,7 @@ Those of a plain NumPy array are its bare bytes, which are read straight into th
 are pickled, and joined by Dask: masked, sparse and object arrays, and chunks whose size is not known beforehand.
 """
 
+import mmap
 import pickle
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, product
@@ -21,6 +22,7 @@ from ibstack.runtime.exchange.store import OutputReader, Shard
 Index = tuple[int, ...]
 Chunks = Sequence[Sequence[Any]]
 _PICKLED = b""
+_SIZES_TO_POPULATE = range(2**18, 2**22)
 
 
 def _as_raw_items(array: Any) -> Any:
@@ -102,9 +104,16 @@ class ArrayShards:
         return concatenate3(nested.reshape([len(axis) for axis in sources]).tolist())
 
 
+def _new_chunk(shape: list[int], dtype: Any) -> Any:
+    """Its pages are faulted in together, which costs half as much as one by one. Larger chunks get huge pages from NumPy."""
+    if (size := prod(shape) * dtype.itemsize) not in _SIZES_TO_POPULATE:
+        return numpy.empty(shape, dtype)
+    return numpy.ndarray(shape, dtype, mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+
+
 def _read_plain(reader: OutputReader, shards: list[Shard], sources: list[list[tuple[int, slice]]], dtype: Any) -> Any:
     edges = [list(accumulate((part.stop - part.start for _, part in axis), initial=0)) for axis in sources]
-    chunk = numpy.empty([axis[-1] for axis in edges], dtype)
+    chunk = _new_chunk([axis[-1] for axis in edges], dtype)
     target, spare = _as_raw_items(chunk), None
     for shard, place in zip(shards, product(*(list(map(slice, axis, axis[1:])) for axis in edges)), strict=True):
         part = target[place]

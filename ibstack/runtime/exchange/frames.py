@@ -48,6 +48,7 @@ class FrameShards:
         self._column, self._drop_column, self._columns = column, drop_column, set(meta.columns)
         self._meta = meta.drop(columns=column) if drop_column else meta
         self._dtypes = dict(self._meta.dtypes.items())
+        self._is_all_numpy = all(isinstance(dtype, numpy.dtype) for dtype in (*self._dtypes.values(), meta.index.dtype))
         self._slots = {node: len(outputs) for node, outputs in layout.outputs.items()}
         self._wanted = [output for outputs in layout.outputs.values() for output in outputs]
         """A row's rank is the place of its output here. One beyond the last is for rows that no output wants."""
@@ -100,7 +101,8 @@ class FrameShards:
             return self._meta.copy()
         alike = groupby(shards, key=lambda shard: shard.batch.prelude_digest)
         table = pyarrow.concat_tables([_read(reader, list(group)) for _, group in alike], promote_options="permissive")
-        table = table.combine_chunks()
+        if not self._is_all_numpy:  # pandas would keep the many small chunks, and with them the whole stream.
+            table = table.combine_chunks()
         return self._with_meta_dtypes(from_pyarrow_table_dispatch(self._meta, table, use_threads=False))
 
     def _with_meta_dtypes(self, frame: Any) -> Any:
