@@ -68,10 +68,10 @@ def measure_cpu(client, count):
 
 
 def durations(shape, total):
-    """spread: even on a logarithmic scale. jump: a twentieth of the time in the shortest, and the rest in the longest."""
+    """spread: even on a logarithmic scale. jump: a hundredth of the time in the shortest, and the rest in the longest."""
     dice, times = random.Random(0), []
     if shape.startswith("jump"):
-        times = [SHORTEST] * round(total / 20 / SHORTEST) + [LONGEST] * round(total * 0.95 / LONGEST)
+        times = [SHORTEST] * round(total * 0.01 / SHORTEST) + [LONGEST] * round(total * 0.99 / LONGEST)
     while shape.startswith("spread") and sum(times) < total:
         times.append(math.exp(dice.uniform(math.log(SHORTEST), math.log(LONGEST))))
     dice.shuffle(times)

@@ -4,8 +4,8 @@ import math
 
 MOST_INPUTS = 4096
 _MOST_BYTES, _MOST_BYTES_UNDER_WAY = 4 * 2**20, 256 * 2**20
-_GROWTH, _WEIGHT_OF_THE_LATEST = 16, 0.2
-_LONG_SECONDS, _SHORT_SECONDS = 2, 0.05
+_GROWTH, _WEIGHT_OF_THE_LATEST = 64, 0.2
+_LONG_SECONDS, _SHORT_SECONDS = 2, 0.1
 # Client and scheduler each spend about this on a batch, and have to serve every thread.
 _SECONDS_A_BATCH = 0.002
 # Dask's adapt asks for the workers that would finish the scheduler's tasks in 5 s. With this much, it doubles them.
@@ -36,7 +36,7 @@ class Pacing:
         longest = max(_LONG_SECONDS, 3 * shortest)
         if self.inputs_left is None:
             return longest
-        return min(max(self.inputs_left * self._seconds_each / self.threads / 8, shortest), longest)
+        return min(max(self.inputs_left * self._seconds_each / self.threads / 4, shortest), longest)
 
     def size(self) -> int:
         limits = (
