@@ -161,3 +161,19 @@ def test_a_run_that_fails_as_it_starts_was_not_queued_meanwhile(alice, lab):
     lab.wait_until_empty()
     found = report(alice)
     assert (found["queued_seconds"] < found["starting_seconds"], found["working_seconds"]) == (True, None)
+
+
+@slow
+def test_under_slurmcluster_the_error_names_memory_and_a_sweep_makes_it_grow(alice):
+    error, workers = alice.program(
+        alice.lab.python[0],
+        """
+        import json, os, time, numpy, distributed, ibstack
+        with ibstack.SLURMCluster(cores=1, memory="500MiB") as cluster, distributed.Client(cluster) as client:
+            cluster.adapt(minimum=0, maximum=3)
+            pids = ibstack.sweep(lambda n: time.sleep(0.05) or os.getpid(), range(1200))
+            error = client.submit(lambda mib: (numpy.ones(mib * 2**17), time.sleep(1)), 900).exception()
+            print(json.dumps([str(error) if isinstance(error, distributed.KilledWorker) else None, len(set(pids))]))
+        """,
+    )
+    assert (workers, bool(re.match(r"Task lambda\(900\) .* ran out of memory", error))) == (3, True), error

@@ -1,10 +1,14 @@
 """`run --retries`, in the foreground and detached, and `run --like` with no script."""
 
 import json
+import shutil
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 
+from ibstack.runtime.sweep.store import Store
 from tests.lab import faults
 from tests.lab.cluster import eventually
 
@@ -45,10 +49,11 @@ def lines(user, name):
 
 
 def kept_inputs(user):
-    from ibstack.runtime.sweep.store import Store
-
-    keys = Store(user.folder / "kept", "", list).places if (user.folder / "kept").exists() else ()
-    return {int(key[1:-1], 16) for key in keys}
+    """From a copy, since the folder may be another account's. An integer's key holds it in hexadecimal."""
+    with tempfile.TemporaryDirectory() as copy:
+        for file in user.folder.glob("kept/*.results"):
+            shutil.copy(file, copy)
+        return {int(key[1:-1], 16) for key in Store(Path(copy), "", list).places}
 
 
 def attempts(user):
@@ -62,11 +67,15 @@ def test_a_sweep_outlasts_two_killed_schedulers_and_a_time_limit(alice, lab, det
         for job in faults.jobs(alice, "scheduler"):
             lab.slurm.set_time_left(job, 1)
 
+    outlast_faults(alice, time_limit, *(["--detach"] if detach else []))
+
+
+def outlast_faults(alice, time_limit, *options):
     def kill():
         faults.runtimes(alice, "scheduler")[0].kill()
 
     alice.write("work.py", SWEEP)
-    words = ["run", "--name=long", "--workers=2", "--retries=3", *(["--detach"] if detach else []), "work.py"]
+    words = ["run", "--name=long", "--workers=2", "--retries=3", *options, "work.py"]
     kept_at_start = [set()]
     with alice.start("ibstack", *words) as process:
         for number, fault in enumerate([kill, time_limit, kill], start=1):
@@ -76,7 +85,7 @@ def test_a_sweep_outlasts_two_killed_schedulers_and_a_time_limit(alice, lab, det
             kept_at_start.append(kept_inputs(alice))
         alice.write("hurry", "")
         errors = process.communicate(timeout=120)[1]
-    lab.wait_until_empty(120)
+    alice.lab.wait_until_empty(120)
     assert process.returncode == 0, errors
     assert json.loads((alice.folder / "results.json").read_text()) == [n * n for n in range(INPUTS)]
     computed = [set(map(int, part.split())) for part in " ".join(lines(alice, "computed")).split("start")[1:]]
@@ -154,3 +163,18 @@ def test_bad_input(alice):
     }.items():
         result = alice.ibstack("run", *words.split(), check=False)
         assert (result.returncode, error in result.stderr) == (2, True)
+
+
+@slow
+def test_the_retry_job_follows_a_scheduler_that_has_handed_over(alice, lab):
+    other = faults.occupy(alice, 3)
+    alice.write("work.py", WAITS)
+    alice.ibstack("run", "--detach", "--retries=1", "--exclusive", "--time=2m", "work.py", "wait")
+    (first,), (waiting,) = eventually(lambda: faults.jobs(alice, "scheduler")), faults.jobs(alice, "retry", "PENDING")
+    lab.slurm.set_time_left(first, 40)
+    eventually(lambda: set(faults.jobs(alice, "retry", "PENDING")) - {waiting}, 120)
+    assert (first in faults.jobs(alice, "scheduler"), len(attempts(alice))) == (False, 1)
+    alice.ibstack("stop")
+    alice.run("scancel", other)
+    lab.wait_until_empty()
+    assert len(attempts(alice)) == 1

@@ -57,6 +57,7 @@ class Dispatcher:
         def call(label: str, code: bytes, *arguments: Any) -> Any:
             return pickle.loads(code)(*arguments)
 
+        call.__name__ = name  # for the run's report
         self._client, self._call, self._futures = client, call, futures
         self.sweep = f"{name}-{uuid.uuid4().hex}"
         self.threads = 1

@@ -66,7 +66,7 @@ class Packer:
     def unpack_exception(self, pickled: bytes, traceback: str) -> BaseException:
         error: BaseException = RuntimeError(traceback.strip().rpartition("\n")[2])
         with suppress(Exception):  # Many a class of exceptions cannot be made again from its arguments.
-            error = self.unpack(pickled)
+            error = self.unpack(pickled).with_traceback(None)
         error.__cause__ = WorkerTraceback(f"\n{traceback.rstrip()}")
         return error
 
