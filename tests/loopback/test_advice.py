@@ -84,9 +84,9 @@ def test_idle_cores_of_whole_nodes_are_named(alice):
     ("code", "words", "expected"),
     [
         ("client.submit(time.sleep, 62).result()", ("--workers=2", "--threads=4"), ["workers"]),
-        ("client.gather(client.map(time.sleep, [3] * 8, pure=False)); time.sleep(100)", ("--threads=8",), ["workers"]),
+        ("client.gather(client.map(time.sleep, [3] * 8, pure=False)); time.sleep(60)", ("--threads=8",), ["workers"]),
         (
-            "client.submit(abs, 1).result(); time.sleep(100)",
+            "client.submit(abs, 1).result(); time.sleep(70)",
             ("--memory-per-worker=8GiB",),
             ["memory_per_worker", "adapt"],
         ),

@@ -167,14 +167,12 @@ def test_bad_input(alice):
 
 @slow
 def test_the_retry_job_follows_a_scheduler_that_has_handed_over(alice, lab):
-    other = faults.occupy(alice, 3)
     alice.write("work.py", WAITS)
-    alice.ibstack("run", "--detach", "--retries=1", "--exclusive", "--time=2m", "work.py", "wait")
+    alice.ibstack("run", "--detach", "--retries=1", "--time=10m", "--set=slurm.options=--hold", "work.py", "wait")
     (first,), (waiting,) = eventually(lambda: faults.jobs(alice, "scheduler")), faults.jobs(alice, "retry", "PENDING")
-    lab.slurm.set_time_left(first, 40)
+    lab.slurm.set_time_left(first, 300)
     eventually(lambda: set(faults.jobs(alice, "retry", "PENDING")) - {waiting}, 120)
     assert (first in faults.jobs(alice, "scheduler"), len(attempts(alice))) == (False, 1)
     alice.ibstack("stop")
-    alice.run("scancel", other)
     lab.wait_until_empty()
     assert len(attempts(alice)) == 1
