@@ -130,7 +130,11 @@ def test_an_account_with_only_a_venv_calls_a_modules_program(carol):
 
 
 @pytest.mark.parametrize(
-    "seeds", [pytest.param(range(1), id="one"), pytest.param(range(1, 25), id="many", marks=pytest.mark.slow)]
+    "seeds",
+    [
+        pytest.param(range(1), id="one"),
+        *(pytest.param(range(n, n + 8), id=f"from-{n}", marks=pytest.mark.slow) for n in (1, 9, 17)),
+    ],
 )
 def test_slurm_grants_both_classes_the_same(alice, seeds):
     code = """
@@ -155,6 +159,8 @@ def test_slurm_grants_both_classes_the_same(alice, seeds):
     grants = alice.program(sys.executable, PRELUDE + code, env=CHECKOUT, timeout=800)
     for arguments, (theirs, ours) in zip(cases, grants, strict=True):
         assert theirs["Mem"]
+        if theirs["TimeMin"] != ["N/A"]:  # Slurm may then grant any limit from there up, and not the same each time.
+            del theirs["TimeLimit"], ours["TimeLimit"]
         assert ours == theirs, arguments
 
 
