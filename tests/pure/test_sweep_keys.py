@@ -1,4 +1,4 @@
-"""What a sweep takes for the same input or function, and its folder's format."""
+"""What a sweep takes for the same input or function, its folder's format, and its pace."""
 
 import collections
 import datetime
@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from ibstack.runtime.sweep.fingerprints import Fingerprints
 from ibstack.runtime.sweep.keeper import Keeper
+from ibstack.runtime.sweep.pacing import Pacing
 from ibstack.runtime.sweep.packing import Packer
 from ibstack.runtime.sweep.store import Store, open_folder
 
@@ -145,3 +146,11 @@ def test_format_1_is_written_and_read_and_no_part_of_it_gives_a_wrong_result(tmp
     for place in range(len(FORMAT_1)):
         flipped = bytes([*FORMAT_1[:place], FORMAT_1[place] ^ 2, *FORMAT_1[place + 1 :]])
         assert found(FORMAT_1[:place]) == found(flipped) == ["missing"] * 3
+
+
+@pytest.mark.parametrize(("seconds", "inputs_left", "has_backlog"), [(20, 10**5, True), (20, 99, False), (1, 99, True)])
+def test_near_the_end_no_batch_waits_behind_a_slow_input(seconds, inputs_left, has_backlog):
+    pacing = Pacing()
+    pacing.threads, pacing.inputs_left = 32, inputs_left
+    pacing.note_batch(1, seconds, 10)
+    assert (pacing.has_room(31, 0), pacing.has_room(32, 0)) == (True, has_backlog)

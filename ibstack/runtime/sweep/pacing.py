@@ -11,6 +11,8 @@ _SECONDS_A_BATCH = 0.002
 # Dask's adapt asks for the workers that would finish the scheduler's tasks in 5 s. With this much, it doubles them.
 _BACKLOG_SECONDS = 10
 _LEAST_UNDER_WAY = 32
+_BATCHES_REMEMBERED = 256
+"""For each thread."""
 
 
 class Pacing:
@@ -19,12 +21,27 @@ class Pacing:
         self.inputs_left: int | None = None
         self._seconds_each = self._reading_seconds_each = self._bytes_each = 0.0
         self._largest_done = 0
+        self._recent_seconds = self._recent_inputs = self._slowest_batch = 0.0
 
     def note_batch(self, inputs: int, seconds: float, size: int) -> None:
         weight = _WEIGHT_OF_THE_LATEST if self._largest_done else 1
         self._seconds_each += weight * (seconds / inputs - self._seconds_each)
         self._bytes_each += weight * (size / inputs - self._bytes_each)
         self._largest_done = max(self._largest_done, inputs)
+        self._slowest_batch = max(self._slowest_batch, seconds)
+        fading = 1 - 1 / (_BATCHES_REMEMBERED * self.threads)
+        self._recent_seconds = fading * self._recent_seconds + seconds
+        self._recent_inputs = fading * self._recent_inputs + inputs
+
+    def _seconds_left(self) -> float:
+        """By a longer memory than a batch's size has, so that one slow input does not move it."""
+        if self.inputs_left is None or not self._recent_inputs:
+            return math.inf
+        return self.inputs_left * self._recent_seconds / self._recent_inputs / self.threads
+
+    def _limits(self) -> tuple[float, float]:
+        shortest = max(_SHORT_SECONDS, _SECONDS_A_BATCH * self.threads)
+        return shortest, max(_LONG_SECONDS, 3 * shortest)
 
     def note_reading(self, inputs: int, seconds: float) -> None:
         """A slow generator must not keep the workers waiting for a large batch."""
@@ -32,11 +49,8 @@ class Pacing:
 
     def seconds(self) -> float:
         """That a batch should take. Towards the end they are shorter, so that the workers finish together."""
-        shortest = max(_SHORT_SECONDS, _SECONDS_A_BATCH * self.threads)
-        longest = max(_LONG_SECONDS, 3 * shortest)
-        if self.inputs_left is None:
-            return longest
-        return min(max(self.inputs_left * self._seconds_each / self.threads / 4, shortest), longest)
+        shortest, longest = self._limits()
+        return min(max(self._seconds_left() / 4, shortest), longest)
 
     def size(self) -> int:
         limits = (
@@ -54,4 +68,10 @@ class Pacing:
             return batches < self.threads
         seconds = self.size() * self._seconds_each
         depth = 2 if seconds < _LONG_SECONDS / 4 else min(max(math.ceil(_BACKLOG_SECONDS / seconds), 2), 8)
-        return batches <= max(depth * self.threads, _LEAST_UNDER_WAY)
+        most: float = max(depth * self.threads, _LEAST_UNDER_WAY) + 1
+        if self._slowest_batch > 2.5 * self._limits()[1]:
+            # Dask gives a busy thread its next task early, and that would wait behind a slow input while others idle.
+            # So towards the end each thread gets one batch. It comes gradually, or threads would idle at the change.
+            rounds_left = self._seconds_left() / self._slowest_batch
+            most = min(most, self.threads * max(1 + (rounds_left - 6) / 4, 1))
+        return batches < most
