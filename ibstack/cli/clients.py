@@ -51,6 +51,7 @@ def execute(
     from ibstack.host.container.roles import printable_command, role_command
     from ibstack.host.runs.kernels import is_kernel, run_alone, run_for_kernel, run_with_relay
     from ibstack.host.runs.lifecycle import select_run
+    from ibstack.host.runs.owner_watch import keep_in_use
     from ibstack.host.settings import layers
 
     command, binds = command or ["bash", "--norc"], tuple(bind or ())
@@ -79,6 +80,8 @@ def execute(
         print(shlex.join(printable_command(directory, "exec", "", *command, binds=binds)))
         return
     directory.raise_if_ended()
+    if any(word.endswith(".py") for word in command):  # A shell that is left open must not hold the nodes.
+        keep_in_use(directory, os.getpid())
     words = role_command(directory, "exec", "", *command, binds=binds)
     with client_variables(directory) as (variables, _):
         os.execve(words[0], words, variables)
@@ -103,7 +106,7 @@ def run(
         int, typer.Option(min=1, max=1000, help="Copies to run, up to 1,000; see IBSTACK_CLIENT_INDEX.")
     ] = 1,
     retries: Annotated[
-        int, typer.Option(min=0, max=1000, help="Start again this often after a lost scheduler or the time limit.")
+        int, typer.Option(min=0, max=1000, metavar="N", help="Start again this often after a lost scheduler or the time limit.")
     ] = 0,
 ) -> None:
     """Submit, run a script as the client, and stop. Exits with the script's status.

@@ -107,6 +107,9 @@ def _description(status: Status) -> str:
         "Logs": f"{status.directory}/logs",
     }
     parts = [table((name, value) for name, value in facts.items() if value)]
+    if status.address and len(status.pools) > 1:
+        sizes = [(pool.name, f"{pool.workers:,} of {pool.expected_workers:,}") for pool in status.pools]
+        parts.append(table([("POOL", "WORKERS"), *sizes]))
     if status.nodes:
         rows = [(n.host, n.address, n.workers, n.restarts, n.transport) for n in status.nodes]
         parts.append(table([("NODE", "ADDRESS", "WORKERS", "RESTARTS", "TRANSPORT"), *rows]))

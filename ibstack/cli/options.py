@@ -36,7 +36,7 @@ def _profiles() -> list[str]:
         return []
 
 
-_RUN_HELP = "A run's name. Default: IBSTACK_RUN, else the only live run, else the latest."
+_RUN_HELP = "A run's name or directory. Default: IBSTACK_RUN, else the only live run, else the latest."
 RunArgument = Annotated[str | None, typer.Argument(help=_RUN_HELP, autocompletion=_run_names, show_default=False)]
 RunOption = Annotated[str | None, typer.Option("--run", help=_RUN_HELP, autocompletion=_run_names, metavar="NAME")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -99,13 +99,15 @@ def _describe_plan(submission: Submission) -> None:
     for group in submission.resources.groups:
         own = spec.for_group(group.name)
         lasts = " to ".join(format_duration(time) for time in (own.min_time, own.time) if time)
+        span = spec.all_pools()[group.name].adapt
+        adapts = f" The number follows the load, from {span[0]:,} to {span[1]:,}." if span else ""
         heading = f"Pool {group.name}: " if group.name in spec.pools else ""
         nodes = sum(array.nodes for array in submission.resources.arrays if array.group == group.name)
         kind = "GPU worker" if group.gres else "CPU worker" if spec.has_gpus else "worker"
         print_remark(
             f"{heading}{plural(group.workers, kind)} on {plural(nodes, 'node')}, each with "
             f"{plural(group.threads, 'CPU' if group.gres else 'thread')} and {format_size(group.memory_per_worker)}, "
-            f"for {lasts}."
+            f"for {lasts}.{adapts}"
         )
     foreign = f"{submission.record.python} of {spec.image}" if submission.record.is_foreign_image else ""
     if prefix := spec.python_env or foreign:

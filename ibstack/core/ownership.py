@@ -43,7 +43,7 @@ def objection_to(path: Path, opened: os.stat_result | None = None) -> str:
     target = opened or path.stat()
     strangers = {path.lstat().st_uid, target.st_uid} - {os.getuid(), 0}
     if strangers:
-        objection = f"belongs to {_account_name(strangers.pop())}"
+        objection = f"belongs to {account_name(strangers.pop())}"
     elif target.st_mode & stat.S_IWOTH:
         objection = "can be changed by every account"
     else:
@@ -69,7 +69,7 @@ def open_ancestor(folder: Path) -> Path | None:
     return None
 
 
-def _account_name(uid: int) -> str:
+def account_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:

@@ -100,6 +100,8 @@ def test_published_data_outlasts_the_idle_timeout_on_fewer_nodes(alice):
     eventually(lambda: len(faults.jobs(alice, "workers")) == 1)
     code = "client.wait_for_workers(2); answer(client.get_dataset('kept').result()); client.unpublish_dataset('kept')"
     assert alice.client(code) == 41
+    slow = alice.write("slow.py", "import time, distributed; time.sleep(12); print(distributed.Client().status)")
+    assert alice.ibstack("exec", "--", "python", slow).stdout == "running\n"
     faults.assert_clean_end(alice, "it had no client for 8s (idle_timeout)")
 
 

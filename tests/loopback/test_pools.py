@@ -35,6 +35,7 @@ def test_a_pool_follows_the_tasks_that_need_it_and_is_scaled_on_its_own(alice):
     faults.wait_for_workers(alice, 1)
     assert "2 workers ready" in alice.ibstack("scale", "--pool", "big", "1", "--wait").stdout
     assert sizes(alice) == {"cpu": 1, "big": 1}
+    assert "big   1 of 1" in alice.ibstack("status").stdout
     assert "did you mean big?" in alice.ibstack("scale", "--pool", "bigg", "1", check=False).stderr
 
 

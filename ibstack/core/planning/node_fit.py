@@ -140,7 +140,7 @@ class NodeFit:
             f"a node with {plural(workers, 'worker')} needs {plural(workers * spec.threads, 'CPU')} and "
             f"{format_size(workers * self.memory_per_worker + NODE_OVERHEAD)}, but those of {self._where} offer "
             f"{plural(shape.cpus, 'CPU')}" + (f" and {format_size(shape.memory)}." if _has_memory(shape) else "."),
-            f"at most {fit} fit: lower workers_per_node." if fit else "lower threads or memory_per_worker.",
+            f"at most {fit} fit: lower workers_per_node." if fit else "lower threads or memory_per_worker, or choose a partition with larger nodes.",
         )
 
     def _keep_within_granted_cpus(self) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ibstack.core.errors import IbstackError, InputError, suggest
 from ibstack.core.files import ibstack_home, look_again, read_json, sibling, tail, write_json_once, write_text
-from ibstack.core.ownership import objection_to, require_own
+from ibstack.core.ownership import account_name, objection_to, require_own
 from ibstack.core.records import decode, encode, read_record
 from ibstack.core.run.files import RUN_FORMAT, Ending, RunRecord, RunState
 from ibstack.core.run.reasons import SCHEDULER_LOST_HINT
@@ -192,7 +192,9 @@ def all_runs() -> list[RunDirectory]:
 def open_run(path: Path) -> RunDirectory:
     """Raises unless the folder is a run, and this account's."""
     run = RunDirectory(path.resolve())
-    if os.access(path, os.X_OK) and not run.is_run():
+    if not os.access(path, os.X_OK):
+        raise InputError(f"only {account_name(path.stat().st_uid)} can open {path}.", "each account looks after its own runs.")
+    if not run.is_run():
         raise InputError(f"{path} is not a run.", "`ibstack status --all` lists your runs.")
     run.require_own()
     return run

@@ -40,7 +40,6 @@ def small_run(spec: Spec) -> Spec:
     each = spec.gpus_per_node or spec.workers_per_node or _WORKERS_A_NODE
     return replace(
         spec,
-        name=None,
         workers=_NODES * each,
         workers_per_node=spec.workers_per_node if spec.gpus_per_node else each,
         nodes_per_job=None if spec.here else _NODES,  # As two jobs they could share a node, or start hours apart.

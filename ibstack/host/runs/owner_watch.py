@@ -27,10 +27,19 @@ def _birth_of(pid: int) -> str:
 
 def watch_owner(run: RunDirectory, pid: int) -> None:
     run.owned_file.touch()
-    # Neither in the owner's process group nor its child: Jupyter kills both with a kernel.
-    words = ["setsid", "--fork", *own_module(__name__), str(run.path), str(pid), _birth_of(pid) or "gone"]
+    _start_detached([*own_module(__name__), str(run.path), str(pid), _birth_of(pid) or "gone"])
+
+
+def keep_in_use(run: RunDirectory, pid: int) -> None:
+    """The run is not idle while that process lives, though it may have no client just now."""
+    loop = 'while kill -0 "$1" && [ ! -e "$2" ] && touch "$3"; do sleep 2; done'
+    _start_detached(["bash", "-c", loop, "ibstack", str(pid), str(run.end_file), str(run.awaited_file)])
+
+
+def _start_detached(words: list[str]) -> None:
+    """Neither in the caller's process group nor its child: Jupyter kills both with a kernel."""
     nothing = subprocess.DEVNULL
-    subprocess.run(words, stdin=nothing, stdout=nothing, stderr=nothing, cwd="/", check=True)
+    subprocess.run(["setsid", "--fork", *words], stdin=nothing, stdout=nothing, stderr=nothing, cwd="/", check=True)
 
 
 def end_with_owner(run: RunDirectory, pid: int) -> None:

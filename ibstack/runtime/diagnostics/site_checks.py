@@ -98,7 +98,8 @@ def _compare_with_stock(client: Client, run: RunDirectory, baseline: str, messag
     speed = _transfer_speed(client, message_size)
     ratios["transfer"] = round(speed / stock_speed, 2)
     detail = (
-        f"{format_size(message_size)} between workers at {format_size(speed)}/s: {ratios['transfer']} times as fast"
+        f"{format_size(message_size)} between workers at {format_size(speed)}/s: "
+        f"{ratios['transfer']} times as fast as stock Dask"
     )
     return Finding(SHUFFLE, [*checks, Check("transfer", OK, detail)], ratios)
 

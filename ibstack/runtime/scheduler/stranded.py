@@ -29,7 +29,9 @@ class StrandedTasks:
 
 def _warning(fleet: Fleet, pools: frozenset[str]) -> str:
     if not pools:
-        return "Tasks are waiting for resources that none of the run's workers has. Check `resources` and `pools`."
+        spec = fleet.spec
+        known = sorted({name for group in fleet.record.groups for name in spec.resources_of(group.name, group.threads)})
+        return f"Tasks are waiting for resources that no worker of the run has. Its workers have: {', '.join(known) or 'none'}."
     if fleet.first_pool in pools:
         return "Tasks are waiting, and the run has asked for no workers. Call `scale` or `adapt`."
     return f"Tasks are waiting for pool {min(pools)}, which has no workers. Run `ibstack scale --pool {min(pools)} N`."
