@@ -17,7 +17,7 @@ from distributed.versions import get_versions
 from benchmarks.places import show, show_targets
 from ibstack.host.runs.certificate import write_certificate
 from ibstack.runtime.dask_internals.security import RunSecurity
-from ibstack.runtime.scheduler.server import RunScheduler, calm_garbage_collector
+from ibstack.runtime.scheduler.server import RunScheduler, tune_garbage_collector
 from ibstack.runtime.startup.environment import raise_limits
 
 SIZES = (256, 2560, 10000)
@@ -35,7 +35,7 @@ def serve(kind, protocol, key_file, line):
         place = {"host": "127.0.0.1", "port": 0, "dashboard_address": "127.0.0.1:0", "dashboard": False}
         scheduler = await kind(protocol=protocol, security=security, **place)
         if kind is RunScheduler:
-            calm_garbage_collector()  # as its job does
+            tune_garbage_collector()  # as its job does
         line.send(scheduler.address)
         start = time.process_time()
         await asyncio.to_thread(line.recv)

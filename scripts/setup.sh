@@ -100,7 +100,7 @@ install_slurm() {
     debian_packages libmariadb3
     if [ -e "$root/unpacked" ]; then return; fi
     say "Fetching the Slurm of Debian $1"
-    mirror=$("$tools/host/bin/python" -I -c 'from ibstack.host.images.site_access import debian_mirror; print(debian_mirror())')
+    mirror=$("$tools/host/bin/python" -I -c 'from ibstack.host.images.proxy_and_mirrors import debian_mirror; print(debian_mirror())')
     rm -rf "$root"
     debootstrap --include=slurmctld,slurmd,slurm-client,slurmdbd,munge,mariadb-server-core,mariadb-client-core,liblua5.1-0 \
         --download-only --variant=minbase "$1" "$root" "$mirror" >/dev/null

@@ -106,14 +106,17 @@ def run(
         int, typer.Option(min=1, max=1000, help="Copies to run, up to 1,000; see IBSTACK_CLIENT_INDEX.")
     ] = 1,
     retries: Annotated[
-        int, typer.Option(min=0, max=1000, metavar="N", help="Start again this often after a lost scheduler or the time limit.")
+        int,
+        typer.Option(
+            min=0, max=1000, metavar="N", help="Start again this often after a lost scheduler or the time limit."
+        ),
     ] = 0,
 ) -> None:
     """Submit, run a script as the client, and stop. Exits with the script's status.
 
     Example: ibstack run --workers 500 analysis.py --year 2025
     """
-    from ibstack.core.backends.choice import backend_of
+    from ibstack.core.backends.selection import backend_of
     from ibstack.host.runs.retries import begin, check
     from ibstack.host.runs.scripts import Script
 
@@ -156,7 +159,7 @@ def _see_through(directory: RunDirectory, script: Script) -> int:
     """Runs the script on this host, in each attempt. Returns its last status."""
     from ibstack.host.interrupts import Signalled, signals_as_interrupts
     from ibstack.host.report.figures import report_of
-    from ibstack.host.report.words import summary
+    from ibstack.host.report.text_report import summary
     from ibstack.host.runs import lifecycle, retries
 
     try:

@@ -17,7 +17,7 @@ from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.fabric.site_report import SiteReport
 from ibstack.core.fabric.transfers import PathReport
 from ibstack.core.records import decode, encode
-from ibstack.core.settings import kinds
+from ibstack.core.settings import value_types
 from ibstack.core.units import format_size
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ def verify(
     from ibstack.host.container.roles import role_command, role_variables
     from ibstack.host.runs.lifecycle import select_run
 
-    byte_count, directory = kinds.size(2**20).read(kinds.Text(size)), select_run(run)
+    byte_count, directory = value_types.size(2**20).read(value_types.Text(size)), select_run(run)
     directory.raise_if_ended()
     command = role_command(directory, "diagnostics.verify", str(byte_count))
     answer = subprocess.run(command, env=role_variables(), stdout=subprocess.PIPE, text=True, check=False)

@@ -11,12 +11,12 @@ import typer
 from ibstack.cli.options import JsonFlag, takes_settings
 from ibstack.cli.output import print_json, print_remark, table
 from ibstack.core.errors import IbstackError, InputError
-from ibstack.core.settings import kinds
+from ibstack.core.settings import value_types
 from ibstack.core.units import format_size
 
 if TYPE_CHECKING:
     from ibstack.core.manifest import Manifest
-    from ibstack.host.images.catalogue import Entry
+    from ibstack.host.images.image_listing import Entry
     from ibstack.host.images.pruning import Verdict
     from ibstack.host.images.store import Store
     from ibstack.host.settings.layers import Settings
@@ -67,7 +67,7 @@ def list_images(settings: Settings, store: SearchedStore = None, as_json: JsonFl
 
 
 def _print_stores(stores: list[Store], as_json: bool) -> None:
-    from ibstack.host.images.catalogue import contents
+    from ibstack.host.images.image_listing import contents
 
     listed = {}
     for store in stores:
@@ -116,7 +116,7 @@ def inspect(
     Example: ibstack images inspect default --packages
     """
     from ibstack.host.images import lookup
-    from ibstack.host.images.catalogue import describe
+    from ibstack.host.images.image_listing import describe
 
     holder, found = lookup.locate(image or settings.spec.image, _searched(settings, store))
     loaded = lookup.read_image(found, may_be_foreign=True)
@@ -257,7 +257,9 @@ def prune(
     from ibstack.host.images import pruning
 
     holder = _existing_store(store)
-    grace = pruning.default_grace(holder) if older_than is None else kinds.duration(optional=True).read(older_than)
+    grace = (
+        pruning.default_grace(holder) if older_than is None else value_types.duration(optional=True).read(older_than)
+    )
     if older_than and not grace and not older_than.startswith("0"):
         raise InputError(f"--older-than {older_than} is not a time.", "write 0, or a time such as 7d.")
     if not _report(pruning.prune(holder, grace, dry_run=dry_run), "Would remove" if dry_run else "Removed"):

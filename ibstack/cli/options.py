@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ibstack.core.errors import InputError
-from ibstack.core.settings.kinds import Text
 from ibstack.core.settings.schema import Key
 from ibstack.core.settings.spec import KEYS, PLAIN_SLURM_KEYS
+from ibstack.core.settings.value_types import Text
 
 if TYPE_CHECKING:
     from ibstack.host.settings.layers import Settings
@@ -140,7 +140,7 @@ def _load(
         return layers.load(overrides, file, profile, origin="command line")
     if file or not like:
         raise InputError("--like needs a run's name, and takes the place of --config.", "give only one of the two.")
-    from ibstack.host.runs.earlier import settings_of
+    from ibstack.host.runs.like_run import settings_of
 
     earlier = settings_of(like, needs_image="image" not in overrides)
     return layers.load(overrides, None, profile, origin="command line", like=earlier)

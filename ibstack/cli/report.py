@@ -23,7 +23,7 @@ def report(
     """
     from ibstack.core.run.history import Sample
     from ibstack.host.report.figures import read_history, report_of
-    from ibstack.host.report.words import facts, printable, tables
+    from ibstack.host.report.text_report import facts, printable, tables
     from ibstack.host.runs.lifecycle import select_and_ask
 
     if html and not html.suffix:
@@ -31,7 +31,7 @@ def report(
     directory, answer = select_and_ask(run)
     found = report_of(directory, answer)
     if html:
-        from ibstack.host.report.page import page
+        from ibstack.host.report.html_report import page
 
         history = read_history(directory)
         samples = [Sample(*row[: len(Sample._fields)]) for row in history.samples] if history else []  # type: ignore[arg-type]

@@ -125,7 +125,7 @@ def start(submission: Submission) -> RunDirectory:
     from ibstack.host.runs import lifecycle
     from ibstack.host.runs.launch import launch
 
-    lifecycle.sweep()
+    lifecycle.cancel_leftover_jobs()
     try:
         run = launch(submission)
     except KeyboardInterrupt:
@@ -199,7 +199,7 @@ def stop(
     if run and every:
         raise InputError("RUN and --all do not go together.", "name one run, or stop them all.")
     if every:
-        lifecycle.sweep()
+        lifecycle.cancel_leftover_jobs()
         chosen = [found for found in all_runs() if not found.swept_file.exists() or retries.is_due(found)]
     else:
         chosen = [lifecycle.select_run(run)]

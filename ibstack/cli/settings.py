@@ -41,7 +41,9 @@ def config(
 
 
 def trust(
-    folder: Annotated[Path, typer.Argument(help="The folder, with all that is in it. Default: this one.", show_default=False)] = Path("."),
+    folder: Annotated[
+        Path, typer.Argument(help="The folder, with all that is in it. Default: this one.", show_default=False)
+    ] = Path("."),
     remove: Annotated[bool, typer.Option("--remove", help="Stop trusting it.")] = False,
     show: Annotated[bool, typer.Option("--list", help="Print the folders that you trust.")] = False,
 ) -> None:

@@ -1,6 +1,6 @@
-"""Registers tls-ucx:// with Dask. A listener has a TLS port, as on tls://, and a door for its own account and node.
+"""Registers tls-ucx:// with Dask. A listener has a TLS port, as on tls://, and a Unix socket for its own account and node.
 
-A door is named for the listener's certificate. A client knocks only once a TLS listener with that certificate has let
+That socket is named for the listener's certificate. A client tries it only once a TLS listener with that certificate has let
 it in, so a process with another key stays out, though it is of the same account.
 """
 
@@ -15,11 +15,11 @@ from distributed.comm.addressing import parse_host_port, unparse_host_port
 from distributed.comm.core import CommClosedError
 from distributed.comm.tcp import BaseTCPBackend, TLSConnector, TLSListener
 
-from ibstack.comm import doors, gpu_memory, media
+from ibstack.comm import gpu_memory, transports, unix_sockets
 from ibstack.comm.connection import TlsUcx
+from ibstack.comm.fork_safe_sockets import hang_up
 from ibstack.comm.local import LocalComm
 from ibstack.comm.messages import POLICY_OPTION
-from ibstack.comm.sockets import hang_up
 from ibstack.comm.tls_streams import clear_errors_on_close
 
 PREFIX = "tls-ucx://"
@@ -31,12 +31,12 @@ _admitted_by: WeakKeyDictionary[ssl.SSLContext, bytes] = WeakKeyDictionary()
 _handlers: set[asyncio.Task[None]] = set()
 
 
-def _uses_doors() -> bool:
-    return bool(media.shared_memory_transports(media.wanted()))
+def _uses_unix_sockets() -> bool:
+    return bool(transports.shared_memory_transports(transports.wanted()))
 
 
-def _door_name(certificate: bytes, host: str, port: int) -> str:
-    return doors.name_for(_LOCAL_FORMAT, certificate, host, port)
+def _socket_name(certificate: bytes, host: str, port: int) -> str:
+    return unix_sockets.socket_name(_LOCAL_FORMAT, certificate, host, port)
 
 
 def _certificate_of(context: ssl.SSLContext) -> bytes | None:
@@ -47,7 +47,7 @@ def _certificate_of(context: ssl.SSLContext) -> bytes | None:
         there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
         client, server = asking.wrap_bio(back, there), context.wrap_bio(there, back, server_side=True)
         _shown_by[context] = None
-        with suppress(ssl.SSLError, ValueError):  # Before TLS 1.3 it fails, and there is no door.
+        with suppress(ssl.SSLError, ValueError):  # Before TLS 1.3 it fails, and there is no Unix socket.
             for end in (client, server, client):
                 with suppress(ssl.SSLWantReadError):
                     end.do_handshake()
@@ -67,12 +67,14 @@ class TlsUcxConnector(TLSConnector):
                 "Use ibstack.connect() in place of Client(address), or ibstack.connect(RUN) if you have several runs."
             )
         # GPU memory needs UCX, within a node too.
-        if not (_uses_doors() and isinstance(context, ssl.SSLContext)) or (gpu_memory.is_enabled and deserialize):
+        if not (_uses_unix_sockets() and isinstance(context, ssl.SSLContext)) or (
+            gpu_memory.is_enabled and deserialize
+        ):
             return await self._connect_by_tls(address, deserialize, options)
         known = _admitted_by.get(context)
-        if not (line := known and doors.knock(_door_name(known, host, port))):
+        if not (line := known and unix_sockets.connect_as_same_user(_socket_name(known, host, port))):
             comm = await self._connect_by_tls(address, deserialize, options)
-            if not (line := await self._change_to_door(comm, context, port)):
+            if not (line := await self._change_to_unix_socket(comm, context, port)):
                 return comm
         return LocalComm(line, PREFIX + unparse_host_port(host, 0), PREFIX + address, deserialize)
 
@@ -82,12 +84,12 @@ class TlsUcxConnector(TLSConnector):
         return comm
 
     @staticmethod
-    async def _change_to_door(comm: TlsUcx, context: ssl.SSLContext, port: int) -> socket.socket | None:
+    async def _change_to_unix_socket(comm: TlsUcx, context: ssl.SSLContext, port: int) -> socket.socket | None:
         try:
             certificate, host = comm.stream.socket.getpeercert(binary_form=True), comm.stream.socket.getpeername()[0]
         except (OSError, AttributeError):  # It has closed already, which Dask's handshake will find.
             return None
-        if not (line := doors.knock(_door_name(certificate, host, port))):
+        if not (line := unix_sockets.connect_as_same_user(_socket_name(certificate, host, port))):
             return None
         try:
             await comm.read()  # Only its first message shows that the listener has taken this end's certificate.
@@ -103,17 +105,17 @@ class TlsUcxConnector(TLSConnector):
 class TlsUcxListener(TLSListener):
     prefix = PREFIX
     comm_class = TlsUcx
-    _door: doors.Door | None = None
+    _unix_listener: unix_sockets.SameUserListener | None = None
 
     async def start(self) -> None:
         await super().start()
-        if not (_uses_doors() and (certificate := _certificate_of(self.server_args["ssl_options"]))):
+        if not (_uses_unix_sockets() and (certificate := _certificate_of(self.server_args["ssl_options"]))):
             return
         self._address = self.contact_address
         host, port = parse_host_port(self._address.removeprefix(PREFIX))
         self._peers_address = PREFIX + unparse_host_port(host, 0)
-        if listening := doors.claim(_door_name(certificate, host, port)):
-            self._door = doors.Door(listening, self._admit)
+        if listening := unix_sockets.claim(_socket_name(certificate, host, port)):
+            self._unix_listener = unix_sockets.SameUserListener(listening, self._admit)
 
     def _admit(self, line: socket.socket) -> None:
         comm = LocalComm(line, self._address, self._peers_address, self.deserialize)
@@ -122,7 +124,7 @@ class TlsUcxListener(TLSListener):
         task.add_done_callback(_handlers.discard)
 
     async def _serve(self, comm: LocalComm) -> None:
-        if not self._door:  # stopped since
+        if not self._unix_listener:  # stopped since
             comm.abort()
             return
         try:
@@ -132,10 +134,10 @@ class TlsUcxListener(TLSListener):
         await self.comm_handler(comm)
 
     def stop(self) -> None:
-        door, self._door = self._door, None
-        if door:
-            hang_up(door.socket)
-            door.close()
+        listener, self._unix_listener = self._unix_listener, None
+        if listener:
+            hang_up(listener.socket)
+            listener.close()
         super().stop()
 
 

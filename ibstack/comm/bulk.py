@@ -12,7 +12,7 @@ from distributed.core import ConnectionPool, Status
 from distributed.protocol import to_serialize
 
 from ibstack.comm.connection import TlsUcx
-from ibstack.comm.links import current_ucx
+from ibstack.comm.endpoints import current_ucx
 from ibstack.comm.messages import fill
 
 _SIZE_STEP = 2**20

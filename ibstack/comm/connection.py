@@ -24,9 +24,10 @@ from distributed.utils import ensure_memoryview
 from tornado import gen
 from tornado.iostream import StreamClosedError
 
-from ibstack.comm import gpu_memory, media, records, traffic
+from ibstack.comm import gpu_memory, traffic, transports, wire_format
+from ibstack.comm.endpoints import Channel, current_ucx
+from ibstack.comm.fork_safe_sockets import has_hung_up, keep_from_children
 from ibstack.comm.libucp import UcxError
-from ibstack.comm.links import Channel, current_ucx
 from ibstack.comm.messages import (
     HANDSHAKE_KEY,
     BulkPolicy,
@@ -38,12 +39,11 @@ from ibstack.comm.messages import (
     message_of,
     size_on_the_wire,
 )
-from ibstack.comm.sockets import has_hung_up, keep_from_children
 from ibstack.comm.tls_streams import read_into, unread, write_pieces
 from ibstack.comm.ucx_worker import Transfer
 
 logger = logging.getLogger(__name__)
-_FAREWELL = records.control_record(records.FAREWELL, b"")
+_FAREWELL = wire_format.control_record(wire_format.FAREWELL, b"")
 _JOINED_BYTES = 2**17
 # Frames that the sender has seen through are at most in this end's own queue.
 _QUEUED_SECONDS = 30
@@ -51,7 +51,7 @@ _QUEUED_SECONDS = 30
 
 @cache
 def _warn_once(reason: str) -> None:
-    logger.warning("Large frames go in line over TLS, because %s.", reason)
+    logger.warning("Large frames go over TLS, because %s.", reason)
 
 
 def _on_stream_closed(reference: weakref.ref[TlsUcx]) -> None:
@@ -90,18 +90,18 @@ class TlsUcx(TLS):
 
     def handshake_info(self) -> dict[str, Any]:
         may_use_ucx = (self.policy or configured_policy()).may_use_ucx
-        has_network = may_use_ucx and media.has_network(media.wanted())
-        ours: dict[str, object] = {"format": records.FORMAT, "station": current_ucx().name, "NETWORK": has_network}
+        has_network = may_use_ucx and transports.has_network(transports.wanted())
+        ours: dict[str, object] = {"format": wire_format.FORMAT, "station": current_ucx().name, "NETWORK": has_network}
         if has_network:
-            ours["FABRIC"] = media.fabric()
+            ours["FABRIC"] = transports.fabric()
         # A scheduler passes frames on as they are, perhaps to a process with no GPU.
         if self.deserialize and current_ucx().takes_gpu_memory and may_use_ucx:
-            ours["GPU"] = media.reach_of_gpu_memory(media.wanted())
+            ours["GPU"] = transports.reach_of_gpu_memory(transports.wanted())
         return super().handshake_info() | {HANDSHAKE_KEY: ours}
 
     def handshake_configuration(self, local: dict[str, Any], remote: dict[str, Any]) -> dict[str, Any]:  # type: ignore[override]
         ours, theirs = local[HANDSHAKE_KEY], remote.get(HANDSHAKE_KEY, {})
-        if theirs.get("format") == records.FORMAT:
+        if theirs.get("format") == wire_format.FORMAT:
             self.speaks_records, self._is_within_node = True, self.same_host
             self._shares_network = bool(ours["NETWORK"] and theirs.get("NETWORK"))
             self._shares_gpu = not set(ours.get("GPU", ())).isdisjoint(theirs.get("GPU", ()))
@@ -111,7 +111,7 @@ class TlsUcx(TLS):
         return dict(super().handshake_configuration(local, remote))
 
     def route(self) -> Route:
-        medium = "in line" if self._obstacle else "network"
+        medium = "over TLS" if self._obstacle else "network"
         return Route(medium, self._channel.lanes() if self._channel else [], self._obstacle)
 
     async def write(self, msg: Any, serializers: Any = None, on_error: Any = "message") -> Any:
@@ -135,7 +135,7 @@ class TlsUcx(TLS):
                     begun = self._begin_first() if is_ready and not self._on_gpu(frames) else None
                     self._sender = self._in_background(self._send_queued(begun))
             else:
-                record, apart, _ = records.encode(frames, sizes, ())
+                record, apart, _ = wire_format.encode(frames, sizes, ())
                 self._put(record, apart)
         except BaseException as error:
             self._fail(error)
@@ -153,8 +153,8 @@ class TlsUcx(TLS):
 
     def _for_ucx(self, frames: Frames, sizes: list[int]) -> Collection[int]:
         if not self._obstacle:
-            return records.bulk_of(frames, sizes, self._threshold)
-        if max(sizes) >= (self._threshold or records.DEFAULT_THRESHOLD):
+            return wire_format.bulk_of(frames, sizes, self._threshold)
+        if max(sizes) >= (self._threshold or wire_format.DEFAULT_THRESHOLD):
             if self._is_required:
                 raise FatalCommClosedError(f"RDMA is required for {self.peer_address}, but {self._obstacle}")
             if self._shares_network:
@@ -218,7 +218,7 @@ class TlsUcx(TLS):
     def _begin_first(self) -> Transfer | None:
         """Sends the first queued message. Returns the transfer of its large frames, if UCX carries any."""
         frames, sizes = self._outbox[0]
-        record, apart, large = records.encode(frames, sizes, self._for_ucx(frames, sizes), self._on_gpu(frames))
+        record, apart, large = wire_format.encode(frames, sizes, self._for_ucx(frames, sizes), self._on_gpu(frames))
         self._put(record, apart)  # first, so that the peer reads it while UCX sets out
         buffers = [frame if gpu_memory.is_on_gpu(frame) else ensure_memoryview(frame) for frame in large]
         self._count(sum(buffer.nbytes for buffer in buffers), traffic.RDMA)
@@ -233,7 +233,7 @@ class TlsUcx(TLS):
             self._channel = Channel(current_ucx(), self._station, fabric)
         except UcxError as error:
             self._give_up_ucx(str(error))
-            self._put(records.control_record(records.REFUSAL, str(error).encode()))
+            self._put(wire_format.control_record(wire_format.REFUSAL, str(error).encode()))
         else:
             weakref.finalize(self, self._channel.release_soon).atexit = False
             self._put(self._channel.hello.encode())
@@ -244,13 +244,13 @@ class TlsUcx(TLS):
 
     def _hear_greeting(self, kind: bytes, body: memoryview) -> None:
         if self._greeting_heard.is_set():
-            raise records.BadRecord("a second greeting")
+            raise wire_format.BadRecord("a second greeting")
         self._greet()
-        if kind == records.REFUSAL:
+        if kind == wire_format.REFUSAL:
             self._give_up_ucx(f"at the peer {bytes(body).decode(errors='replace')}")
         elif self._channel and not self._closed:
             try:
-                self._channel.connect(records.Hello.decode(body))
+                self._channel.connect(wire_format.Hello.decode(body))
             except UcxError as error:
                 self._give_up_ucx(str(error))
         self._greeting_heard.set()
@@ -290,17 +290,17 @@ class TlsUcx(TLS):
         stream = self.stream
         if stream is None:
             raise CommClosedError()
-        prefix, self._next_prefix = self._next_prefix or await stream.read_bytes(records.PREFIX.size), b""
-        kind, count, size = records.parse_prefix(prefix)
-        if kind == records.FAREWELL:
+        prefix, self._next_prefix = self._next_prefix or await stream.read_bytes(wire_format.PREFIX.size), b""
+        kind, count, size = wire_format.parse_prefix(prefix)
+        if kind == wire_format.FAREWELL:
             raise StreamClosedError()
         await read_into(stream, body := host_array(size))
-        if kind != records.MESSAGE:
+        if kind != wire_format.MESSAGE:
             if self._shares_network or self._shares_gpu:
                 await current_ucx().start()
             self._hear_greeting(kind, body)
             return
-        frames, awaited = records.parse_body(count, body)
+        frames, awaited = wire_format.parse_body(count, body)
         if awaited:
             await self._read_awaited(stream, frames, awaited)
         self._inbox.append(frames)
@@ -313,7 +313,7 @@ class TlsUcx(TLS):
         starts = list(accumulate(sizes, initial=0))
         target, self._target = self._target, None
         for index, place, size in awaited:
-            if place == records.ON_GPU:
+            if place == wire_format.ON_GPU:
                 frames[index] = gpu_memory.allocate(size)
             elif target is not None and len(target) == starts[-1]:
                 frames[index] = target[starts[index] : starts[index + 1]]
@@ -323,12 +323,14 @@ class TlsUcx(TLS):
     async def _read_awaited(self, stream: Any, frames: Frames, awaited: list[tuple[int, int, int]]) -> None:
         self._is_receiving = True
         try:
-            if not self._shares_gpu and any(place == records.ON_GPU for _, place, _ in awaited):
-                raise records.BadRecord("GPU memory between ends that share none")
+            if not self._shares_gpu and any(place == wire_format.ON_GPU for _, place, _ in awaited):
+                raise wire_format.BadRecord("GPU memory between ends that share none")
             self._make_room(frames, awaited)
-            transfer = await self._begin_receiving(frames, [entry for entry in awaited if entry[1] != records.APART])
+            transfer = await self._begin_receiving(
+                frames, [entry for entry in awaited if entry[1] != wire_format.APART]
+            )
             for index, place, _ in awaited:
-                if place == records.APART:
+                if place == wire_format.APART:
                     await read_into(stream, frames[index])
             if transfer:
                 await self._await_frames(stream, transfer)
@@ -340,9 +342,9 @@ class TlsUcx(TLS):
     async def _begin_receiving(self, frames: Frames, large: list[tuple[int, int, int]]) -> Transfer | None:
         if not large:
             return None
-        on_gpu = any(place == records.ON_GPU for _, place, _ in large)
+        on_gpu = any(place == wire_format.ON_GPU for _, place, _ in large)
         if not self._channel:
-            raise records.BadRecord("frames for UCX before a greeting")
+            raise wire_format.BadRecord("frames for UCX before a greeting")
         if on_gpu:  # A pool hands out memory that a kernel may still be using.
             await asyncio.to_thread(gpu_memory.wait_for_gpu)
         buffers = [frames[index] for index, _, size in large if size]
@@ -353,7 +355,7 @@ class TlsUcx(TLS):
             await asyncio.wait([transfer.done, self._peer_lost], return_when=asyncio.FIRST_COMPLETED)
         # A peer that gives up closes its socket before it frees the frames. One that saw them through writes on.
         if stream.closed() or has_hung_up(stream.socket):
-            self._next_prefix = await stream.read_bytes(records.PREFIX.size)
+            self._next_prefix = await stream.read_bytes(wire_format.PREFIX.size)
             await asyncio.wait([transfer.done], timeout=_QUEUED_SECONDS)
         if not transfer.done.done() or transfer.failed:
             raise (transfer.failed and transfer.done.result()) or UcxError("the peer's frames never came")
@@ -370,7 +372,7 @@ class TlsUcx(TLS):
             self._channel.release_soon()
 
     def _note_failed_path(self, error: BaseException) -> None:
-        """A peer that dies or gives up closes its socket first. Otherwise it is the fabric, and Dask's retry goes in line."""
+        """A peer that dies or gives up closes its socket first. Otherwise it is the fabric, and Dask's retry goes over TLS."""
         is_alive = self.stream and not self.stream.closed() and not has_hung_up(self.stream.socket)
         if isinstance(error, UcxError) and is_alive and not self._is_required:
             current_ucx().failed_paths[self._station] = str(error)
@@ -380,7 +382,7 @@ class TlsUcx(TLS):
         self.abort()
         if isinstance(error, StreamClosedError | SSLError):
             convert_stream_closed_error(self, error)
-        if isinstance(error, UcxError | records.BadRecord):
+        if isinstance(error, UcxError | wire_format.BadRecord):
             raise CommClosedError(f"in {self}: {error!r}") from error
         raise error
 

@@ -19,7 +19,7 @@ from ctypes import (
 from functools import cache
 from typing import Any
 
-from ibstack.core.fabric.loading import load_variables
+from ibstack.core.fabric.load_time_variables import load_variables
 from ibstack.core.libraries import load_library
 
 # The oldest interface that is asked for.

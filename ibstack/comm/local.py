@@ -8,7 +8,7 @@ from typing import Any
 from distributed.comm.core import Comm, CommClosedError
 from tornado import gen
 
-from ibstack.comm import media, peer_memory, records, traffic
+from ibstack.comm import peer_memory, traffic, transports, wire_format
 from ibstack.comm.local_wire import LocalWire
 from ibstack.comm.messages import HANDSHAKE_KEY, Route, configured_threshold, frames_of, message_of, size_on_the_wire
 
@@ -51,7 +51,9 @@ class LocalComm(Comm):
         self._raise_if_closed()
         frames, sizes = await frames_of(self, msg, serializers, on_error)
         self._raise_if_closed()
-        self._wire.send(frames, sizes, records.bulk_of(frames, sizes, self._threshold) if self._peer_fetches else ())
+        self._wire.send(
+            frames, sizes, wire_format.bulk_of(frames, sizes, self._threshold) if self._peer_fetches else ()
+        )
         traffic.sent[traffic.WITHIN_NODES] += (size := size_on_the_wire(sizes))
         return size
 
@@ -89,4 +91,4 @@ class LocalComm(Comm):
 
 
 def allows_fetching() -> bool:
-    return "cma" in media.shared_memory_transports(media.wanted())
+    return "cma" in transports.shared_memory_transports(transports.wanted())

@@ -13,13 +13,13 @@ from typing import Any
 
 from distributed.utils import ensure_memoryview
 
-from ibstack.comm import doors, peer_memory, records
+from ibstack.comm import peer_memory, unix_sockets, wire_format
+from ibstack.comm.endpoints import current_ucx
+from ibstack.comm.fork_safe_sockets import hang_up, has_hung_up, keep_from_children
 from ibstack.comm.libucp import address_of
-from ibstack.comm.links import current_ucx
 from ibstack.comm.messages import Frames
-from ibstack.comm.sockets import hang_up, has_hung_up, keep_from_children
 
-_FETCHED = records.control_record(records.FETCHED, b"")
+_FETCHED = wire_format.control_record(wire_format.FETCHED, b"")
 _READ_BYTES = 2**15
 _TURN_BYTES = 4 * 2**20
 _MOST_PIECES = 256
@@ -36,7 +36,7 @@ class LocalWire:
     """It lives in the loop that made it. Only abort() may be called from elsewhere."""
 
     def __init__(self, line: socket.socket):
-        self.socket, self.peer_pid = line, doors.peer_pid(line)
+        self.socket, self.peer_pid = line, unix_sockets.peer_pid(line)
         self.inbox: deque[Frames] = deque()
         self.error: BaseException | None = None
         """Why nothing more will arrive."""
@@ -69,7 +69,7 @@ class LocalWire:
                 waiter.set_result(None)
 
     def send(self, frames: Frames, sizes: list[int], bulk: Collection[int]) -> None:
-        record, apart, large = records.encode(frames, sizes, bulk)
+        record, apart, large = wire_format.encode(frames, sizes, bulk)
         if large:
             self._lent.append(views := [ensure_memoryview(frame) for frame in large])
             record += struct.pack(f"<{len(views)}Q", *map(address_of, views))
@@ -126,13 +126,13 @@ class LocalWire:
 
     def _read_records(self) -> Generator[_Pause, None, None]:
         while True:
-            kind, count, size = records.parse_prefix((yield from self._take(records.PREFIX.size)).tobytes())
-            if kind == records.MESSAGE:
+            kind, count, size = wire_format.parse_prefix((yield from self._take(wire_format.PREFIX.size)).tobytes())
+            if kind == wire_format.MESSAGE:
                 self.inbox.append((yield from self._read_frames(count, size)))
-            elif kind == records.FETCHED and self._lent:
+            elif kind == wire_format.FETCHED and self._lent:
                 self._lent.popleft()
             else:
-                raise records.BadRecord(f"a record of kind {kind!r}")
+                raise wire_format.BadRecord(f"a record of kind {kind!r}")
             if self.inbox or not self.is_sending:
                 self._tell_of_change()
             if not self._unparsed:
@@ -143,10 +143,10 @@ class LocalWire:
                     yield _Pause.OWNER
 
     def _read_frames(self, count: int, size: int) -> Generator[_Pause, None, Frames]:
-        frames, awaited = records.parse_body(count, (yield from self._take(size)))
-        if any(place == records.ON_GPU for _, place, _ in awaited):
-            raise records.BadRecord("GPU memory on a local socket")
-        if large := [(index, size) for index, place, size in awaited if place == records.BY_UCX]:
+        frames, awaited = wire_format.parse_body(count, (yield from self._take(size)))
+        if any(place == wire_format.ON_GPU for _, place, _ in awaited):
+            raise wire_format.BadRecord("GPU memory on a local socket")
+        if large := [(index, size) for index, place, size in awaited if place == wire_format.BY_UCX]:
             addresses = struct.unpack(f"<{len(large)}Q", (yield from self._take(8 * len(large))))
             for index, size in large:
                 frames[index] = current_ucx().buffers.take(size)
@@ -159,7 +159,7 @@ class LocalWire:
             if not self._awaits_room:
                 self._write()
         for index, place, size in awaited:
-            if place == records.APART:
+            if place == wire_format.APART:
                 frames[index] = yield from self._take(size)
         return frames
 

@@ -9,7 +9,7 @@ from distributed.comm.tcp import TCP
 from distributed.comm.utils import from_frames, to_frames
 from distributed.utils import ensure_memoryview, nbytes
 
-from ibstack.comm import records
+from ibstack.comm import wire_format
 
 HANDSHAKE_KEY = "tls-ucx"
 _UNSPLIT = 2**62
@@ -66,7 +66,7 @@ def fill(target: memoryview, frames: Frames) -> None:
     """Copies the frames into `target`, end to end. Frames that were received there need no copy."""
     views, position = [ensure_memoryview(frame) for frame in frames], 0
     if sum(map(len, views)) != len(target):
-        raise records.BadRecord(f"{sum(map(len, views))} bytes where {len(target)} were announced")
+        raise wire_format.BadRecord(f"{sum(map(len, views))} bytes where {len(target)} were announced")
     for view in views:
         if view.obj is not target.obj:
             target[position : position + len(view)] = view
@@ -74,7 +74,7 @@ def fill(target: memoryview, frames: Frames) -> None:
 
 
 def size_on_the_wire(sizes: list[int]) -> int:
-    return sum(sizes) + 8 * len(sizes) + records.PREFIX.size
+    return sum(sizes) + 8 * len(sizes) + wire_format.PREFIX.size
 
 
 async def message_of(comm: Comm, frames: Frames, deserializers: Any) -> Any:

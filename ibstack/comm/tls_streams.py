@@ -10,7 +10,7 @@ from typing import Any, cast
 from distributed.comm.tcp import C_INT_MAX
 from tornado.iostream import SSLIOStream
 
-from ibstack.comm.sockets import hang_up, is_kept_from_children
+from ibstack.comm.fork_safe_sockets import hang_up, is_kept_from_children
 
 _RECORD_BYTES = 2**14
 _LEAST_CORKED = 2**16

@@ -28,7 +28,7 @@ def ibstack_home() -> Path:
 
 
 @contextmanager
-def sibling(path: Path) -> Iterator[Path]:
+def temporary_sibling(path: Path) -> Iterator[Path]:
     """An unused name beside `path`, gone afterwards."""
     temporary = path.with_name(f".{path.name}.{os.urandom(6).hex()}.part")
     try:
@@ -39,7 +39,7 @@ def sibling(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str, mode: int = 0o600) -> None:
-    with sibling(path) as temporary:
+    with temporary_sibling(path) as temporary:
         _create(temporary, text, mode)
         temporary.replace(path)
 
@@ -50,7 +50,7 @@ def write_json(path: Path, value: object, mode: int = 0o600) -> None:
 
 def write_json_once(path: Path, value: object, mode: int = 0o600) -> None:
     """Write unless the file exists: of several writers, the first wins."""
-    with sibling(path) as temporary:
+    with temporary_sibling(path) as temporary:
         _create(temporary, json.dumps(value, indent=1) + "\n", mode)
         try:
             os.link(temporary, path)
@@ -66,7 +66,7 @@ def _create(path: Path, text: str, mode: int) -> None:
         file.write(text)
 
 
-def look_again(folder: Path) -> None:
+def refresh_listing(folder: Path) -> None:
     """NFS remembers for up to a minute which names a folder has. Opening the folder makes it ask the server."""
     with suppress(OSError):
         os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
@@ -74,7 +74,7 @@ def look_again(folder: Path) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The file's object, or an empty one if the file is missing, empty or damaged."""
-    look_again(path.parent)
+    refresh_listing(path.parent)
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -91,7 +91,7 @@ def read_line(path: Path) -> str:
 
 
 def tail(path: Path, lines: int = 8) -> str:
-    look_again(path.parent)
+    refresh_listing(path.parent)
     try:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))

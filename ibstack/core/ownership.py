@@ -38,7 +38,7 @@ def is_in_trusted_folder(path: Path) -> bool:
     return any(map((path.parent.resolve() / path.name).is_relative_to, trusted_folders()))
 
 
-def objection_to(path: Path, opened: os.stat_result | None = None) -> str:
+def why_untrusted(path: Path, opened: os.stat_result | None = None) -> str:
     """Who else decides what the path holds, or nothing. `opened` describes it as it was opened, so it cannot be swapped."""
     target = opened or path.stat()
     strangers = {path.lstat().st_uid, target.st_uid} - {os.getuid(), 0}
@@ -52,7 +52,7 @@ def objection_to(path: Path, opened: os.stat_result | None = None) -> str:
 
 
 def require_own(path: Path, opened: os.stat_result | None = None) -> None:
-    if objection := objection_to(path, opened):
+    if objection := why_untrusted(path, opened):
         folder = path.absolute() if path.is_dir() else path.absolute().parent
         raise InputError(
             f"{path.absolute()} {objection}, and could run commands as you.",
@@ -60,7 +60,7 @@ def require_own(path: Path, opened: os.stat_result | None = None) -> None:
         )
 
 
-def open_ancestor(folder: Path) -> Path | None:
+def world_writable_ancestor(folder: Path) -> Path | None:
     """The folder, or one above it, in which every account may rename what is another's."""
     for place in (folder, *folder.parents):
         mode = place.stat().st_mode if os.path.exists(place) else 0

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ibstack.core.backends.choice import backend_of, choose_backends
-from ibstack.core.fabric.footprint import footprint_warnings
+from ibstack.core.backends.selection import backend_of, choose_backends
+from ibstack.core.fabric.rdma_resources import footprint_warnings
 from ibstack.core.planning.allocation import plan_in_allocation
 from ibstack.core.planning.resources import Resources, plan_resources
 from ibstack.core.run.files import RunRecord, Variables

@@ -32,7 +32,7 @@ _TIME_UNITS = {
 _SURELY_BYTES = 2**26
 
 
-def tidy(text: str) -> str:
+def normalise_word(text: str) -> str:
     """Plain spaces and digits. A superscript or a fraction stays, so that 10² is not read as 102."""
     plain = (c if unicodedata.category(c) == "No" else unicodedata.normalize("NFKC", c) for c in text[:200])
     return "".join(plain).strip().lower() + text[200:]
@@ -43,7 +43,7 @@ def _ungrouped(number: str) -> str:
 
 
 def parse_count(text: str) -> int:
-    number = _ungrouped(tidy(text).removeprefix("+"))
+    number = _ungrouped(normalise_word(text).removeprefix("+"))
     if re.fullmatch(r"\d{1,3}\.\d{3}", number):
         whole = number.replace(".", "")
         raise InputError(f"{text!r} can be read as {whole} or as {float(number):g}.", "write digits only.")
@@ -55,7 +55,7 @@ def parse_count(text: str) -> int:
 
 def parse_size(text: str) -> int:
     """Bytes. GB is decimal and GiB binary; a bare G is binary, as in Slurm."""
-    match = re.fullmatch(r"([\d.,_ '\u2019]+(?:e\+?\d{1,2})?) *([a-z]*)", tidy(text))
+    match = re.fullmatch(r"([\d.,_ '\u2019]+(?:e\+?\d{1,2})?) *([a-z]*)", normalise_word(text))
     if not match or (match[2] and match[2] not in _SIZE_UNITS):
         raise InputError(f"{text!r} is not a size.", "write a number and a unit, such as 2GB or 1.5GiB.")
     number, unit = match[1].strip(), match[2]
@@ -82,7 +82,7 @@ def parse_size(text: str) -> int:
 
 def parse_duration(text: str) -> int:
     """Seconds, from 90m, 1h30m, or Slurm's H:M:S, D-H, D-H:M and D-H:M:S."""
-    typed = tidy(text)
+    typed = normalise_word(text)
     if typed == "0":
         return 0
     if re.fullmatch(_DECIMAL, typed):

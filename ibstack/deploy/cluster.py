@@ -14,8 +14,8 @@ import ibstack
 from ibstack.core.run.directory import find_run
 from ibstack.core.run.versions import check_versions
 from ibstack.core.units import parse_duration
-from ibstack.deploy.handle import RunHandle
-from ibstack.host.runs.orders import Order
+from ibstack.deploy.run_handle import RunHandle
+from ibstack.host.runs.python_submit import SubmitRequest
 from ibstack.host.runs.readiness import wait_until_ready
 from ibstack.host.runs.scaling import adapt_request
 from ibstack.host.runs.status import Status, current_status, status_of, time_left_in_words
@@ -41,7 +41,7 @@ class Cluster:
     """
 
     def __init__(self, *, config: str | os.PathLike[str] | None = None, profile: str | None = None, **settings: Any):
-        self._run = RunHandle.submit(Order(settings, os.fspath(config) if config else None, profile))
+        self._run = RunHandle.submit(SubmitRequest(settings, os.fspath(config) if config else None, profile))
         self._owned = True
 
     @classmethod

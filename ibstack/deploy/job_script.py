@@ -7,8 +7,8 @@ from itertools import takewhile
 
 from ibstack.core.errors import InputError
 from ibstack.core.run.directory import RunDirectory
-from ibstack.core.settings import kinds
-from ibstack.core.settings.rules import option_name
+from ibstack.core.settings import value_types
+from ibstack.core.settings.conflict_rules import option_name
 from ibstack.core.slurm import jobs
 from ibstack.host.settings.jobqueue import reading_of
 
@@ -66,11 +66,11 @@ def parse(text: str) -> JobScript:
     with reading_of("job_extra_directives"):
         directives = [option for line in header if line.startswith("#SBATCH") for option in options_in(line[7:])]
     with reading_of("worker_extra_args"):
-        words = kinds.COMMAND.read(after)
+        words = value_types.COMMAND.read(after)
         arguments = list(takewhile(lambda word: not _SHELL_OPERATOR.match(word), words))
-        worker_options = kinds.OPTIONS.read(shlex.join(arguments))
+        worker_options = value_types.OPTIONS.read(shlex.join(arguments))
     with reading_of("python"):
-        launcher = kinds.COMMAND.read(before)
+        launcher = value_types.COMMAND.read(before)
     redirections, epilogue = " ".join(words[len(arguments) :]), tuple(filter(str.strip, body[last + 1 :]))
     return JobScript(shebang, tuple(directives), tuple(body[:first]), launcher, worker_options, redirections, epilogue)
 
@@ -80,7 +80,7 @@ def options_in(directive: str) -> list[str]:
         words = shlex.split(directive, comments=True)
     except ValueError as error:
         raise InputError(f"{directive.strip()!r} has an open quote.", "close it.") from error
-    return [_with_long_name(option) for option in kinds.OPTIONS.read(shlex.join(words))]
+    return [_with_long_name(option) for option in value_types.OPTIONS.read(shlex.join(words))]
 
 
 def _with_long_name(option: str) -> str:

@@ -16,8 +16,8 @@ from typing import Any
 import dask.config
 
 from ibstack.core.errors import InputError, suggest
-from ibstack.core.settings import kinds
-from ibstack.core.settings.rules import option_name
+from ibstack.core.settings import value_types
+from ibstack.core.settings.conflict_rules import option_name
 from ibstack.core.settings.spec import KEYS
 from ibstack.core.slurm.jobs import granted_memory, has_memory_option
 from ibstack.core.units import MIB, format_size, slurm_seconds
@@ -25,7 +25,7 @@ from ibstack.deploy import job_prologue, job_script
 from ibstack.deploy.scheduler_options import read_scheduler_options
 from ibstack.deploy.slurm_job import SLURMJob
 from ibstack.host.settings.jobqueue import DASK_WORKER, Conversion, dask_bytes, dask_seconds, reading_of
-from ibstack.host.settings.layers import laid_over, normal
+from ibstack.host.settings.layers import merge_settings, normal
 
 JOB_NAME = "dummy-name"
 """The name that dask-jobqueue gives to the sample job from which `job_script()` is made."""
@@ -172,7 +172,7 @@ class _Reader:
         }
         conversion = Conversion(rest, has_packaged_defaults=False)
         conversion.convert()
-        settings = laid_over(conversion.settings, servers, self._settings)
+        settings = merge_settings(conversion.settings, servers, self._settings)
         settings["slurm.options"] = [*verbatim, *conversion.settings.get("slurm.options", ())]
         warnings = [f"ibstack does not honour {line}" for line in (*self._lost, *lost, *conversion.lost)]
         shape = JobShape(job.worker_cores, job.worker_memory, processes, name)
@@ -233,8 +233,10 @@ class _Reader:
         job, settings = self._job, self._settings
         given = self._worker.take("--nworkers", "--nthreads", "--memory-limit", "--death-timeout", "--name")
         with reading_of("worker_extra_args"):
-            processes: int = kinds.count().read(given.get("--nworkers", 1 if is_dask_worker else job.worker_processes))
-            threads = settings["threads"] = max(kinds.count(0).read(given.get("--nthreads", 0)), 1)
+            processes: int = value_types.count().read(
+                given.get("--nworkers", 1 if is_dask_worker else job.worker_processes)
+            )
+            threads = settings["threads"] = max(value_types.count(0).read(given.get("--nthreads", 0)), 1)
             limit = self._memory_limit(given.get("--memory-limit", "auto"), processes)
         # The planner keeps its limits within what the job asks for. dask-jobqueue leaves that to the user.
         room = granted_memory(sbatch_options, processes * threads, 0) or sys.maxsize

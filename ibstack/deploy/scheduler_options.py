@@ -8,7 +8,7 @@ from typing import Any
 
 from ibstack.core.errors import InputError
 from ibstack.host.settings.jobqueue import Conversion
-from ibstack.host.settings.layers import laid_over
+from ibstack.host.settings.layers import merge_settings
 
 _DASK_KEYS = ("allowed_failures", "idle_timeout", "preload", "preload_argv", "worker_ttl")
 
@@ -40,7 +40,7 @@ def read_scheduler_options(
     plain = {name: value if isinstance(value, str | int | None) else str(value) for name, value in options.items()}
     conversion = Conversion({"scheduler_options": plain}, has_packaged_defaults=False)
     conversion.convert()
-    return laid_over(conversion.settings, settings), lost + conversion.lost
+    return merge_settings(conversion.settings, settings), lost + conversion.lost
 
 
 def _protocol(of_scheduler: str | None, of_workers: str | None, security: Any) -> tuple[dict[str, Any], list[str]]:

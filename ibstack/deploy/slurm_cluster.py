@@ -30,14 +30,14 @@ from ibstack.core.errors import IbstackError, InputError, suggest
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import JobState
 from ibstack.deploy import job_script
-from ibstack.deploy.caller import callers_settings
-from ibstack.deploy.handle import RunHandle, notes_of_nodes
+from ibstack.deploy.calling_python import callers_settings
 from ibstack.deploy.jobqueue_arguments import ARGUMENT_NAMES, ClusterArguments, read_arguments
+from ibstack.deploy.run_handle import RunHandle, notes_of_nodes
 from ibstack.deploy.scheduler_view import SchedulerView
 from ibstack.deploy.slurm_job import SLURMJob
-from ibstack.host.runs.orders import Order
+from ibstack.host.runs.python_submit import SubmitRequest
 from ibstack.host.runs.scaling import adapt_request
-from ibstack.host.settings.layers import laid_over
+from ibstack.host.settings.layers import merge_settings
 from ibstack.runtime.dask_internals.cluster import RemoteCluster
 
 logger = logging.getLogger("ibstack")
@@ -408,13 +408,15 @@ def _worker_names(job: JobState) -> set[str]:
     return {f"{job.node}-{index}" for index in range(job.workers)}
 
 
-def _order(converted: dict[str, Any], own: Mapping[str, Any], name: str) -> Order:
+def _order(converted: dict[str, Any], own: Mapping[str, Any], name: str) -> SubmitRequest:
     stem = re.sub(r"[^A-Za-z0-9_.]+", "-", name)[:40].strip("-_.") or "dask"
     # As under dask-jobqueue, jobs that cannot all run at once wait their turn.
     fixed = {"workers": 0, "min_workers": 1, "name": f"{stem}-{os.urandom(3).hex()}"}
     defaults = {"scheduler.where": "here", "scratch": dask.config.get("temporary-directory", None)}
-    settings = laid_over(converted, fixed, own)
-    return Order(settings, defaults=defaults, unset=_NOT_FROM_FILES, owner=os.getpid(), caller=callers_settings())
+    settings = merge_settings(converted, fixed, own)
+    return SubmitRequest(
+        settings, defaults=defaults, unset=_NOT_FROM_FILES, owner=os.getpid(), caller=callers_settings()
+    )
 
 
 def _in_jobqueues_words(error: IbstackError) -> IbstackError:

@@ -20,7 +20,7 @@ from distributed import Security
 from distributed.deploy.spec import ProcessInterface
 
 from ibstack.core.errors import InputError
-from ibstack.core.settings import kinds
+from ibstack.core.settings import value_types
 from ibstack.core.units import GIB, MIB
 from ibstack.host.settings.jobqueue import DASK_WORKER, OLD_NAMES, default_processes, reading_of
 
@@ -209,7 +209,7 @@ class SLURMJob(ProcessInterface):
 
 def _count(value: Any) -> int:
     """It takes 8.0 and NumPy's integers too."""
-    return int(kinds.count().read(str(value).removesuffix(".0")))
+    return int(value_types.count().read(str(value).removesuffix(".0")))
 
 
 def _as_list(value: Any) -> list[Any]:

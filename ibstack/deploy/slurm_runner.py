@@ -22,13 +22,13 @@ from distributed.core import Status
 from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.run.directory import RunDirectory, runs_index
 from ibstack.core.settings.spec import Spec
-from ibstack.deploy.caller import callers_settings
-from ibstack.deploy.handle import RunHandle, notes_of_nodes
+from ibstack.deploy.calling_python import callers_settings
+from ibstack.deploy.run_handle import RunHandle, notes_of_nodes
 from ibstack.deploy.scheduler_options import read_scheduler_options
-from ibstack.host.runs.orders import Order
+from ibstack.host.runs.python_submit import SubmitRequest
 from ibstack.host.runs.readiness import wait_until_ready
 from ibstack.host.settings.jobqueue import Conversion
-from ibstack.host.settings.layers import laid_over
+from ibstack.host.settings.layers import merge_settings
 from ibstack.runtime.dask_internals.cluster import RemoteCluster
 from ibstack.runtime.dask_internals.worker_aliases import WorkerNumbers
 
@@ -120,9 +120,9 @@ class SLURMRunner(RemoteCluster):
         if self._first_worker == 1:  # No task stands for a client, so the plan must keep no CPUs for one.
             sizes["check"] = False
         fixed = {"here": True, "workers": self.n_workers, "name": step.run_name}
-        settings = laid_over(sizes, converted, own, fixed)
+        settings = merge_settings(sizes, converted, own, fixed)
         self._run = RunHandle.submit(
-            Order(settings, unset=_NOT_FROM_FILES, owner=self._owner, caller=callers_settings())
+            SubmitRequest(settings, unset=_NOT_FROM_FILES, owner=self._owner, caller=callers_settings())
         )
         wait_until_ready(self._run.directory, None, None)
         for note in notes_of_nodes(state) if (state := self._run.directory.state()) else ():
@@ -195,7 +195,7 @@ def _read_options(
     conversion.convert()
     if worker_class and not re.fullmatch(r"(dask\.)?distributed(\.\w+)?\.(Worker|Nanny)", worker_class):
         lost.append("worker_class: ibstack starts the workers itself; for GPUs set gpus_per_node.")
-    return laid_over(settings, conversion.settings), [
+    return merge_settings(settings, conversion.settings), [
         f"ibstack does not honour {line}" for line in lost + conversion.lost
     ]
 

@@ -28,7 +28,7 @@ RELAY_VARIABLE = "IBSTACK_RELAY"
 _CONFINEMENT_VARIABLE = "IBSTACK_CONFINED"
 _NOT_FOUND = 127
 _CONFINED_SUBCOMMANDS = ("--help", "--version", "config", "logs", "report", "scale", "status", "stop", "submit")
-_ORDERS_MODULE = "ibstack.host.runs.orders"
+_ORDERS_MODULE = "ibstack.host.runs.python_submit"
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ class Call:
     variables: dict[str, str]
 
 
-def is_there() -> bool:
+def is_available() -> bool:
     return os.path.exists(os.environ.get(RELAY_VARIABLE, ""))
 
 
 def on_host(words: Sequence[str]) -> list[str]:
     """The command that runs these words on the host, wherever this process is."""
-    return [*own_module(__name__), *words] if is_there() else list(words)
+    return [*own_module(__name__), *words] if is_available() else list(words)
 
 
 def confinement() -> SlurmSettings | None:
@@ -75,17 +75,20 @@ def serving(spec: Spec) -> Iterator[Path]:
     commands = {f.name: getattr(spec.slurm, f.name) for f in fields(spec.slurm) if f.name.endswith("_command")}
     plain: Any = {name: tuple(w for w in words if not w.startswith("--clusters=")) for name, words in commands.items()}
     limits = SlurmSettings(**plain) if spec.contain else None
-    with tempfile.TemporaryDirectory(prefix="ibstack-", dir="/tmp") as folder, socket.socket(socket.AF_UNIX) as door:
-        door.bind(path := f"{folder}/host")
-        door.listen()
-        threading.Thread(target=_accept_all, args=(door, limits), daemon=True).start()
+    with (
+        tempfile.TemporaryDirectory(prefix="ibstack-", dir="/tmp") as folder,
+        socket.socket(socket.AF_UNIX) as listener,
+    ):
+        listener.bind(path := f"{folder}/host")
+        listener.listen()
+        threading.Thread(target=_accept_all, args=(listener, limits), daemon=True).start()
         yield Path(path)
 
 
-def _accept_all(door: socket.socket, limits: SlurmSettings | None) -> None:
+def _accept_all(listener: socket.socket, limits: SlurmSettings | None) -> None:
     with suppress(OSError):
         while True:
-            threading.Thread(target=_answer, args=(door.accept()[0], limits), daemon=True).start()
+            threading.Thread(target=_answer, args=(listener.accept()[0], limits), daemon=True).start()
 
 
 def _answer(line: socket.socket, limits: SlurmSettings | None) -> None:

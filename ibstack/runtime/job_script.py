@@ -37,7 +37,7 @@ class JobScript:
             if (waiting := self._waiting.pop(int(number), None)) and not waiting.done():
                 waiting.set_result(int(status))
 
-    def show_life(self) -> None:
+    def send_heartbeat(self) -> None:
         with suppress(BlockingIOError):
             os.write(self._to_script, b"alive %d\n" % os.getpid())
 

@@ -42,7 +42,7 @@ class WorkerDeath(TypedDict):
     """The keys that it was running, if that is known."""
 
 
-class News(TypedDict):
+class NodeUpdate(TypedDict):
     """The answer to a ping."""
 
     restarts: int

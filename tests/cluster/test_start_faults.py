@@ -26,7 +26,9 @@ def test_bad_image_on_the_workers_fails_connect(alice, lab):
     client = alice.start(*alice.client_words(""))
     alice.run("scontrol", "release", ",".join(faults.jobs(alice, "workers", "PENDING")))
     errors = client.communicate(timeout=60)[1]
-    assert re.search(r"on n\d failed because its container or its Python did not start: its script exited with status 255", errors)
+    assert re.search(
+        r"on n\d failed because its container or its Python did not start: its script exited with status 255", errors
+    )
     assert re.search(r"(?m)^  \| FATAL", errors)
     assert_nothing_is_left(alice)
 

@@ -77,7 +77,7 @@ def test_workers_open_only_their_tls_port_and_share_memory_within_a_node(alice):
 
         found = client.run(facts)
         answer([sums, found[names["0.0-1"]], found[names["0.1-0"]]])
-    """) == [[10**6] * 2, [["shared memory"], 1], [["in line"], 1]]
+    """) == [[10**6] * 2, [["shared memory"], 1], [["over TLS"], 1]]
 
 
 @pytest.mark.parametrize(("protocol", "between_nodes"), [("tls-ucx", "TLS over TCP"), ("ucx", "tcp/ib0")])

@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from ibstack.comm import links
+from ibstack.comm import endpoints
 
 # UCX's TCP transport, on loopback, stands for RDMA here. tests/verbs has the real thing.
-_TRANSPORTS = {"shared memory": "sm", "local socket": "sysv", "network": "tcp", "in line": "self"}
+_TRANSPORTS = {"shared memory": "sm", "local socket": "sysv", "network": "tcp", "over TLS": "self"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -20,7 +20,7 @@ def pytest_pyfunc_call(pyfuncitem):
     async def run():
         await asyncio.wait_for(pyfuncitem.obj(**arguments), 120)
         await asyncio.sleep(0.05)
-        assert links.current_ucx().links == {}
+        assert endpoints.current_ucx().links == {}
 
     asyncio.run(run())
     return True

@@ -12,8 +12,8 @@ import numpy as np
 import rmm
 from distributed.comm import CommClosedError, listen
 
-from ibstack.comm import gpu_memory, links, media
-from ibstack.comm.gpu_trial import why_not_gpu_memory
+from ibstack.comm import endpoints, gpu_memory, transports
+from ibstack.comm.gpu_transfer_check import why_not_gpu_memory
 from tests.comm.peers import MIB, block, carrying, dial, echo_process, exchange
 
 
@@ -92,7 +92,7 @@ async def killed_peers():
                     outcomes.append((await exchange(survivor, array)).tobytes() == array.tobytes())
         await survivor.close()
     await asyncio.sleep(0.1)
-    return [*outcomes, len(links.current_ucx().links)]
+    return [*outcomes, len(endpoints.current_ucx().links)]
 
 
 async def refused_link():
@@ -100,9 +100,9 @@ async def refused_link():
         comm, array = await dial(address), cupy.asarray(block(MIB))
 
         def fail(peer):
-            raise links.libucp.UcxError("no way")
+            raise endpoints.libucp.UcxError("no way")
 
-        links.current_ucx().new_link = fail
+        endpoints.current_ucx().new_link = fail
         try:
             await exchange(comm, array)
         except CommClosedError:
@@ -116,6 +116,6 @@ async def trial():
 
 
 if __name__ == "__main__":
-    media.gpudirect_by = lambda _: os.environ.get("STAND_IN_GPUDIRECT", "")
+    transports.gpudirect_by = lambda _: os.environ.get("STAND_IN_GPUDIRECT", "")
     why_not_gpu_memory()
     print(json.dumps(asyncio.run(asyncio.wait_for(globals()[sys.argv[1]](*sys.argv[2:]), 100))))

@@ -15,10 +15,10 @@ from distributed.comm import CommClosedError, connect, get_address_host, get_loc
 from distributed.comm.core import FatalCommClosedError
 from distributed.protocol import Serialized, deserialize, to_serialize
 
+from ibstack.comm.endpoints import Channel
 from ibstack.comm.libucp import UcxError
-from ibstack.comm.links import Channel
-from ibstack.comm.records import DEFAULT_THRESHOLD
 from ibstack.comm.ucx_worker import Transfer
+from ibstack.comm.wire_format import DEFAULT_THRESHOLD
 from tests.comm.peers import MIB, block, carrying, dial, echo, exchange, listener, pair, security
 
 
@@ -33,7 +33,7 @@ async def test_the_two_ends_agree_on_their_addresses(way):
         assert (near.local_address, near.peer_address) == (far.peer_address, far.local_address)
         assert near.peer_address.startswith("tls-ucx://127.0.0.1:")
         assert near.peer_address in repr(near)
-        assert bool(near.extra_info.get("peercert")) == (way in ("network", "in line"))
+        assert bool(near.extra_info.get("peercert")) == (way in ("network", "over TLS"))
         assert near.handshake_options["pickle-protocol"] == 5
 
 
@@ -70,7 +70,7 @@ async def test_any_frames_arrive_whole_and_in_order_both_ways(way, seed):
 
         await asyncio.gather(*map(receive, ends, reversed(sent.values())))
         assert [end.route().medium for end in ends] == [way, way]
-        assert bool(ends[0].route().lanes) == (way != "in line")
+        assert bool(ends[0].route().lanes) == (way != "over TLS")
 
 
 async def test_a_frame_over_two_gibibytes():
@@ -249,7 +249,7 @@ async def test_a_ucx_that_cannot_start_is_reported_and_frames_go_in_line(monkeyp
     async with pair() as (near, far):
         await near.write(carrying(block(MIB)))
         assert ((await far.read())[0] == block(MIB)).all()
-        assert near.route().medium == "in line"
+        assert near.route().medium == "over TLS"
     assert "Large frames go in line over TLS, because UCX could not start with tcp" in caplog.text
 
 
@@ -267,6 +267,6 @@ async def test_after_a_path_has_failed_the_next_connection_goes_in_line(network,
             await exchange(comm, block(MIB))
         comm = await dial(server.contact_address)
         assert (await exchange(comm, block(MIB)) == block(MIB)).all()
-        assert comm.route().medium == "in line"
+        assert comm.route().medium == "over TLS"
         await comm.close()
     assert "in line over TLS, because an earlier transfer with this peer failed: Endpoint timeout" in caplog.text

@@ -9,7 +9,7 @@ import dask.config
 import pytest
 from distributed.comm import CommClosedError
 
-from ibstack.comm import links, media
+from ibstack.comm import endpoints, transports
 from ibstack.comm.messages import HANDSHAKE_KEY
 from ibstack.comm.ucx_worker import UcxWorker, open_worker
 from tests.comm.peers import MIB, block, carrying, pair
@@ -19,7 +19,7 @@ ELSEWHERE = "InfiniBand fe80:0000:0000:0000 0x7"
 
 def misdirect(monkeypatch, *, gives_up):
     loop = asyncio.new_event_loop()  # It never runs.
-    absent, connect = UcxWorker(open_worker(media.context()), loop), UcxWorker.connect
+    absent, connect = UcxWorker(open_worker(transports.context()), loop), UcxWorker.connect
 
     def connect_to_the_absent(worker, _, on_failure):
         if gives_up:  # UCX's TCP then reports what verbs would after their last retry.
@@ -27,7 +27,7 @@ def misdirect(monkeypatch, *, gives_up):
         return connect(worker, absent.address, on_failure)
 
     monkeypatch.setattr(UcxWorker, "connect", connect_to_the_absent)
-    monkeypatch.setattr(links, "_TRIAL_SECONDS", 0.3)
+    monkeypatch.setattr(endpoints, "_TRIAL_SECONDS", 0.3)
     return absent
 
 
@@ -49,7 +49,7 @@ async def test_frames_go_in_line_and_no_connection_is_lost(network, monkeypatch,
         async with pair() as ends:
             name_fabric(ends, fabric)
             route = await route_of_a_frame(*ends)
-            assert (route.medium, cause in route.obstacle) == ("in line", True)
+            assert (route.medium, cause in route.obstacle) == ("over TLS", True)
         monkeypatch.setattr(UcxWorker, "send", None)  # The next connection knows without a trial.
     absent.close()
 
@@ -71,11 +71,11 @@ async def test_where_rdma_is_required_the_connection_fails_and_says_why(network,
     absent.close()
 
 
-@pytest.mark.parametrize(("has_dc", "medium"), [(True, "in line"), (False, "network")])
+@pytest.mark.parametrize(("has_dc", "medium"), [(True, "over TLS"), (False, "network")])
 async def test_a_client_of_an_earlier_release_goes_in_line_where_it_would_choose_otherwise(
     network, monkeypatch, has_dc, medium
 ):
-    monkeypatch.setattr(media, "may_take_dc", lambda: has_dc)
+    monkeypatch.setattr(transports, "may_take_dc", lambda: has_dc)
     async with pair() as (near, far):
         name_fabric([far], None)
         assert (await route_of_a_frame(near, far)).medium == medium

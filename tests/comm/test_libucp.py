@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ibstack.comm import libucp
-from ibstack.comm.media import network_transports, shared_memory_transports
+from ibstack.comm.transports import network_transports, shared_memory_transports
 from tests.lab.accounts import unavailable
 
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from distributed.comm import CommClosedError
 
-from ibstack.comm.links import current_ucx
+from ibstack.comm.endpoints import current_ucx
 from tests.comm.peers import MIB, block, carrying, dial, echo, echo_process, exchange, listener, pair
 
 
@@ -97,7 +97,7 @@ async def test_a_peer_killed_while_the_same_array_is_on_its_way_to_another():
 
 @pytest.mark.parametrize(
     "way",
-    ["shared memory", "network", *(pytest.param(way, marks=pytest.mark.slow) for way in ("local socket", "in line"))],
+    ["shared memory", "network", *(pytest.param(way, marks=pytest.mark.slow) for way in ("local socket", "over TLS"))],
     indirect=True,
 )
 async def test_cancelling_at_any_point_spares_other_connections_and_frees_the_buffers(way):

@@ -19,7 +19,7 @@ async def test_each_connection_has_its_runs_policy(network):
         barred = await dial(may_use_ucx=False, needs_rdma=True)
         for comm in (outside, inside):
             assert (await exchange(comm, block(2**20)) == block(2**20)).all()
-        assert (outside.route().medium, inside.route().medium) == ("in line", "network")
+        assert (outside.route().medium, inside.route().medium) == ("over TLS", "network")
         with pytest.raises(FatalCommClosedError, match="RDMA is required"):
             await barred.write(carrying(block(2**20)))
         for comm in (outside, inside):

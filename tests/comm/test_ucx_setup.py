@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from ibstack.comm import media
+from ibstack.comm import transports
 from tests.lab.accounts import REPOSITORY
 
-STARTS_UCX = "import os, signal; from ibstack.comm import media; media.context()\n"
+STARTS_UCX = "import os, signal; from ibstack.comm import transports; media.context()\n"
 
 
 def python(code):
@@ -53,11 +53,11 @@ def test_an_rmm_pool_is_registered_whole_only_where_the_adapter_reaches_it(
     network, monkeypatch, reach, window, variables, cache, ratio
 ):
     monkeypatch.setitem(sys.modules, "pynvml", nvml_with_window(window))
-    monkeypatch.setattr(media, "reach_of_gpu_memory", lambda _: reach)
-    monkeypatch.setattr(media, "_contexts", {})
-    monkeypatch.setattr(media, "_create_context", dict)
+    monkeypatch.setattr(transports, "reach_of_gpu_memory", lambda _: reach)
+    monkeypatch.setattr(transports, "_contexts", {})
+    monkeypatch.setattr(transports, "_create_context", dict)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    settings = media.context(gpu=True)
+    settings = transports.context(gpu=True)
     assert (settings.get("RCACHE_ENABLE"), settings.get("CUDA_COPY_MAX_REG_RATIO")) == (cache, ratio)
     assert settings["CUDA_IPC_CACHE_MAX_REGIONS"] == "16"

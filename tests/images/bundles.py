@@ -5,7 +5,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from ibstack.host.images.site_access import debian_mirror
+from ibstack.host.images.proxy_and_mirrors import debian_mirror
 
 _PACKAGES = ["libibverbs1", "ibverbs-providers", "ibverbs-utils", "libibumad3", "libibmad5", "libucx0", "ucx-utils"]
 # Daemons and kernel settings, which have no place in an image.

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from ibstack.host.images.integrity import file_hash
-from ibstack.host.images.site_access import debian_mirror
+from ibstack.host.images.proxy_and_mirrors import debian_mirror
 from tests.images.people import Person, files_that_mention, interrupt, make_keys
 from tests.lab import accounts
 

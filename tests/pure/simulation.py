@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ibstack.core.backends.choice import backend_of
+from ibstack.core.backends.selection import backend_of
 from ibstack.core.errors import IbstackError
 from ibstack.core.run.files import AdaptRequest, Exit, RunRecord
 from ibstack.core.settings.spec import Spec
@@ -14,10 +14,10 @@ from ibstack.core.slurm.site import Site
 from ibstack.core.submission import Draft, plan_submission
 from ibstack.runtime.scheduler.actions import Cancel, FailWaitingTasks, RetireJob, Submit, WarnClients
 from ibstack.runtime.scheduler.adapt import AdaptPolicy
-from ibstack.runtime.scheduler.endings import EndRules, Usage
 from ibstack.runtime.scheduler.fleet import Fleet
+from ibstack.runtime.scheduler.stop_conditions import StopConditions, Usage
 from ibstack.runtime.scheduler.stranded import StrandedTasks
-from ibstack.runtime.scheduler.worker_jobs import LastWords, NodeView, Observation
+from ibstack.runtime.scheduler.worker_jobs import FinalMessages, NodeView, Observation
 
 START = 1000.0
 JOINING_SECONDS = 2
@@ -46,7 +46,7 @@ class SlurmJob:
     is_connected: bool = False
     nbytes: int = 0
     exit: Exit | None = None
-    last_words: LastWords = LastWords()  # noqa: RUF009
+    final_messages: FinalMessages = FinalMessages()  # noqa: RUF009
 
     @property
     def host(self):
@@ -62,7 +62,7 @@ class Simulation:
         self.record, self.spec, self.now = submission.record, submission.record.spec, START
         backend = backend_of(self.record, submission.draft.path, "workers")
         self.fleet = Fleet(self.record, backend, site, START)
-        self.rules = EndRules(self.spec.idle_timeout, START, backend.out_of_time)
+        self.rules = StopConditions(self.spec.idle_timeout, START, backend.out_of_time)
         self.adapt = self.spec.adapt and AdaptPolicy(
             self.record.groups[0], AdaptRequest(*self.spec.adapt, self.spec.adapt_wait)
         )
@@ -138,7 +138,7 @@ class Simulation:
             job.end("TIMEOUT")
         elif job.fate == "launch":
             job.end("FAILED", reason="JobLaunchFailure")
-            job.last_words = LastWords(has_log=False)
+            job.final_messages = FinalMessages(has_log=False)
         elif job.fate == "prologue":
             job.end("FAILED", Exit(1, "prologue", host=job.host))
         elif job.fate == "well" and age >= JOINING_SECONDS and not job.has_called:
@@ -157,7 +157,7 @@ class Simulation:
             for node in job.array.nodes_of(job.task)
         }
         return Observation(
-            self.now, self.workers, nodes, (), lambda job: self._find(job).last_words, self.rules.is_idle
+            self.now, self.workers, nodes, (), lambda job: self._find(job).final_messages, self.rules.is_idle
         )
 
     def _find(self, seen):

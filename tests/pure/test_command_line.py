@@ -34,7 +34,7 @@ def test_the_host_side_never_imports_dask(python):
         "    for module in pkgutil.walk_packages(package.__path__, package.__name__ + '.'):\n"
         "        module.name.endswith('report.page') or importlib.import_module(module.name)",  # Its plots need NumPy.
     )
-    assert "ibstack.host.runs.orders" in loaded
+    assert "ibstack.host.runs.python_submit" in loaded
     assert not loaded & {"dask", "distributed", "numpy", "ibstack.comm"}
 
 

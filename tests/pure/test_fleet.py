@@ -8,8 +8,8 @@ from ibstack.core.errors import IbstackError, SlurmDown
 from ibstack.core.run.files import Exit, Failure
 from ibstack.core.slurm.site import Association, Quota, Site
 from ibstack.runtime.agent.restarts import LIFETIME_OVER, Slot, after_death
-from ibstack.runtime.scheduler.hand_over import Cut, Outlook, after_cut, must_stay
-from ibstack.runtime.scheduler.worker_jobs import LastWords
+from ibstack.runtime.scheduler.retirement_rules import Interruption, JobTimeLeft, after_interruption, must_stay
+from ibstack.runtime.scheduler.worker_jobs import FinalMessages
 from tests.pure.simulation import Simulation, planned
 
 
@@ -84,7 +84,7 @@ def test_job_that_never_becomes_ready_fails_the_run(fate, words):
 
 def test_agents_last_words_are_the_runs_reason():
     run = running(max_replacements=0)
-    run.jobs[0].last_words = LastWords(failure=Failure("the fork server died."))
+    run.jobs[0].final_messages = FinalMessages(failure=Failure("the fork server died."))
     run.jobs[0].end("FAILED", Exit(1, "container", host="n7"))
     assert run.run(2).ending.reason == "worker job 100_0 on n7 failed: the fork server died."
 
@@ -174,7 +174,9 @@ def test_under_renewal_a_task_that_fits_finishes_and_any_other_fails_soon(limit,
         if length <= left:
             return
         successor = limit - lead
-        verdict = after_cut(Cut(left, count, late_by), Outlook(limit, successor, new_jobs_come=True))
+        verdict = after_interruption(
+            Interruption(left, count, late_by), JobTimeLeft(limit, successor, new_jobs_come=True)
+        )
         if verdict == "fail":
             assert length > min(usable, 0.98 * limit)
             return

@@ -15,7 +15,7 @@ from ibstack.core.errors import InputError
 from ibstack.core.fabric.ucx_policy import UcxPolicy
 from ibstack.core.planning.image_fit import check_options
 from ibstack.core.settings import gpu_options
-from ibstack.core.settings.rules import conflicts
+from ibstack.core.settings.conflict_rules import conflicts
 from ibstack.core.settings.sections import GpuSettings, UcxSettings
 from ibstack.core.settings.spec import Spec
 from tests.lab import gpus

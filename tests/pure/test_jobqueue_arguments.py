@@ -18,7 +18,7 @@ import ibstack
 from ibstack.core.errors import InputError
 from ibstack.core.slurm import jobs
 from ibstack.core.units import slurm_bytes, slurm_seconds
-from ibstack.deploy.caller import callers_settings
+from ibstack.deploy.calling_python import callers_settings
 from ibstack.deploy.jobqueue_arguments import ClusterArguments, read_arguments
 from ibstack.host.settings import layers
 from tests.jobqueue.arguments import random_arguments

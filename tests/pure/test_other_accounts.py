@@ -12,7 +12,7 @@ from ibstack.core.run.directory import FOLDERS
 from ibstack.core.settings.sections import SlurmSettings
 from ibstack.core.settings.spec import Spec
 from ibstack.host import relay
-from ibstack.host.runs.drafting import new_record
+from ibstack.host.runs.run_record import new_record
 from tests.pure.login_node import LoginNode
 from tests.pure.simulation import planned
 

@@ -13,7 +13,7 @@ import pytest
 from distributed import Scheduler, SchedulerPlugin, Worker
 
 from ibstack.runtime.dask_internals import patches, worker, worker_table
-from ibstack.runtime.dask_internals.fit import misfits
+from ibstack.runtime.dask_internals.compatibility import incompatibilities
 from ibstack.runtime.scheduler.server import RunScheduler
 
 ON_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -112,13 +112,13 @@ def test_an_idle_worker_runs_no_timer_but_those_that_keep_it_connected():
 
 def test_the_images_test_passes_on_this_dask_and_opens_no_port(monkeypatch):
     monkeypatch.setattr(socket.socket, "listen", lambda *_: pytest.fail("it opened a port"))
-    assert list(misfits(RunScheduler)) == []
+    assert list(incompatibilities(RunScheduler)) == []
 
 
 def test_the_images_test_notices_loops_over_workers_that_have_moved(monkeypatch):
     monkeypatch.setattr(worker_table, "_ADD_WORKER", None)
     monkeypatch.setattr(worker_table, "_REMOVE_WORKER", None)
-    assert [misfit.split()[0] for misfit in misfits(RunScheduler)] == [
+    assert [misfit.split()[0] for misfit in incompatibilities(RunScheduler)] == [
         "Scheduler.add_worker",
         "Scheduler.remove_worker",
     ]
@@ -131,5 +131,5 @@ def test_the_images_test_notices_a_dask_that_has_changed(monkeypatch):
     monkeypatch.setattr(Scheduler, "remove_worker", remove_worker)
     monkeypatch.setattr(worker, "_BUSY_TIMERS", ())
     monkeypatch.setattr(worker.QuietWorker, "start_periodic_callbacks", lambda _: None)
-    found = "\n".join(misfits(RunScheduler))
+    found = "\n".join(incompatibilities(RunScheduler))
     assert all(sign in found for sign in ("no _cached_states", "remove_worker takes other", "a task does not run"))

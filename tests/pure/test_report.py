@@ -12,7 +12,7 @@ from ibstack.core.run.history import Death, History, Sample, SlowNode, TaskKind
 from ibstack.core.units import GIB
 from ibstack.host.images.integrity import stamp_of
 from ibstack.host.report.advice import advise
-from ibstack.runtime.scheduler.holdings import Hold, Holdings
+from ibstack.runtime.scheduler.core_hours import CoreHours, HeldResources
 from ibstack.runtime.scheduler.task_times import TaskTimes
 from tests.lab.accounts import REPOSITORY
 from tests.pure.login_node import LoginNode
@@ -48,11 +48,11 @@ def test_the_longest_history_is_far_under_20_mb():
 
 
 def test_a_job_counts_from_its_start_to_its_end():
-    history, holdings = History(), Holdings()
-    holdings.update(history, {"a": Hold(8, 1)}, 10)
-    holdings.update(history, {"a": Hold(5, 4, 2), "b": Hold(10, 1)}, 20)
-    holdings.update(history, {"b": Hold(10, 1)}, 25)
-    holdings.update(history, {"b": Hold(10, 1)}, 110)
+    history, holdings = History(), CoreHours()
+    holdings.update(history, {"a": HeldResources(8, 1)}, 10)
+    holdings.update(history, {"a": HeldResources(5, 4, 2), "b": HeldResources(10, 1)}, 20)
+    holdings.update(history, {"b": HeldResources(10, 1)}, 25)
+    holdings.update(history, {"b": HeldResources(10, 1)}, 110)
     assert (history.core_seconds_held, history.gpu_seconds_held, history.cores_held) == (4 * 20 + 100, 2 * 20, 1)
 
 

@@ -18,7 +18,7 @@ from ibstack.core.variables import Owner, matching, without
 from ibstack.host import runtime_archive
 from ibstack.host.container.roles import printable_command, role_command, role_variables
 from ibstack.host.images import recipe
-from ibstack.host.runs.drafting import new_record, without_jobs
+from ibstack.host.runs.run_record import new_record, temporary_run_directory
 from tests.lab.accounts import REPOSITORY
 from tests.pure.login_node import LoginNode
 
@@ -32,7 +32,7 @@ def node(tmp_path, monkeypatch, capsys):
 
 
 def container_words(spec, **facts):
-    with without_jobs(replace(new_record(spec, "run"), **facts)) as run:
+    with temporary_run_directory(replace(new_record(spec, "run"), **facts)) as run:
         return printable_command(run, "exec", "", "true")
 
 
@@ -101,7 +101,7 @@ def test_a_variable_that_the_scripts_have_a_name_for_arrives_unchanged(node, mon
     for name, value in own.items():
         monkeypatch.setenv(name, value)
     code = "import json, os; print(json.dumps(dict(os.environ)))"
-    with without_jobs(new_record(Spec(image="none"), "run")) as run:
+    with temporary_run_directory(new_record(Spec(image="none"), "run")) as run:
         command = role_command(run, "exec", NO_RUN, "python", "-c", code)
         seen = json.loads(subprocess.check_output(command, env=role_variables()))
     assert {name: seen[name] for name in own} == own

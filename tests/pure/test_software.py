@@ -13,7 +13,7 @@ from ibstack.core.fabric.ucx_policy import UcxPolicy
 from ibstack.core.libraries import SPARE_UCX, UCX_FOLDER
 from ibstack.core.settings.spec import Spec
 from ibstack.host.images.spare_ucx import relocated, spare_ucx
-from ibstack.host.runs.orders import Order, spec_for_caller
+from ibstack.host.runs.python_submit import SubmitRequest, spec_for_caller
 from ibstack.runtime.startup import ucx_search
 from ibstack.runtime.startup.activation import put_on_path
 from tests.lab.accounts import REPOSITORY
@@ -42,7 +42,7 @@ def node(tmp_path, monkeypatch, capsys):
 )
 def test_slurmcluster_has_no_image_unless_a_setting_speaks_of_one(node, file, given, expected):
     node.write("site.yaml", file)
-    spec = spec_for_caller(Order(given), CALLER)
+    spec = spec_for_caller(SubmitRequest(given), CALLER)
     assert (spec.image, spec.python_env, "PYTHONPATH" in spec.env) == expected
 
 

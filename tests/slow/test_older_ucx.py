@@ -7,7 +7,7 @@ from tests.lab.accounts import REPOSITORY
 
 TO_ITSELF = """
 import asyncio
-from ibstack.comm import libucp, media
+from ibstack.comm import libucp, transports
 from ibstack.comm.ucx_worker import UcxWorker, open_worker
 
 async def move():

@@ -10,7 +10,7 @@ import tarfile
 import pytest
 
 from ibstack.host.images.micromamba import find_micromamba
-from ibstack.host.images.site_access import write_site_folder
+from ibstack.host.images.proxy_and_mirrors import write_site_folder
 from tests.images.bundles import HOST_ONLY, download_packages, mlnx_ofed_tarball
 from tests.images.people import Person, alice, carol, interrupt, place, unpack  # noqa: F401
 from tests.lab import accounts

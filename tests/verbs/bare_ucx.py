@@ -16,7 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ibstack.comm import libucp, media, peer_memory
+from ibstack.comm import libucp, peer_memory, transports
 from ibstack.comm.ucx_worker import UcxWorker, open_worker
 from ibstack.core.fabric.ports import discover_ports
 from ibstack.core.fabric.ucx_policy import UcxPolicy
@@ -45,7 +45,7 @@ class End:
         return self.pipe.recv()
 
     async def start(self):
-        self.worker = UcxWorker(open_worker(media.context()), asyncio.get_running_loop())
+        self.worker = UcxWorker(open_worker(transports.context()), asyncio.get_running_loop())
         self.peer = await self.meet(self.worker.address)
 
     def connect(self):

@@ -8,7 +8,7 @@ import time
 from distributed.comm import CommClosedError
 
 from ibstack.comm import libucp
-from ibstack.comm.links import current_ucx
+from ibstack.comm.endpoints import current_ucx
 from tests.comm.peers import MIB, block, dial, echo_process, exchange
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.fabric.footprint import MOST_QUEUE_PAIRS, has_too_many_peers_for_rc
 from ibstack.core.fabric.ports import SYSFS, Port
+from ibstack.core.fabric.rdma_resources import MOST_QUEUE_PAIRS, has_too_many_peers_for_rc
 from ibstack.core.files import read_line
 from ibstack.core.settings.spec import Spec
 from ibstack.core.units import MIB, format_size

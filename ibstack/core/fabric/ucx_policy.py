@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from ibstack.core.errors import IbstackError
-from ibstack.core.fabric.loading import load_variables
+from ibstack.core.fabric.load_time_variables import load_variables
 from ibstack.core.fabric.ports import Port, best_ports, nearest_ports
 from ibstack.core.fabric.site_variables import site_variables
 from ibstack.core.settings.gpu_options import without_cuda

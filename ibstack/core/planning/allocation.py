@@ -25,7 +25,7 @@ def plan_in_allocation(spec: Spec, allocation: Allocation) -> Resources:
         replace(node, memory=node.memory or node.cpus * ASSUMED_MEMORY_PER_CPU) for node in allocation.nodes
     ]
     threads = (spec.gpu.cpus_per_worker or spec.threads + 1) if spec.gpus_per_node else spec.threads
-    nodes = [_less_room(first, spec, threads, is_alone=not others), *others]
+    nodes = [_reserve_for_scheduler(first, spec, threads, is_alone=not others), *others]
     fits = [_fit(node, spec, threads) for node in nodes]
     if spec.workers > sum(fits) and not spec.check:  # The scheduler and the client then share the workers' CPUs.
         nodes[0] = replace(nodes[0], cpus=first.cpus)
@@ -72,7 +72,7 @@ def _arrays(group: Group, workers: int, fits: list[int], first_number: int) -> t
     return tuple(Array(first_number + n, group.name, 1, 1, count) for n, count in enumerate(_spread(workers, fits)))
 
 
-def _less_room(node: AllocatedNode, spec: Spec, threads: int, *, is_alone: bool) -> AllocatedNode:
+def _reserve_for_scheduler(node: AllocatedNode, spec: Spec, threads: int, *, is_alone: bool) -> AllocatedNode:
     """For the scheduler and the client. On a small node they make do with a part of it."""
     cpus, memory = spec.clients.cpus or _CLIENT_CPUS, spec.clients.memory or _CLIENT_MEMORY
     cpus, memory = cpus + spec.scheduler.cpus, memory + (spec.scheduler.memory or 4 * GIB)

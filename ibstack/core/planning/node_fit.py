@@ -58,12 +58,12 @@ class NodeFit:
                 raise InputError(
                     f"no node of {self._where} has {constraint}.", suggest(constraint, features, "features")
                 )
-        shapes = [self._as_the_options_leave_it(shape) for shape in shapes]
+        shapes = [self._after_sbatch_options(shape) for shape in shapes]
         if self._spec.slurm.memory_request in ("cpu", "gpu"):  # each one's part is rounded up to a MiB
             shapes = [replace(s, memory=s.memory - s.cpus * MIB) if _has_memory(s) else s for s in shapes]
         return shapes
 
-    def _as_the_options_leave_it(self, shape: NodeShape) -> NodeShape:
+    def _after_sbatch_options(self, shape: NodeShape) -> NodeShape:
         options, per_core = self._spec.slurm.options, shape.cpus_per_core
         cpus = shape.cpus - jobs.reserved_cpus(options, per_core)
         used = min(jobs.threads_per_core(options) or per_core, per_core)
@@ -107,7 +107,7 @@ class NodeFit:
             fits.append((shape.memory - (0 if is_given else NODE_OVERHEAD)) // self.memory_per_worker)
         return min(fits)
 
-    def _fullest(self, per_node: int, workers: int) -> int:
+    def _most_on_a_node(self, per_node: int, workers: int) -> int:
         """Workers are spread evenly over the fewest nodes."""
         return math.ceil(workers / math.ceil(workers / per_node))
 
@@ -121,7 +121,7 @@ class NodeFit:
             return asked or max(self._fit(shape), 1)
         best = max(self._shapes, key=self._fit)
         per_node = asked or self._fit(self._commonest()) or self._fit(best) or 1
-        if (fullest := self._fullest(per_node, self._workers)) > self._fit(best):
+        if (fullest := self._most_on_a_node(per_node, self._workers)) > self._fit(best):
             raise self._too_big(fullest, best)
         return min(per_node, self._fit(best))
 
@@ -140,11 +140,13 @@ class NodeFit:
             f"a node with {plural(workers, 'worker')} needs {plural(workers * spec.threads, 'CPU')} and "
             f"{format_size(workers * self.memory_per_worker + NODE_OVERHEAD)}, but those of {self._where} offer "
             f"{plural(shape.cpus, 'CPU')}" + (f" and {format_size(shape.memory)}." if _has_memory(shape) else "."),
-            f"at most {fit} fit: lower workers_per_node." if fit else "lower threads or memory_per_worker, or choose a partition with larger nodes.",
+            f"at most {fit} fit: lower workers_per_node."
+            if fit
+            else "lower threads or memory_per_worker, or choose a partition with larger nodes.",
         )
 
     def _keep_within_granted_cpus(self) -> None:
-        spec, fullest = self._spec, self._fullest(self.workers_per_node, self._workers)
+        spec, fullest = self._spec, self._most_on_a_node(self.workers_per_node, self._workers)
         granted = jobs.granted_cpus(spec.slurm.options, fullest * spec.threads, self._gpus_for(fullest))
         if granted >= fullest * spec.threads or self.takes_whole_nodes:
             return
@@ -167,7 +169,7 @@ class NodeFit:
     def _keep_within_granted_memory(self) -> None:
         """A memory option in slurm.options replaces ibstack's own, and still has to cover the workers' limits."""
         spec, options = self._spec, self._memory_options()
-        fullest = self._fullest(self.workers_per_node, self._workers)
+        fullest = self._most_on_a_node(self.workers_per_node, self._workers)
 
         def granted(workers: int) -> int | None:
             return jobs.granted_memory(options, workers * spec.threads, self._gpus_for(workers))
@@ -176,7 +178,7 @@ class NodeFit:
             return
         if total == granted(1) and not (spec.workers_per_node or self._is_gpu):  # the same for any number of workers
             room = (total - NODE_OVERHEAD) // (spec.memory_per_worker or _LEAST_MEMORY)
-            fullest = self._fullest(max(min(fullest, room), 1), self._workers)
+            fullest = self._most_on_a_node(max(min(fullest, room), 1), self._workers)
         self.workers_per_node = fullest  # or a run that grows could put more on a node
         if options != spec.slurm.options:
             self.notes.append(f"With no memory option, Slurm's default gives a node's job {format_size(total)}.")
@@ -202,7 +204,10 @@ class NodeFit:
         """Whether `needed` of these workers could run at once if the partition were empty."""
         if not self._partition or not self._shapes or not workers:
             return
-        nodes, fullest = math.ceil(workers / self.workers_per_node), self._fullest(self.workers_per_node, workers)
+        nodes, fullest = (
+            math.ceil(workers / self.workers_per_node),
+            self._most_on_a_node(self.workers_per_node, workers),
+        )
         if min(nodes_per_job, nodes) > (present := sum(shape.count for shape in self._shapes)):
             raise InputError(
                 f"a job would have {min(nodes_per_job, nodes)} nodes, but {self._where} has {present}.",
@@ -211,7 +216,9 @@ class NodeFit:
         room = cache(lambda fullest: self._room(fullest, nodes))
         if room(fullest) * fullest < needed:
             # Fewer workers are spread otherwise, and may then fit more nodes.
-            fitting = ((count, self._fullest(self.workers_per_node, count)) for count in range(needed - 1, 0, -1))
+            fitting = (
+                (count, self._most_on_a_node(self.workers_per_node, count)) for count in range(needed - 1, 0, -1)
+            )
             most = next((count for count, each in fitting if room(each) * each >= count), 0)
             raise InputError(
                 f"{plural(workers, 'worker')} need {plural(nodes, 'node')} with {fullest} on each, but {self._where} has "
@@ -220,19 +227,19 @@ class NodeFit:
                 if room(fullest) and most
                 else "lower workers_per_node, or set scheduler.partition.",
             )
-        if nodes > nodes_per_job and max(self._jobs_on(shape, fullest, nodes) for shape in self._shapes) > 1:
+        if nodes > nodes_per_job and max(self._jobs_that_fit(shape, fullest, nodes) for shape in self._shapes) > 1:
             self.notes.append(
                 "Several worker jobs fit on a node, so Slurm may put them together; --exclusive parts them."
             )
 
     def _room(self, workers: int, jobs_in_all: int) -> int:
         """How many nodes' jobs of this many workers the empty partition holds beside the scheduler."""
-        alone = [self._jobs_on(shape, workers, jobs_in_all) for shape in self._shapes]
-        beside = [self._jobs_on(shape, workers, jobs_in_all, self._scheduler) for shape in self._shapes]
+        alone = [self._jobs_that_fit(shape, workers, jobs_in_all) for shape in self._shapes]
+        beside = [self._jobs_that_fit(shape, workers, jobs_in_all, self._scheduler) for shape in self._shapes]
         lost = min(before - after for before, after in zip(alone, beside, strict=True))
         return sum(shape.count * count for shape, count in zip(self._shapes, alone, strict=True)) - lost
 
-    def _jobs_on(self, shape: NodeShape, workers: int, jobs_in_all: int, taken: Share | None = None) -> int:
+    def _jobs_that_fit(self, shape: NodeShape, workers: int, jobs_in_all: int, taken: Share | None = None) -> int:
         if self.takes_whole_nodes and taken:
             return 0
         slurm, taken = self._spec.slurm, taken or Share(0, 0)

@@ -12,8 +12,8 @@ from ibstack.core.errors import InputError
 from ibstack.core.planning import limits
 from ibstack.core.planning.node_fit import NodeFit, Share
 from ibstack.core.run.files import RunRecord
-from ibstack.core.settings.kinds import MAX_WORKERS
 from ibstack.core.settings.spec import Spec
+from ibstack.core.settings.value_types import MAX_WORKERS
 from ibstack.core.slurm import jobs
 from ibstack.core.slurm.jobs import NODE_OVERHEAD, Array, Group
 from ibstack.core.slurm.site import Partition, Quota, Site

@@ -14,8 +14,16 @@ from functools import cached_property
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError, InputError, suggest
-from ibstack.core.files import ibstack_home, look_again, read_json, sibling, tail, write_json_once, write_text
-from ibstack.core.ownership import account_name, objection_to, require_own
+from ibstack.core.files import (
+    ibstack_home,
+    read_json,
+    refresh_listing,
+    tail,
+    temporary_sibling,
+    write_json_once,
+    write_text,
+)
+from ibstack.core.ownership import account_name, require_own, why_untrusted
 from ibstack.core.records import decode, encode, read_record
 from ibstack.core.run.files import RUN_FORMAT, Ending, RunRecord, RunState
 from ibstack.core.run.reasons import SCHEDULER_LOST_HINT
@@ -28,7 +36,7 @@ STATE_INTERVAL = 10
 
 class RunDirectory:
     def __init__(self, path: Path):
-        look_again(path.parent)  # The name may have been another run's.
+        refresh_listing(path.parent)  # The name may have been another run's.
         self.path = path
         self.record_file = path / "run.json"
         self.runtime_file = path / "runtime.zip"
@@ -62,7 +70,7 @@ class RunDirectory:
 
     def is_run(self) -> bool:
         """A damaged run is one too, so that it can be stopped. A folder that merely has a run.json is not."""
-        look_again(self.path)
+        refresh_listing(self.path)
         has_folders = all(os.path.isdir(self.path / name) for name in FOLDERS)
         return has_folders or {"token", "groups", "scheduler_time"} <= read_json(self.record_file).keys()
 
@@ -103,11 +111,11 @@ class RunDirectory:
         patience = self.record.spec.scheduler.grace + 2 * STATE_INTERVAL
         return state is not None and time.time() - state.time > patience and not self.is_busy(patience)
 
-    def shows_life(self, within: float = 3 * STATE_INTERVAL) -> bool:
+    def has_heartbeat(self, within: float = 3 * STATE_INTERVAL) -> bool:
         """Whether the scheduler has reported or computed in the last so many seconds."""
         return (state := self.state()) is not None and (time.time() - state.time < within or self.is_busy(within))
 
-    def mark_awaited(self) -> None:
+    def keep_from_idling(self) -> None:
         """Somebody who waits for the workers keeps the run from being idle."""
         if time.monotonic() - self._marked_at >= 1:
             self._marked_at = time.monotonic()
@@ -115,20 +123,20 @@ class RunDirectory:
                 self.awaited_file.touch()
 
     def has(self, file: Path) -> bool:
-        look_again(file.parent)
+        refresh_listing(file.parent)
         return file.exists()
 
-    def what_is_full(self) -> str:
+    def full_disk_or_quota(self) -> str:
         """Its disk, its quota or nothing. Only a write shows a quota."""
         try:
-            with sibling(self.state_file) as probe:
+            with temporary_sibling(self.state_file) as probe:
                 write_text(probe, " " * 4096)
         except OSError as error:
             return {errno.ENOSPC: "disk", errno.EDQUOT: "quota"}.get(error.errno or 0, "")
         return ""
 
     def ending(self) -> Ending | None:
-        look_again(self.path)
+        refresh_listing(self.path)
         try:
             ending = decode(Ending, json.loads(self.end_file.read_bytes()))
         except OSError:  # absent, or out of reach for a moment
@@ -184,7 +192,7 @@ def all_runs() -> list[RunDirectory]:
     for path in runs_index().glob("[!.]*"):
         with suppress(OSError):
             run = RunDirectory(path.resolve())
-            if run.is_run() and not (objection_to(run.path) or objection_to(run.record_file)):
+            if run.is_run() and not (why_untrusted(run.path) or why_untrusted(run.record_file)):
                 dated.append((run.record_file.stat().st_mtime, run.path))
     return [RunDirectory(path) for _, path in sorted(dated)]
 
@@ -193,7 +201,9 @@ def open_run(path: Path) -> RunDirectory:
     """Raises unless the folder is a run, and this account's."""
     run = RunDirectory(path.resolve())
     if not os.access(path, os.X_OK):
-        raise InputError(f"only {account_name(path.stat().st_uid)} can open {path}.", "each account looks after its own runs.")
+        raise InputError(
+            f"only {account_name(path.stat().st_uid)} can open {path}.", "each account looks after its own runs."
+        )
     if not run.is_run():
         raise InputError(f"{path} is not a run.", "`ibstack status --all` lists your runs.")
     run.require_own()
@@ -204,7 +214,7 @@ def _may_be_live(run: RunDirectory) -> bool:
     try:
         return not run.is_stale(run.state())
     except IbstackError:
-        return run.shows_life()
+        return run.has_heartbeat()
 
 
 def find_run(name: str | os.PathLike[str] | None = None, *, but: Collection[Path] = ()) -> RunDirectory:
@@ -215,7 +225,7 @@ def find_run(name: str | os.PathLike[str] | None = None, *, but: Collection[Path
     wanted = os.fspath(name or os.environ.get("IBSTACK_RUN", ""))
     if wanted:
         path = Path(wanted) if "/" in wanted else runs_index() / wanted
-        look_again(path.parent)
+        refresh_listing(path.parent)
         if path.is_dir():
             return open_run(path)
         if path.is_symlink():

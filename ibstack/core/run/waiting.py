@@ -26,7 +26,7 @@ def wait_for_state(
         if state and (state.ready or not ready):
             return state
         meanwhile()
-        run.mark_awaited()
+        run.keep_from_idling()
         waited = time.monotonic() - start
         if timeout is not None and waited >= timeout:
             stage = f"{state.workers} of {state.expected} workers are up" if state else "its scheduler has not started"

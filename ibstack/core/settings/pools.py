@@ -7,9 +7,9 @@ from typing import Any
 
 from ibstack.core.errors import InputError, suggest
 from ibstack.core.records import encode
-from ibstack.core.settings import kinds as k
+from ibstack.core.settings import value_types as k
 from ibstack.core.settings.schema import keys, setting
-from ibstack.core.units import MIB, tidy
+from ibstack.core.units import MIB, normalise_word
 
 # The run's own workers and jobs go by these.
 _TAKEN_NAMES = ("clients", "cpu", "gpu", "scheduler", "workers")
@@ -78,7 +78,7 @@ def _read_pools(raw: Any) -> dict[str, dict[str, Any]]:
 def _read_pool(name: str, body: Mapping[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for written, raw in body.items():
-        key = re.sub(r"[-\s]+", "_", tidy(written)).removeprefix("slurm.")
+        key = re.sub(r"[-\s]+", "_", normalise_word(written)).removeprefix("slurm.")
         if key == "slurm" and isinstance(raw, Mapping):
             values |= _read_pool(name, raw)
         elif key not in POOL_KEYS:
@@ -99,4 +99,4 @@ def _show_pools(pools: Mapping[str, Pool]) -> str:
     )
 
 
-POOLS = k.Kind("mapping", _read_pools, _show_pools)
+POOLS = k.ValueType("mapping", _read_pools, _show_pools)

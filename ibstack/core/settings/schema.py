@@ -6,10 +6,10 @@ from operator import attrgetter
 from typing import Any
 
 from ibstack.core.records import key_name
-from ibstack.core.settings.kinds import Kind
+from ibstack.core.settings.value_types import ValueType
 
 
-def setting(kind: Kind, default: Any, help: str, *, unset: str = "") -> Any:
+def setting(kind: ValueType, default: Any, help: str, *, unset: str = "") -> Any:
     """`unset` says in words what a default of None leads to."""
     metadata = {"kind": kind, "help": help, "unset": unset}
     if isinstance(default, dict):
@@ -24,7 +24,7 @@ def section(cls: type[Any]) -> Any:
 @dataclass(frozen=True)
 class Key:
     path: str
-    kind: Kind
+    kind: ValueType
     default: Any
     help: str
     unset: str

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ibstack.core.settings import kinds as k
+from ibstack.core.settings import value_types as k
 from ibstack.core.settings.schema import setting
 from ibstack.core.units import MIB
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ibstack.core.settings import kinds as k
+from ibstack.core.settings import value_types as k
 from ibstack.core.settings.pools import POOLS, Pool
 from ibstack.core.settings.schema import keys, section, setting
 from ibstack.core.settings.sections import (

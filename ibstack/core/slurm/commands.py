@@ -11,7 +11,7 @@ from pathlib import PurePath
 from ibstack.core.units import slurm_seconds
 
 # Slurm shows some reasons in passing, as while it is reconfigured or an administrator edits a limit.
-LASTING_SECONDS = 30
+PERSISTENT_SECONDS = 30
 _QUEUE_FORMAT = "%F|%K|%T|%L|%S|%N|%j|%r"
 # Anything else, a state that a newer Slurm adds too, may still hold or get an allocation.
 _ENDINGS = {
@@ -69,7 +69,7 @@ class QueueRow:
     nodes: str
     name: str
     reason: str
-    has_lasted: bool = False
+    reason_has_persisted: bool = False
     """Whether Slurm has given the same hopeless reason for 30 seconds."""
 
     @property
@@ -82,7 +82,7 @@ class QueueRow:
 
     @property
     def hopeless(self) -> bool:
-        return self.looks_hopeless and self.has_lasted
+        return self.looks_hopeless and self.reason_has_persisted
 
     @property
     def looks_hopeless(self) -> bool:
@@ -106,7 +106,7 @@ class QueueRow:
         return self.job_id if self.task is None else f"{self.job_id}_{self.task}"
 
     @property
-    def holds_on(self) -> bool:
+    def is_active(self) -> bool:
         """It has or awaits an allocation, and is not on its way out."""
         return not self.ended and self.state not in ("COMPLETING", "REVOKED")
 
@@ -124,7 +124,7 @@ class QueueRow:
         return f"{words}: {self.why()}" if self.state == "FAILED" and self.reason != "None" else words
 
 
-def mark_lasting(
+def mark_persistent_reasons(
     rows: Iterable[QueueRow], first_seen: dict[str, float], now: float, *, has_alternatives: bool = False
 ) -> list[QueueRow]:
     """`first_seen` is kept by the caller from one look at the queue to the next, and is brought up to date.
@@ -137,7 +137,7 @@ def mark_lasting(
         key = f"{row.job_id} {row.reason}"
         counts = row.looks_hopeless and (not has_alternatives or row.reason == "DependencyNeverSatisfied")
         since = first_seen.setdefault(key, before.get(key, now)) if counts else now
-        marked.append(replace(row, has_lasted=now - since >= LASTING_SECONDS))
+        marked.append(replace(row, reason_has_persisted=now - since >= PERSISTENT_SECONDS))
     return marked
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ibstack.core.settings.rules import option_name
+from ibstack.core.settings.conflict_rules import option_name
 from ibstack.core.settings.sections import SlurmSettings
 from ibstack.core.slurm.commands import slurm_command
 from ibstack.core.units import MIB, slurm_bytes

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ibstack.core.files import write_json
-from ibstack.core.settings.kinds import NAME
+from ibstack.core.settings.value_types import NAME
 
 
 def install_kernel(run: str | None) -> Path:

@@ -55,7 +55,7 @@ def _hides_image(target: Path) -> bool:
     return str(target) in _SYSTEM_FOLDERS or IMAGE_PREFIX.is_relative_to(target)
 
 
-def is_the_images(folder: Path) -> bool:
+def is_image_folder(folder: Path) -> bool:
     programs = (str(IMAGE_PREFIX), "/bin", "/dev", "/usr/bin", "/usr/lib")
     return _hides_image(folder) or any(folder.is_relative_to(place) for place in programs)
 
@@ -109,7 +109,7 @@ def script_binds(command: Sequence[str], workdir: Path) -> list[Bind]:
     scripts = [word for word in command[:2] if "/" in word] + [w for w in command if w.endswith((".py", ".json"))]
     files = [Path(os.path.normpath(workdir / word)) for word in scripts]
     outside = [file.parent for file in files if os.path.isfile(file) and not file.is_relative_to(workdir)]
-    return [Bind(str(folder), str(folder)) for folder in outside if not is_the_images(folder)]
+    return [Bind(str(folder), str(folder)) for folder in outside if not is_image_folder(folder)]
 
 
 def needs_a_container(spec: Spec, workdir: Path) -> str:

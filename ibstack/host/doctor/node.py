@@ -20,7 +20,7 @@ from ibstack.core.records import decode, read_record
 from ibstack.core.run.files import RunRecord
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm import jobs
-from ibstack.core.slurm.commands import mark_lasting, user_name
+from ibstack.core.slurm.commands import mark_persistent_reasons, user_name
 from ibstack.core.slurm.jobs import Group
 from ibstack.core.slurm.site import Site
 from ibstack.core.units import plural
@@ -28,9 +28,9 @@ from ibstack.host.container.apptainer import Apptainer
 from ibstack.host.container.roles import role_command, role_variables
 from ibstack.host.images.signing import trusted_image
 from ibstack.host.interrupts import signals_as_interrupts
-from ibstack.host.runs.drafting import new_record, with_image, without_jobs
+from ibstack.host.runs.run_record import new_record, temporary_run_directory, with_image
 from ibstack.host.slurm.adapter import Slurm
-from ibstack.host.slurm.rehearsal import with_slurms_word
+from ibstack.host.slurm.sbatch_trial import refine_by_trials
 from ibstack.host.slurm.site_reader import read_site
 
 _ROLE = "diagnostics.doctor"
@@ -67,7 +67,7 @@ def examine_here(spec: Spec) -> NodeReport:
 
 def _report_from_inside(record: RunRecord) -> tuple[NodeReport | None, str]:
     """The report from inside the container, and what the role wrote to stderr."""
-    with without_jobs(record) as run:
+    with temporary_run_directory(record) as run:
         try:
             answer = subprocess.run(
                 role_command(run, _ROLE),
@@ -88,7 +88,7 @@ def examine_in_job(spec: Spec, waiting: Callable[[str], None]) -> NodeReport:
     if not record or not resources:
         return NodeReport("", [], tools)
     ibstack_home().mkdir(parents=True, exist_ok=True)
-    with without_jobs(record, ibstack_home()) as run:
+    with temporary_run_directory(record, ibstack_home()) as run:
         folder = run.path
         run.logs.mkdir()
         body = f"{shlex.join(role_command(run, _ROLE, 'job'))} >{shlex.quote(str(folder))}/report.json"
@@ -108,7 +108,7 @@ def _check_tools(spec: Spec) -> tuple[list[Check], Resources | None, RunRecord |
     try:
         queued = replace(spec, workers=spec.workers or 1)
         adapter = Slurm(spec.slurm)
-        resources = plan_resources(queued, site := with_slurms_word(adapter, queued, read_site(adapter)))
+        resources = plan_resources(queued, site := refine_by_trials(adapter, queued, read_site(adapter)))
         size = f"{plural(resources.workers, 'worker')} on {plural(resources.nodes, 'node')}"
         found = [Check("Slurm", OK, f"it answers, and can take {size}")]
     except IbstackError as error:
@@ -150,7 +150,9 @@ def _run_job(spec: Spec, group: Group, folder: Path, waiting: Callable[[str], No
             while True:
                 time.sleep(min(1 + (time.monotonic() - start) / 5, 30))
                 rows, several = adapter.jobs(queue, [name]), spec.names_several_partitions
-                row = next(iter(mark_lasting(rows, reasons, time.monotonic(), has_alternatives=several)), None)
+                row = next(
+                    iter(mark_persistent_reasons(rows, reasons, time.monotonic(), has_alternatives=several)), None
+                )
                 if not row or row.ended:
                     return row.ending() if row else "ended"
                 if row.hopeless:

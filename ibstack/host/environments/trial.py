@@ -11,7 +11,7 @@ from ibstack.core.errors import InputError
 from ibstack.core.records import decode
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import RunRecord
-from ibstack.host.container.mounts import is_the_images
+from ibstack.host.container.mounts import is_image_folder
 from ibstack.host.container.roles import role_command, role_variables
 from ibstack.host.environments.location import PythonEnv, is_program
 
@@ -46,7 +46,7 @@ def needs_the_host(python_env: str) -> UnfitForImage | None:
         hint = "make a virtual environment of it, and put that in an image with `ibstack build --from-env`."
         return UnfitForImage(f"{python_env} is one of the host's own Pythons.", hint)
     environment = PythonEnv(Path(python_env))
-    if base := next(filter(is_the_images, environment.interpreter_prefixes), None):
+    if base := next(filter(is_image_folder, environment.interpreter_prefixes), None):
         return UnfitForImage(
             f"the environment {python_env} runs on the host's own Python, in {base}, which needs the host's libraries.",
             _freezing(environment),

@@ -27,7 +27,7 @@ from ibstack.host.images.conda_entries import (
     conda_listing,
     is_spec_file,
 )
-from ibstack.host.images.freezing import freeze
+from ibstack.host.images.from_env import freeze
 from ibstack.host.images.ofed import stage_bundle
 from ibstack.host.settings import yaml_file
 

@@ -9,7 +9,7 @@ from ibstack.core.errors import InputError
 from ibstack.core.files import read_line
 from ibstack.core.settings.sections import BuildSettings
 from ibstack.core.slurm.commands import user_name
-from ibstack.host.images.site_access import debian_mirror
+from ibstack.host.images.proxy_and_mirrors import debian_mirror
 
 _CODE_NAMES = {12: "bookworm", 13: "trixie"}
 _ARCHIVES = ("docker-archive", "oci-archive")

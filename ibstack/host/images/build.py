@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ibstack.core.errors import InputError
-from ibstack.core.files import sibling
+from ibstack.core.files import temporary_sibling
 from ibstack.core.settings.spec import Spec
 from ibstack.host.images import integrity, lookup
 from ibstack.host.images.base import Base, choose_bases
@@ -67,7 +67,7 @@ def build(spec: Spec, name: Name | None, output: Path | None, force: bool, progr
 
         if not output:
             return Built(lookup.read_image(own.add(made, name)), name, changed=True, replaced=before)
-        with sibling(output.absolute()) as partial:
+        with temporary_sibling(output.absolute()) as partial:
             shutil.move(made, partial)
             partial.replace(output)
         return Built(lookup.read_image(output), None, changed=True, replaced=before)

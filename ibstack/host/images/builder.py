@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError, InputError
-from ibstack.core.files import ibstack_home, sibling
+from ibstack.core.files import ibstack_home, temporary_sibling
 from ibstack.core.manifest import BuildNote
 from ibstack.core.records import write_record
 from ibstack.core.slurm.commands import user_name
@@ -17,8 +17,8 @@ from ibstack.host.container.apptainer import Apptainer, Bind
 from ibstack.host.images import build_log, integrity
 from ibstack.host.images.base import Base, has_subordinate_ids, has_user_namespaces
 from ibstack.host.images.micromamba import find_micromamba
+from ibstack.host.images.proxy_and_mirrors import MOUNT_POINT, write_site_folder
 from ibstack.host.images.recipe import Recipe
-from ibstack.host.images.site_access import MOUNT_POINT, write_site_folder
 
 # gzip, because older runtimes cannot mount zstd. Higher levels take far longer, and save only a few percent.
 _PACKING = "-comp gzip -Xcompression-level 1"
@@ -84,7 +84,7 @@ class Builder:
         cached = ibstack_home() / "cache" / time.strftime(f"debian-{base.release}-%Y-%m.sif")
         if not cached.exists():
             cached.parent.mkdir(parents=True, exist_ok=True)
-            with sibling(cached) as partial:
+            with temporary_sibling(cached) as partial:
                 shutil.move(self._run(base.header() + _TIDY_DEBIAN, "debian", f"Installing {base}"), partial)
                 partial.replace(cached)
             for older in set(cached.parent.glob(f"debian-{base.release}-*.sif")) - {cached}:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ibstack.core.errors import InputError
-from ibstack.core.files import sibling
+from ibstack.core.files import temporary_sibling
 from ibstack.host.container.apptainer import Apptainer
 from ibstack.host.images import integrity, lookup
 from ibstack.host.images.signing import write_signed_copy
@@ -32,7 +32,7 @@ def sign(reference: str, stores: Sequence[Store], key: Path) -> Path:
         group = str(status.st_gid) if readers(status).startswith("group") else None
         with _checked_copy(image, key) as signed:
             return store.add(signed, Name.parse(reference), public=readers(status) == "everyone", group=group)
-    with _checked_copy(image, key) as signed, sibling(image) as partial:
+    with _checked_copy(image, key) as signed, temporary_sibling(image) as partial:
         shutil.move(signed, partial)
         os.chown(partial, -1, image.stat().st_gid)
         shutil.copymode(image, partial)

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError, InputError
-from ibstack.core.files import ibstack_home, read_json, sibling, write_json, write_text
+from ibstack.core.files import ibstack_home, read_json, temporary_sibling, write_json, write_text
 from ibstack.core.manifest import Manifest
 from ibstack.core.settings.spec import NO_IMAGE
 from ibstack.host.images import integrity
@@ -123,7 +123,7 @@ class Store:
         with self._writing():
             self._create(public or bool(group))
             mode = 0o550 if group else 0o555 if public else 0o555 & ~_umask()
-            with sibling(self.by_hash / "image") as partial:
+            with temporary_sibling(self.by_hash / "image") as partial:
                 image = self.by_hash / f"{_copy(file, partial, mode, gid)}.sif"
                 with self._naming(image, name):
                     self._put(partial, image, name, set_readers=public or bool(group))
@@ -190,7 +190,7 @@ class Store:
         if not name:
             yield
             return
-        with sibling(self.link(name)) as claim:
+        with temporary_sibling(self.link(name)) as claim:
             claim.symlink_to(image.relative_to(self.path))
             self._release(name)
             yield

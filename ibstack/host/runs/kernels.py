@@ -18,7 +18,7 @@ from ibstack.host.container.clients import client_variables
 from ibstack.host.container.mounts import check_sources
 from ibstack.host.container.roles import role_command, runtime_of
 from ibstack.host.runs import lifecycle
-from ibstack.host.runs.drafting import new_record, with_image, without_jobs
+from ibstack.host.runs.run_record import new_record, temporary_run_directory, with_image
 
 
 def is_kernel(command: Sequence[str]) -> bool:
@@ -27,7 +27,7 @@ def is_kernel(command: Sequence[str]) -> bool:
 
 def run_for_kernel(name: str | None) -> RunDirectory | None:
     """The named run, or else the only live one. One that ends with another program is not taken unasked."""
-    lifecycle.sweep()
+    lifecycle.cancel_leftover_jobs()
     try:
         asked = name or os.environ.get("IBSTACK_RUN")
         live = [run for run in ([find_run(asked)] if asked else all_runs()) if not run.ending()]
@@ -42,7 +42,7 @@ def run_alone(spec: Spec, command: Sequence[str]) -> int:
     record = with_image(new_record(spec, NO_RUN), Site())
     if record.why_no_image:
         print(f"Note: This runs with no image, because {record.why_no_image}", file=sys.stderr, flush=True)
-    with without_jobs(record) as run:
+    with temporary_run_directory(record) as run:
         return run_with_relay(run, command, NO_RUN)
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ibstack.core.errors import IbstackError, InputError, SlurmDown
 from ibstack.core.files import write_text
-from ibstack.core.ownership import objection_to
+from ibstack.core.ownership import why_untrusted
 from ibstack.core.records import write_record
 from ibstack.core.run.directory import FOLDERS, RunDirectory, runs_index
 from ibstack.core.run.files import QueuedJobs
@@ -47,7 +47,7 @@ def launch(submission: Submission) -> RunDirectory:
         except BaseException as error:
             # Ctrl-C also reaches an ssh, whose sbatch may go on.
             unsure = isinstance(error, SlurmDown) or bool(interrupted and isinstance(error, IbstackError))
-            withdrawn = _withdraw(run, certain=not unsure)
+            withdrawn = _cancel_submission(run, certain=not unsure)
             if not withdrawn and ids:
                 raise IbstackError(
                     f"run {run.name} was not submitted in full, and its queued jobs could not be cancelled.",
@@ -73,7 +73,7 @@ def _create_directory(submission: Submission) -> RunDirectory:
     for taken in dict.fromkeys([path, link]):
         if os.path.lexists(taken):
             with suppress(FileNotFoundError):  # Another submission has moved it.
-                _set_aside(RunDirectory(taken.resolve()))
+                _archive_old_run(RunDirectory(taken.resolve()))
                 if taken.is_symlink():
                     taken.unlink()
     partial = path.with_name(f".{path.name}.{submission.record.token}")
@@ -101,11 +101,11 @@ def _create_directory(submission: Submission) -> RunDirectory:
     return RunDirectory(path)
 
 
-def _set_aside(old: RunDirectory) -> None:
+def _archive_old_run(old: RunDirectory) -> None:
     """A name can be used again. The ended run keeps its logs, under that name and its date."""
     if not old.path.exists():
         return
-    if objection_to(old.path) or not old.is_run():
+    if why_untrusted(old.path) or not old.is_run():
         raise InputError(f"{old.path} exists, and is not a run of yours.", "choose another --name or runs_dir.")
     old.require_own()
     if not lifecycle.is_over(old):
@@ -118,7 +118,7 @@ def _set_aside(old: RunDirectory) -> None:
         (runs_index() / kept.name).symlink_to(kept)
 
 
-def _withdraw(run: RunDirectory, *, certain: bool) -> bool:
+def _cancel_submission(run: RunDirectory, *, certain: bool) -> bool:
     """Unless it is certain that no job is left, the directory stays, so that a later command can cancel it."""
     run.end(lifecycle.NOT_SUBMITTED)
     try:

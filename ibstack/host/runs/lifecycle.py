@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from ibstack.core.backends.backend import Backend
-from ibstack.core.backends.choice import backend_of, job_names_by_backend
+from ibstack.core.backends.selection import backend_of, job_names_by_backend
 from ibstack.core.errors import IbstackError, OtherCluster, SlurmDown
 from ibstack.core.files import read_json, write_json
 from ibstack.core.run.directory import RunDirectory, all_runs, find_run, runs_index
 from ibstack.core.run.files import Ending, scheduler_failed
 from ibstack.core.run.reasons import NEVER_BEGAN, NO_LOG, RUNS_DIR_HINT
-from ibstack.core.slurm.commands import LASTING_SECONDS, QueueRow, mark_lasting
+from ibstack.core.slurm.commands import PERSISTENT_SECONDS, QueueRow, mark_persistent_reasons
 from ibstack.host.slurm.adapter import Slurm
 
 _GRACEFUL_SECONDS = 15
@@ -36,12 +36,12 @@ def list_jobs(run: RunDirectory) -> list[QueueRow]:
     return [row for backend, names in backends.items() for row in adapter_for(run).jobs(backend, names)]
 
 
-def is_elsewhere(run: RunDirectory) -> bool:
+def is_on_other_cluster(run: RunDirectory) -> bool:
     """Whether its commands reach another cluster from here than from where it was submitted."""
     return bool(run.record.cluster) and adapter_for(run).cluster_name() not in ("", run.record.cluster)
 
 
-def _elsewhere(run: RunDirectory) -> OtherCluster:
+def _other_cluster_error(run: RunDirectory) -> OtherCluster:
     return OtherCluster(
         f"run {run.name} is on cluster {run.record.cluster}, whose queue is not this one.",
         "use a login node of that cluster.",
@@ -86,15 +86,15 @@ class QueueWatch:
 def reconcile(run: RunDirectory, rows: Sequence[QueueRow], *, submitted: bool) -> None:
     """`submitted` is whether submit had finished before Slurm was asked."""
     record = run.record
-    if not rows and is_elsewhere(run):
-        raise _elsewhere(run)
+    if not rows and is_on_other_cluster(run):
+        raise _other_cluster_error(run)
     abandoned = not submitted and time.time() - record.created > _SUBMITTING_SECONDS
     scheduler = scheduler_row(run, rows)
     live = [row for row in rows if not row.ended]
     if not run.ending():
         if scheduler and scheduler.ended:
             run.end(_scheduler_ending(run, scheduler))
-        elif not scheduler and run.shows_life():
+        elif not scheduler and run.has_heartbeat():
             return  # It is on another cluster, though its record names none.
         elif abandoned and not run.jobs_file.exists() and not run.state_file.exists():
             run.end(NOT_SUBMITTED)
@@ -114,7 +114,7 @@ def reconcile(run: RunDirectory, rows: Sequence[QueueRow], *, submitted: bool) -
         # A scheduler that is still there ends the run in good order, given a moment.
         recent = ending and time.time() - ending.time < _GRACEFUL_SECONDS
         in_hand = recent and scheduler and scheduler.state == "RUNNING"
-        if not in_hand and any(row.holds_on for row in live):
+        if not in_hand and any(row.is_active for row in live):
             cancel_all(run)
 
 
@@ -141,13 +141,13 @@ def _has_stayed_absent(run: RunDirectory) -> bool:
     if not since:
         with suppress(OSError):
             write_json(run.stuck_file, {"absent": time.time()})
-    return time.time() - float(since or "inf") >= LASTING_SECONDS
+    return time.time() - float(since or "inf") >= PERSISTENT_SECONDS
 
 
 def _hopeless(run: RunDirectory, rows: Sequence[QueueRow]) -> QueueRow | None:
     """Each command has one look at the queue, so what was seen before is kept in a file."""
     before = read_json(run.stuck_file)
-    rows = mark_lasting(
+    rows = mark_persistent_reasons(
         rows, since := dict(before), time.time(), has_alternatives=run.record.spec.names_several_partitions
     )
     if since != before:
@@ -163,7 +163,7 @@ def cancel_all(run: RunDirectory) -> None:
         adapter_for(run).call(command, attempts=3)
 
 
-def sweep() -> dict[Path, Answer]:
+def cancel_leftover_jobs() -> dict[Path, Answer]:
     """Cancel what failed runs have left in the queue. One call to squeue serves all that share their commands."""
     runs, answers = _unswept_runs(), dict[Path, Answer]()
     submitted = {run.path: run.jobs_file.exists() for run in runs}
@@ -212,9 +212,9 @@ def stop(run: RunDirectory, why: Ending = _STOPPED) -> None:
         return
     is_foreign = False
     with suppress(IbstackError):  # With no Slurm to ask, the user's word counts.
-        is_foreign = adapter_for(run).is_installed and is_elsewhere(run)
+        is_foreign = adapter_for(run).is_installed and is_on_other_cluster(run)
     if is_foreign:
-        raise _elsewhere(run)
+        raise _other_cluster_error(run)
     # The scheduler watches for this file, and closes its workers. From a container, that is all that can be done.
     run.end(why)
     told = run.end_file.exists()
@@ -229,14 +229,14 @@ def stop(run: RunDirectory, why: Ending = _STOPPED) -> None:
         ) from None
     try:
         if adapter.is_installed or not told:
-            _see_out(run, graceful=told and run.scheduler_file.exists())
+            _wait_for_jobs_to_end(run, graceful=told and run.scheduler_file.exists())
     except SlurmDown as error:
         if told:
             error.hint = f"run {run.name} has been told to end. When `sinfo` works, `ibstack stop` checks that it has."
         raise
 
 
-def _see_out(run: RunDirectory, *, graceful: bool) -> None:
+def _wait_for_jobs_to_end(run: RunDirectory, *, graceful: bool) -> None:
     record, start, cancelled = run.record, time.monotonic(), False
     while True:
         waited = time.monotonic() - start
@@ -249,7 +249,7 @@ def _see_out(run: RunDirectory, *, graceful: bool) -> None:
             reconcile(run, rows, submitted=run.jobs_file.exists())
             return
         if cancelled and waited > 3 * _GRACEFUL_SECONDS:
-            if left := [row.slurm_id for row in rows if row.holds_on]:
+            if left := [row.slurm_id for row in rows if row.is_active]:
                 raise IbstackError(
                     f"jobs of run {run.name} are still queued after scancel: {' '.join(left[:10])}.",
                     "check slurm.cancel_command, and cancel them by hand.",
@@ -273,7 +273,7 @@ def remove(run: RunDirectory) -> None:
 
 def prune(older_than: float) -> list[str]:
     """Remove runs that ended that many seconds ago, and hold no job."""
-    sweep()
+    cancel_leftover_jobs()
     old = [run for run in all_runs() if run.swept_file.exists() and run.end_file.exists()]
     old = [run for run in old if not older_than or time.time() - run.end_file.stat().st_mtime >= older_than]
     for run in old:
@@ -283,7 +283,7 @@ def prune(older_than: float) -> list[str]:
 
 def select_run(name: str | None) -> RunDirectory:
     """As find_run, once runs that died unnoticed no longer count as live."""
-    return find_run(name, but=_of_other_clusters(sweep()))
+    return find_run(name, but=_of_other_clusters(cancel_leftover_jobs()))
 
 
 def _of_other_clusters(answers: dict[Path, Answer]) -> list[Path]:
@@ -291,6 +291,6 @@ def _of_other_clusters(answers: dict[Path, Answer]) -> list[Path]:
 
 
 def select_and_ask(name: str | None) -> tuple[RunDirectory, Answer]:
-    answers = sweep()
+    answers = cancel_leftover_jobs()
     run = find_run(name, but=_of_other_clusters(answers))
     return run, answers[run.path] if run.path in answers else ask(run)

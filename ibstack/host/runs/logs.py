@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ibstack.core.fabric.ports import natural_order
 from ibstack.core.run.directory import RunDirectory
-from ibstack.core.settings.kinds import choice
+from ibstack.core.settings.value_types import choice
 from ibstack.host.runs.lifecycle import QueueWatch
 
 _BLOCK_BYTES = 2**20

@@ -75,7 +75,7 @@ def _watch(run: RunDirectory, pid: int, birth: str) -> None:
     while _birth_of(pid) == birth:
         if run.has(run.end_file) or not run.path.exists():
             return
-        run.mark_awaited()  # So only the loss of this whole host lets the run reach its idle_timeout.
+        run.keep_from_idling()  # So only the loss of this whole host lets the run reach its idle_timeout.
         time.sleep(_LOOK_SECONDS)
     end_children(run)
     for pause in (0, 10, 60, 300):  # Slurm may be down.

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ibstack.core.errors import IbstackError, InputError
-from ibstack.core.ownership import open_ancestor
+from ibstack.core.ownership import world_writable_ancestor
 from ibstack.core.run.directory import runs_index
 from ibstack.core.run.files import RunRecord, Variables
 from ibstack.core.settings.spec import Spec
@@ -20,10 +20,10 @@ from ibstack.core.variables import matching
 from ibstack.host.container.mounts import check_sources
 from ibstack.host.dask_files import check_dask_files
 from ibstack.host.environments.location import activated_environment, is_this_environment
-from ibstack.host.runs.drafting import foreign_module, new_record, with_image, with_trial
+from ibstack.host.runs.run_record import foreign_module, new_record, with_image, with_trial
 from ibstack.host.slurm.adapter import Slurm, UnknownCluster
 from ibstack.host.slurm.allocation_reader import read_allocation
-from ibstack.host.slurm.rehearsal import Verdict, rehearse, with_slurms_word
+from ibstack.host.slurm.sbatch_trial import SbatchTrial, refine_by_trials, try_sbatch
 from ibstack.host.slurm.site_reader import read_site
 
 _QUALITIES = "amber brisk calm deft eager fleet glad hardy keen lively merry nimble quick spry swift tidy"
@@ -61,10 +61,10 @@ def prepare(
 
     submission = plan_submission(Draft(path, record, tuple(client), Variables(passed)), site)
     if dry_run:
-        verdicts = _slurms_verdicts(submission) if site.partitions and not saved_site else {}
+        verdicts = _try_first_jobs(submission) if site.partitions and not saved_site else {}
         notes += [f"Slurm would refuse the {role} job. {v.refusal}" for role, v in verdicts.items() if v.refusal]
         if not any(verdict.refusal for verdict in verdicts.values()):
-            submission = replace(submission, expected_start=verdicts.get("workers", Verdict()).start or None)
+            submission = replace(submission, expected_start=verdicts.get("workers", SbatchTrial()).start or None)
     elif image_problem:  # Only now: a request that the site cannot meet is not worth building an image for.
         raise image_problem
     else:
@@ -76,7 +76,7 @@ def _read_queues_site(spec: Spec, notes: list[str] | None) -> Site:
     """With `notes`, a Slurm that cannot be asked is noted there, and is no error."""
     adapter = Slurm(spec.slurm)
     try:
-        return with_slurms_word(adapter, spec, read_site(adapter))
+        return refine_by_trials(adapter, spec, read_site(adapter))
     except IbstackError as error:
         if notes is None or isinstance(error, UnknownCluster):
             raise
@@ -109,12 +109,12 @@ def _remarks(record: RunRecord) -> Iterator[str]:
             yield f"pass_env names {pattern}, which is not set in this shell."
 
 
-def _slurms_verdicts(submission: Submission) -> dict[str, Verdict]:
+def _try_first_jobs(submission: Submission) -> dict[str, SbatchTrial]:
     """What sbatch and the site's own filters say to the first job of each role that it would get."""
     settings, verdicts = submission.record.spec.slurm, {}
     for job in submission.jobs:
         if job.role not in verdicts and job.argv == list(job.request.sbatch):
-            verdicts[job.role] = rehearse(Slurm(settings), job.argv[len(settings.submit_command) :])
+            verdicts[job.role] = try_sbatch(Slurm(settings), job.argv[len(settings.submit_command) :])
     return verdicts
 
 
@@ -125,7 +125,7 @@ def _runs_folder(spec: Spec) -> Path:
             f"runs_dir: Slurm cannot write logs under {str(folder)!r}.",
             "choose a path with no backslash or line break.",
         )
-    if exposed := open_ancestor(folder):
+    if exposed := world_writable_ancestor(folder):
         raise InputError(
             f"runs_dir: every account can write to {exposed}, and so could swap the job scripts in it for its own.",
             f"choose another folder, or run `chmod +t {shlex.quote(str(exposed))}`.",

@@ -48,7 +48,7 @@ def wait_until_ready(
                 f"run {run.name} has {status.workers} of {wanted} workers after {format_duration(timeout)}{reason}.",
                 f"it goes on; end it with `ibstack stop {run.name}`.",
             )
-        run.mark_awaited()
+        run.keep_from_idling()
         time.sleep(min(0.05 + waited / 100, 1))
 
 

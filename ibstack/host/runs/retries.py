@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from ibstack.core.backends.choice import backend_of
+from ibstack.core.backends.selection import backend_of
 from ibstack.core.errors import IbstackError, InputError, SlurmDown
 from ibstack.core.files import tail, write_text
 from ibstack.core.libraries import own_module
@@ -26,8 +26,8 @@ from ibstack.core.slurm import jobs
 from ibstack.core.submission import Submission
 from ibstack.core.units import slurm_time
 from ibstack.host.runs import lifecycle
-from ibstack.host.runs.earlier import check_image
 from ibstack.host.runs.launch import launch
+from ibstack.host.runs.like_run import check_image
 from ibstack.host.runs.owner_watch import end_children
 from ibstack.host.runs.scripts import Script, script_of
 
@@ -124,7 +124,7 @@ class ScriptWatch:
         if (now := time.monotonic()) - self._looked_at < 2:
             return
         self._looked_at = now
-        if not self._run.shows_life():
+        if not self._run.has_heartbeat():
             self._queue.latest()  # notices a scheduler that has died without a word
         if is_due(self._run):
             self._due_since = self._due_since or now

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from ibstack.core.backends.choice import backend_of
+from ibstack.core.backends.selection import backend_of
 from ibstack.core.records import encode
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import ROLES, Variables
@@ -72,7 +72,8 @@ def _job_values(submission: Submission) -> dict[str, BashValue]:
         "grace": spec.scheduler.grace,
         "startup_timeout": spec.startup_timeout,
         # Only a private copy cannot change after its hash was checked.
-        "copy_image": (spec.copy_image and spec.has_image and os.path.isfile(record.image)) or bool(record.image_sha256),
+        "copy_image": (spec.copy_image and spec.has_image and os.path.isfile(record.image))
+        or bool(record.image_sha256),
         "workers_folder": os.path.join(record.workdir, chdir_option(spec.slurm.options)),
         "printed_mark": PRINTED_MARK,
         "scheduler_is_on_a_node": backend_of(record, path, "scheduler").is_on_a_node,

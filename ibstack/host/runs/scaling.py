@@ -11,9 +11,9 @@ from ibstack.core.planning.resources import plan_growth
 from ibstack.core.records import read_record, write_record
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import AdaptRequest, Failure, ScaleDone, ScaleRequest
-from ibstack.core.settings.kinds import MAX_WORKERS, SPAN, count
+from ibstack.core.settings.value_types import MAX_WORKERS, SPAN, count
 from ibstack.core.slurm.site import Site
-from ibstack.host.runs.lifecycle import adapter_for, is_elsewhere, list_jobs
+from ibstack.host.runs.lifecycle import adapter_for, is_on_other_cluster, list_jobs
 from ibstack.host.slurm.site_reader import read_site
 
 _REPLY_SECONDS = 180
@@ -41,7 +41,7 @@ def _plan_request(run: RunDirectory, workers: int, pool: str, *, check: bool) ->
     """As submit would: a slip of the finger must not fill the queue with jobs that can never all run."""
     record, adapter, size = run.record, adapter_for(run), pool_sizes(run)[pool]
     then = read_record(run.site_file, Site)  # Only a run that was planned for the queue has one.
-    if not adapter.is_installed or workers <= size or not then or is_elsewhere(run):
+    if not adapter.is_installed or workers <= size or not then or is_on_other_cluster(run):
         return ScaleRequest(workers)
     own = [row for row in list_jobs(run) if not row.ended]
     site = replace(read_site(adapter, record.job_names), routes=then.routes)

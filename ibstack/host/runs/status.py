@@ -86,7 +86,7 @@ def status_of(run: RunDirectory, answer: lifecycle.Answer) -> Status:
     for why, count in reasons.items():
         if why and record.spec.uses_ucx:
             notes.append(f"The GPU data of {plural(count, 'worker')} goes through host memory, because {why}.")
-    if not ending and (full := run.what_is_full()):
+    if not ending and (full := run.full_disk_or_quota()):
         notes.append(f"The run directory's {full} is full: the logs and this status cannot be kept up to date.")
     word, code, reason = (ending.state, ending.reason_code, ending.reason) if ending else _progress(run, state, rows)
     if isinstance(answer, OtherCluster) and not ending:
@@ -163,7 +163,7 @@ def _waiting(subject: str, rows: Sequence[QueueRow]) -> str:
 
 
 def all_statuses() -> list[Status]:
-    answers = lifecycle.sweep()
+    answers = lifecycle.cancel_leftover_jobs()
     statuses = []
     for run in all_runs():
         with suppress(IbstackError):  # one damaged run must not hide the others

@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 
 from ibstack.core.errors import InputError, suggest
-from ibstack.core.settings import kinds
-from ibstack.core.settings.rules import option_name, setting_for_option
+from ibstack.core.settings import value_types
+from ibstack.core.settings.conflict_rules import option_name, setting_for_option
 from ibstack.core.settings.spec import KEYS, SETTINGS_FORMAT, Spec
 from ibstack.core.slurm.jobs import NODE_OVERHEAD
 from ibstack.core.units import (
@@ -100,8 +100,8 @@ def _choose_section(path: Path, sections: dict[str, Any], wanted: str | None) ->
 
 def dask_bytes(text: str) -> int:
     """As dask.utils.parse_bytes: a bare G is decimal, and a bare number is bytes."""
-    tidy = text.replace(" ", "")
-    return parse_size(f"{tidy}B" if re.fullmatch(r"(?i).*[\d.][kmgtp]?", tidy) else tidy)
+    normalise_word = text.replace(" ", "")
+    return parse_size(f"{normalise_word}B" if re.fullmatch(r"(?i).*[\d.][kmgtp]?", normalise_word) else normalise_word)
 
 
 def dask_seconds(text: str) -> int:
@@ -146,8 +146,10 @@ class Conversion:
             self._take(name, lambda value, key=key: self._set(key, value))  # type: ignore[misc]
         self._take("walltime", self._walltime)
         self._take("death_timeout", self._death_timeout)
-        self._take("job_cpu", lambda value: self._add("slurm.options", f"--cpus-per-task={kinds.count().read(value)}"))
-        self._take("job_mem", lambda value: self._add("slurm.options", f"--mem={kinds.WORD.read(value)}"))
+        self._take(
+            "job_cpu", lambda value: self._add("slurm.options", f"--cpus-per-task={value_types.count().read(value)}")
+        )
+        self._take("job_mem", lambda value: self._add("slurm.options", f"--mem={value_types.WORD.read(value)}"))
         self._take("job_extra_directives", self._directives)
         self._take("python", self._python)
         self._take("job_script_prologue", self._prologue)
@@ -164,7 +166,7 @@ class Conversion:
             self.drop(
                 "labextension", "start runs with `ibstack submit`; `ibstack exec --install-kernel` serves Jupyter"
             )
-        values = kinds.FREE_FORM.read({key: value for key, value in content.items() if value})
+        values = value_types.FREE_FORM.read({key: value for key, value in content.items() if value})
         distributed = values.get("distributed")
         comm = distributed.get("comm") if isinstance(distributed, dict) else None
         if isinstance(comm, dict):
@@ -195,8 +197,8 @@ class Conversion:
         self._set(key, [*self.settings.get(key, ()), str(item)])
 
     def _workers(self) -> None:
-        cores = self._take("cores", kinds.count().read)
-        processes = self._take("processes", kinds.count().read)
+        cores = self._take("cores", value_types.count().read)
+        processes = self._take("processes", value_types.count().read)
         if cores and not processes:
             processes = default_processes(cores)
         if processes:
@@ -214,7 +216,7 @@ class Conversion:
             )
 
         def share(raw: Any) -> None:
-            each = exact_size(dask_bytes(kinds.WORD.read(raw)) // processes)
+            each = exact_size(dask_bytes(value_types.WORD.read(raw)) // processes)
             with reading_of(f"for each of {processes} processes") if processes > 1 else nullcontext():
                 self._set("memory_per_worker", each)
             self.notes.append(
@@ -225,7 +227,7 @@ class Conversion:
         self._take("memory", share)
 
     def _walltime(self, raw: Any) -> None:
-        text = kinds.WORD.read(raw)
+        text = value_types.WORD.read(raw)
         seconds = slurm_seconds(text)
         if not seconds:
             if text.lower() not in ("0", "-1", "infinite", "unlimited"):
@@ -243,7 +245,7 @@ class Conversion:
         self._set("time", format_duration(math.ceil(seconds / 60) * 60))
 
     def _death_timeout(self, raw: Any) -> None:
-        seconds = dask_seconds(kinds.WORD.read(raw))
+        seconds = dask_seconds(value_types.WORD.read(raw))
         if seconds >= Spec.startup_timeout:
             self._set("startup_timeout", format_duration(seconds))
         else:
@@ -263,7 +265,7 @@ class Conversion:
             (f"--mem={values.get('job_mem', '')}", "job_mem", "--mem"),
             (f"-t {values.get('walltime', '')}", "walltime", "--time"),
         ]
-        for word in kinds.PATHS.read(raw):
+        for word in value_types.PATHS.read(raw):
             dropped = [(key, option) for line, key, option in lines if word in f"#SBATCH {line}"]
             for key, option in dropped:
                 self._given.pop(key, None)
@@ -275,7 +277,7 @@ class Conversion:
                 self.drop(f"the skipped directive {word}", "slurm.omit drops sbatch options by their long names")
 
     def _directives(self, raw: Any) -> None:
-        for option in kinds.OPTIONS.read(raw):
+        for option in value_types.OPTIONS.read(raw):
             name = option_name(option)
             value, key = option.removeprefix(name).removeprefix("="), setting_for_option(name)
             if key == "time":
@@ -296,7 +298,7 @@ class Conversion:
                     self.notes.append(f"{option} gives CPU workers a GPU. For dask-cuda's workers, set gpus_per_node.")
 
     def _prologue(self, raw: Any) -> None:
-        lines = kinds.SCRIPT.read(raw).splitlines()
+        lines = value_types.SCRIPT.read(raw).splitlines()
         if name := activated_environment("\n".join(lines)):
             name = self.settings.setdefault("python_env", name)  # The python key says what really ran.
             self.notes.append(f"python_env runs the workers on {name}, so the prologue need not activate it.")
@@ -310,7 +312,7 @@ class Conversion:
             )
 
     def _python(self, raw: Any) -> None:
-        *wrapper, program = kinds.COMMAND.read(raw) or [""]
+        *wrapper, program = value_types.COMMAND.read(raw) or [""]
         is_python = _PYTHON.fullmatch(program)
         if is_python and wrapper and Path(wrapper[0]).name in ("apptainer", "singularity") and "exec" in wrapper[:-1]:
             self._container(wrapper[wrapper.index("exec") + 1 : -1])
@@ -327,7 +329,7 @@ class Conversion:
             self.drop("python", "give the full path of a Python, or `apptainer exec IMAGE python`")
 
     def _container(self, words: list[str]) -> None:
-        for option in kinds.OPTIONS.read(shlex.join(words)):
+        for option in value_types.OPTIONS.read(shlex.join(words)):
             name = option_name(option)
             value = option.removeprefix(name).removeprefix("=")
             if name in ("-B", "--bind"):
@@ -336,18 +338,20 @@ class Conversion:
             elif option in ("-c", "--contain", "-C", "--containall"):
                 self._set("contain", True)
             elif name == "--env":
-                self._set("env", self.settings.get("env", {}) | kinds.ENVIRONMENT.read(re.split(r",(?=\w+=)", value)))
+                self._set(
+                    "env", self.settings.get("env", {}) | value_types.ENVIRONMENT.read(re.split(r",(?=\w+=)", value))
+                )
             elif name != "--nv":  # A job that has a GPU gets that anyway.
                 self.drop(f"{option} in python", "ibstack starts the container itself")
 
     def _worker_arguments(self, raw: Any) -> None:
         # dask-jobqueue joins the items with spaces, for a shell to split.
-        for option in kinds.OPTIONS.read(" ".join(kinds.PATHS.read(raw))):
+        for option in value_types.OPTIONS.read(" ".join(value_types.PATHS.read(raw))):
             name, _, value = option.partition("=")
             if name in ("--interface", "--local-directory"):
                 self._set(_SAME_MEANING[layers.normal(name[2:])], value)
             elif name == "--nthreads":
-                self._set("threads", kinds.count().read(value))
+                self._set("threads", value_types.count().read(value))
             elif name == "--memory-limit" and value.lower() in ("0", "none"):
                 self.configure_dask("ibstack.memory-limit", 0)
             elif name == "--worker-port":
@@ -362,7 +366,7 @@ class Conversion:
             elif name == "--preload":
                 self._add("preload", value)
             elif name == "--resources":
-                self._set("resources", kinds.AMOUNTS.read(value.replace(",", " ").split()))
+                self._set("resources", value_types.AMOUNTS.read(value.replace(",", " ").split()))
             elif name.startswith("--lifetime"):
                 self.drop(f"the worker option {option}", "workers retire before the time limit; renew replaces them")
             elif name in ("--no-dashboard", "--nanny", "--nanny-port"):  # No nanny takes a port.
@@ -373,7 +377,7 @@ class Conversion:
                 self.drop(f"the worker option {option}", "it has no counterpart")
 
     def _worker_ports(self, text: str) -> None:
-        ends = [kinds.count(0, 65535).read(end) for end in text.split(":", 1)]
+        ends = [value_types.count(0, 65535).read(end) for end in text.split(":", 1)]
         workers = self.settings.get("workers_per_node", 1)
         if ends == [0]:
             return
@@ -383,7 +387,7 @@ class Conversion:
         self.configure_dask("ibstack.worker-ports", f"{ends[0]}:{ends[-1]}" if ends[0] < ends[-1] else ends[0])
 
     def _scheduler_options(self, raw: Any) -> None:
-        for written, value in kinds.FREE_FORM.read(raw).items():
+        for written, value in value_types.FREE_FORM.read(raw).items():
             name = layers.normal(written)
             if value is None:
                 continue
@@ -400,7 +404,7 @@ class Conversion:
                 self._set("idle_timeout", format_duration(dask_seconds(str(value))))
             elif name == "dashboard_address":
                 host, _, port = str(value).rpartition("/")[2].rpartition(":")
-                self._set("dashboard", f"{host}:{kinds.count(0, 65535).read(port)}")
+                self._set("dashboard", f"{host}:{value_types.count(0, 65535).read(port)}")
                 self._set("dashboard_secret", True)
             else:
                 meant = get_close_matches(name, _SCHEDULER_OPTIONS, n=1, cutoff=0.8)

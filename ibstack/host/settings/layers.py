@@ -9,12 +9,12 @@ from typing import Any
 
 from ibstack.core.errors import InputError, suggest
 from ibstack.core.records import decode
-from ibstack.core.settings import kinds
+from ibstack.core.settings import value_types
+from ibstack.core.settings.conflict_rules import conflicts, option_name
 from ibstack.core.settings.pools import set_keys
-from ibstack.core.settings.rules import conflicts, option_name
 from ibstack.core.settings.schema import Key, value_of
 from ibstack.core.settings.spec import KEYS, PLAIN_SLURM_KEYS, SETTINGS_FORMAT, Spec
-from ibstack.core.units import tidy
+from ibstack.core.units import normalise_word
 from ibstack.host.relay import confinement
 from ibstack.host.settings import yaml_file
 
@@ -157,7 +157,7 @@ def check(values: Mapping[str, Any], origin: str) -> Spec:
     return _resolve([_convert(values, origin)], expand=False).spec
 
 
-def laid_over(*mappings: Mapping[str, Any]) -> dict[str, Any]:
+def merge_settings(*mappings: Mapping[str, Any]) -> dict[str, Any]:
     """Settings from Python as one mapping by dotted keys, with each laid over those before it as a file would be."""
     result: dict[str, Any] = {}
     for key, _, value in (entry for mapping in mappings for entry in _entries(mapping)):
@@ -184,7 +184,7 @@ def _from_variables(names: Mapping[str, str]) -> _File:
 
 
 def normal(key: str) -> str:
-    return re.sub(r"[-\s]+", "_", tidy(key))
+    return re.sub(r"[-\s]+", "_", normalise_word(key))
 
 
 def _read_file(path: Path, *, is_found: bool = False) -> _File:
@@ -254,7 +254,7 @@ def _convert(content: Mapping[str, Any], origin: str) -> Layer:
         if path == "cpu_constraint" and raw == "":
             layer[path] = "none", place
             continue
-        if _takes_back(raw, key):
+        if _resets_to_default(raw, key):
             layer[path] = key.default, place
             continue
         try:
@@ -275,9 +275,9 @@ def _with_cluster_as_a_setting(layer: Layer) -> Layer:
     return layer | cluster | {"slurm.options": (tuple(o for o in options if o not in named), place)}
 
 
-def _takes_back(raw: Any, key: Key) -> bool:
+def _resets_to_default(raw: Any, key: Key) -> bool:
     """Empty quotes for text, and auto for what ibstack can work out, undo what a weaker layer has set."""
-    word = tidy(raw) if isinstance(raw, str) else None
+    word = normalise_word(raw) if isinstance(raw, str) else None
     if word == "auto":
         return bool(key.unset) and (
             key.kind.name in ("number", "size", "time", "true | false") or key.path == "interface"
@@ -285,8 +285,8 @@ def _takes_back(raw: Any, key: Key) -> bool:
     return word == "" and (key.kind.name in ("text", "shell") or key.path == "python_env") and not key.default
 
 
-def _is_empty(raw: Any, kind: kinds.Kind) -> bool:
-    if isinstance(raw, kinds.Text) and raw.place:
+def _is_empty(raw: Any, kind: value_types.ValueType) -> bool:
+    if isinstance(raw, value_types.Text) and raw.place:
         return not raw.strip() or (raw.plain and raw == "None" and "none" not in kind.name)
     if isinstance(raw, str) and not raw.strip():  # most likely an unset shell variable
         raise InputError("the value is empty.", "give one, or leave the option out.")
@@ -324,7 +324,7 @@ def _expanded(path: str, origin: str) -> str:
     return path if os.path.exists(path) else _VARIABLE_PART.sub(value, path)
 
 
-def _make_way(layer: Layer, values: dict[str, Any], origins: dict[str, str]) -> None:
+def _drop_outdated_sizes(layer: Layer, values: dict[str, Any], origins: dict[str, str]) -> None:
     """--adapt and a GPU profile set aside the sizes of a weaker layer that they leave no room for."""
     outdated = []
     if "adapt" in layer and "workers" in values:
@@ -341,7 +341,7 @@ def _resolve(layers: list[Layer], *, expand: bool = True) -> Settings:
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     for layer in layers:
-        _make_way(layer, values, origins)
+        _drop_outdated_sizes(layer, values, origins)
         for key, (value, place) in layer.items():
             earlier = values.get(key)
             adds = earlier and (key in _ACCUMULATING or (isinstance(earlier, dict) and isinstance(value, dict)))

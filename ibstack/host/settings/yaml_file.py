@@ -10,7 +10,7 @@ import yaml
 from ibstack.core.errors import InputError
 from ibstack.core.files import UNDECODABLE, as_text
 from ibstack.core.ownership import require_own
-from ibstack.core.settings.kinds import Text
+from ibstack.core.settings.value_types import Text
 
 _MOST_BYTES = 1_000_000
 _MOST_DEPTH = 20

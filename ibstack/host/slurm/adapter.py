@@ -42,7 +42,7 @@ class Slurm:
 
     @property
     def is_installed(self) -> bool:
-        return relay.is_there() or shutil.which(self.settings.submit_command[0]) is not None
+        return relay.is_available() or shutil.which(self.settings.submit_command[0]) is not None
 
     def require(self) -> None:
         if not self.is_installed:
@@ -122,7 +122,7 @@ class Slurm:
 def _variables() -> dict[str, str]:
     """A job inherits these."""
     variables = safe_from_scripts(without(os.environ, Owner.RUN, Owner.SLURM))
-    if relay.is_there():  # The host's end drops it again.
+    if relay.is_available():  # The host's end drops it again.
         variables[relay.RELAY_VARIABLE] = os.environ[relay.RELAY_VARIABLE]
     return variables
 

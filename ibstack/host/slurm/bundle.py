@@ -17,8 +17,8 @@ from ibstack.core.records import decode
 from ibstack.core.settings.spec import Spec
 from ibstack.core.slurm.site import Site
 from ibstack.host.slurm.adapter import Slurm
-from ibstack.host.slurm.answers import Answers, parse_config, read_answers
-from ibstack.host.slurm.rehearsal import with_slurms_word
+from ibstack.host.slurm.raw_output import SlurmOutput, parse_config, read_slurm_output
+from ibstack.host.slurm.sbatch_trial import refine_by_trials
 from ibstack.host.slurm.site_reader import parse_records, parse_table, site_of
 
 BUNDLE_FORMAT = 1
@@ -53,7 +53,7 @@ _LIMITS = {
 class Bundle:
     site_bundle: int
     """Its format."""
-    slurm: Answers
+    slurm: SlurmOutput
     routes: dict[str, str] = field(default_factory=dict)
     hidden_nodes: dict[str, list[int]] = field(default_factory=dict)
     """CPUs and memory by partition. These two are `sbatch --test-only`'s word, on the settings at the time."""
@@ -80,8 +80,8 @@ class Bundle:
 
 
 def gather_bundle(spec: Spec, checks: list[Check]) -> Bundle:
-    answers = read_answers(adapter := Slurm(spec.slurm))
-    site = with_slurms_word(adapter, spec, site_of(answers, spec.slurm.partition))
+    answers = read_slurm_output(adapter := Slurm(spec.slurm))
+    site = refine_by_trials(adapter, spec, site_of(answers, spec.slurm.partition))
     versions = {"ibstack": __version__, "python": platform.python_version(), "linux": platform.release()}
     return Bundle(
         site_bundle=BUNDLE_FORMAT,
@@ -101,7 +101,7 @@ def _may_be_quoted(check: Check) -> bool:
     return bool(re.fullmatch(_QUOTED_CHECKS, check.name)) and not re.search(r"(?<!\w)/", f"{check.detail} {check.hint}")
 
 
-def _listed_fields(answers: Answers, site: Site) -> Answers:
+def _listed_fields(answers: SlurmOutput, site: Site) -> SlurmOutput:
     def records(output: str, fields: str) -> str:
         kept = parse_records(output, first := fields.partition("|")[0])
         pairs = (
@@ -119,7 +119,7 @@ def _listed_fields(answers: Answers, site: Site) -> Answers:
 
     # A site may name a QOS after the person who has paid for it.
     usable = {name for row in parse_table(answers.associations) for name in row.get("qos", "").split(",")}
-    return Answers(
+    return SlurmOutput(
         config="".join(f"{k} = {v}\n" for k, v in parse_config(answers.config).items() if re.fullmatch(_CONFIG, k)),
         partitions=records(answers.partitions, _PARTITION),
         shapes="".join(line for line in answers.shapes.splitlines(keepends=True) if line.count("|") >= 5),

@@ -10,7 +10,7 @@ from ibstack.core.slurm.site import Association, NodeShape, Partition, QueuedGro
 from ibstack.core.units import MIB, slurm_bytes, slurm_seconds
 from ibstack.host.slurm.adapter import Slurm
 from ibstack.host.slurm.allocation_reader import count_ids
-from ibstack.host.slurm.answers import Answers, parse_config, read_answers
+from ibstack.host.slurm.raw_output import SlurmOutput, parse_config, read_slurm_output
 
 _RESOURCE_LIMITS = ("GrpTRES", "MaxTRES", "MaxTRESPA", "MaxTRESPerNode", "MaxTRESPU")
 
@@ -169,7 +169,7 @@ def _queued(output: str) -> tuple[QueuedGroup, ...]:
     return tuple(QueuedGroup(int(count), qos, account, tuple(names.split(","))) for count, qos, account, names in rows)
 
 
-def site_of(answers: Answers, partition_names: str | None) -> Site:
+def site_of(answers: SlurmOutput, partition_names: str | None) -> Site:
     config, nodes = parse_config(answers.config), parse_records(answers.nodes, "NodeName")
     known = parse_partitions(answers.partitions, parse_shapes(answers.shapes) | shapes_of_nodes(nodes), config)
     wanted = set(partition_names.split(",") if partition_names else (p.name for p in known.values() if p.is_default))
@@ -194,4 +194,4 @@ def site_of(answers: Answers, partition_names: str | None) -> Site:
 
 
 def read_site(adapter: Slurm, own_jobs: Collection[str] = ()) -> Site:
-    return site_of(read_answers(adapter, own_jobs), adapter.settings.partition)
+    return site_of(read_slurm_output(adapter, own_jobs), adapter.settings.partition)

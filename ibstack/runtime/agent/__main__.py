@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ibstack.core.backends.choice import backend_of
+from ibstack.core.backends.selection import backend_of
 from ibstack.core.errors import IbstackError
 from ibstack.core.records import write_record
 from ibstack.core.run.directory import RunDirectory
@@ -31,10 +31,10 @@ from ibstack.runtime.agent.scratch import scratch_warning
 from ibstack.runtime.code_folders import job_module_folders
 from ibstack.runtime.gpu.devices import claim_gpus
 from ibstack.runtime.job_script import JobScript
-from ibstack.runtime.startup.contact import scheduler_contact
 from ibstack.runtime.startup.dask_settings import configure_job
 from ibstack.runtime.startup.network import Network
 from ibstack.runtime.startup.preflight import preflight
+from ibstack.runtime.startup.scheduler_address import scheduler_contact
 
 if TYPE_CHECKING:
     from distributed.security import Security
@@ -177,7 +177,7 @@ class Agent:
         state: RunState,
         report: NodeState,
     ) -> int:
-        from ibstack.runtime.agent.link import AgentLink, SchedulerLost
+        from ibstack.runtime.agent.scheduler_connection import AgentLink, SchedulerLost
 
         link = AgentLink(supervisor, nanny)
         JobScript(self.scratch)  # ends this process if the job script dies
@@ -193,7 +193,7 @@ class Agent:
             supervisor.finished.result()
         elif isinstance(lost := talking.exception(), SchedulerLost):
             logger.error("Leaving: %s.", lost)
-            if lost.frozen and not self.run.shows_life(within=self.spec.scheduler.grace / 2):
+            if lost.frozen and not self.run.has_heartbeat(within=self.spec.scheduler.grace / 2):
                 self.run.end(scheduler_failed(f"{lost} (scheduler.grace)"))
             hint = backend_of(self.run.record, self.run.path, "scheduler").unreachable_hint.replace("HOST", state.host)
             self.record_error(IbstackError(f"{lost}.", hint))

@@ -25,7 +25,7 @@ from ibstack.core.slurm.jobs import Group
 from ibstack.runtime.gpu.devices import Gpu
 from ibstack.runtime.gpu.placement import place_gpu_workers
 from ibstack.runtime.gpu.process import make_log_directory
-from ibstack.runtime.messages import DEATH_SUFFIX, GpuReport, News, WorkerDeath
+from ibstack.runtime.messages import DEATH_SUFFIX, GpuReport, NodeUpdate, WorkerDeath
 from ibstack.runtime.startup.network import Network
 
 logger = logging.getLogger("ibstack.agent")
@@ -115,7 +115,7 @@ class GpuSupervisor:
             yield cast(WorkerDeath, read_json(file))
             file.unlink()
 
-    def news(self) -> News:
+    def news(self) -> NodeUpdate:
         return {
             "restarts": sum(report.restarts for report in self._all_reports()),
             "gpu_workers": [report.status for report in self._live_reports()],

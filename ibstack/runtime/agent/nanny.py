@@ -55,12 +55,12 @@ class NodeNanny:
     async def start(self, plugins: dict[str, bytes]) -> None:
         if names := dask.config.get("distributed.nanny.preload"):
             try:
-                await self._apart(self._start_preloads(names))
+                await self._in_users_loop(self._start_preloads(names))
             except Exception as error:
                 raise IbstackError(f"a nanny preload failed: {error!r}.", "check distributed.nanny.preload.") from error
         for name, plugin in plugins.items():
             try:
-                await self._apart(self._set_up(plugin, name))
+                await self._in_users_loop(self._set_up(plugin, name))
             except Exception:  # As in Dask, the workers start all the same.
                 logger.exception("Nanny plugin %s failed to set up.", name)
         if names or plugins:
@@ -73,17 +73,17 @@ class NodeNanny:
 
     async def plugin_add(self, pickled: bytes, name: str) -> bool:
         """Returns whether the plugin wants the workers restarted."""
-        await self._apart(self._set_up(pickled, name))
+        await self._in_users_loop(self._set_up(pickled, name))
         await self._renew_server()
         return bool(getattr(self.plugins[name], "restart", False))
 
     async def plugin_remove(self, name: str) -> None:
-        await self._apart(self._call(self.plugins.pop(name), "teardown"))
+        await self._in_users_loop(self._call(self.plugins.pop(name), "teardown"))
         await self._renew_server()
 
     async def run(self, **request: Any) -> Any:
         before = dict(self.env)
-        answer = await self._apart(run_function(self, None, **request))
+        answer = await self._in_users_loop(run_function(self, None, **request))
         if self.env != before:
             await self._renew_server()
         return answer
@@ -91,7 +91,7 @@ class NodeNanny:
     async def tear_down(self) -> None:
         ends = [preload.teardown() for preload in self._preloads]
         ends += [self._call(plugin, "teardown") for plugin in self.plugins.values()]
-        for outcome in await asyncio.gather(*map(self._apart, ends), return_exceptions=True):
+        for outcome in await asyncio.gather(*map(self._in_users_loop, ends), return_exceptions=True):
             if outcome:
                 logger.error("A nanny's teardown failed.", exc_info=outcome)
 
@@ -126,5 +126,5 @@ class NodeNanny:
         threading.Thread(target=loop.run_forever, daemon=True).start()
         return loop
 
-    async def _apart(self, work: Coroutine[Any, Any, Any]) -> Any:
+    async def _in_users_loop(self, work: Coroutine[Any, Any, Any]) -> Any:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._users_loop))

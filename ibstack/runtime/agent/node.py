@@ -43,7 +43,7 @@ class ServerSource:
         """Returns its channel once it has done its imports."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            command = [sys.executable, "-P", "-m", "ibstack.runtime.agent.fresh_server", str(theirs.fileno())]
+            command = [sys.executable, "-P", "-m", "ibstack.runtime.agent.new_forkserver", str(theirs.fileno())]
             server = await asyncio.create_subprocess_exec(
                 *command, stdin=subprocess.PIPE, env={**os.environ, **variables}, pass_fds=[theirs.fileno()]
             )

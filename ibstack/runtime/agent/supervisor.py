@@ -22,7 +22,7 @@ from ibstack.runtime.agent.restarts import CLOSE_SIGNAL, LIFETIME_OVER, RETIRED,
 from ibstack.runtime.agent.scratch import store_folder
 from ibstack.runtime.dask_internals.running_tasks import last_running_tasks
 from ibstack.runtime.exchange.store import remove_indexes
-from ibstack.runtime.messages import News, WorkerDeath
+from ibstack.runtime.messages import NodeUpdate, WorkerDeath
 
 logger = logging.getLogger("ibstack.agent")
 _MEMORY_CHECK_SECONDS = 0.2
@@ -62,7 +62,7 @@ class Supervisor:
         if self._memory:
             self._check_memory()
 
-    def news(self) -> News:
+    def news(self) -> NodeUpdate:
         deaths, self._deaths = self._deaths, []
         return {"restarts": self.restarts, "gpu_workers": [], "deaths": deaths, "cpu_seconds": time.process_time()}
 

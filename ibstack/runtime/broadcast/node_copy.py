@@ -1,7 +1,7 @@
 """A node's one copy of a broadcast: memory with no name, which ends with the last process that holds it.
 
-The first worker to claim the broadcast's door fetches it. It gives whoever knocks the memory and the door too, so the
-door stays open while any of them lives.
+The first worker to listen on the broadcast's Unix socket fetches it. Each worker that connects gets the memory and the
+listening socket too, so the socket stays open while any of them lives.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from ibstack.comm import doors
+from ibstack.comm import unix_sockets
 from ibstack.core.libraries import memory_file
 from ibstack.runtime.exchange.store import map_range
 
@@ -22,7 +22,7 @@ class NodeCopy:
     def __init__(self, descriptor: int, listening: socket.socket | None):
         self.memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
         self._descriptor = descriptor
-        self._door = listening and doors.Door(listening, self._share)
+        self._unix_listener = listening and unix_sockets.SameUserListener(listening, self._share)
 
     def piece(self, start: int, size: int) -> memoryview:
         """A view to send. It is writable, because UCX can register no other memory."""
@@ -30,27 +30,27 @@ class NodeCopy:
 
     def _share(self, line: socket.socket) -> None:
         with line, suppress(OSError):
-            if self._door:
-                socket.send_fds(line, [b"."], [self._descriptor, self._door.socket.fileno()])
+            if self._unix_listener:
+                socket.send_fds(line, [b"."], [self._descriptor, self._unix_listener.socket.fileno()])
 
     def close(self) -> None:
         """The memory stays mapped while anything points into it."""
         os.close(self._descriptor)
-        if self._door:
-            self._door.close()
+        if self._unix_listener:
+            self._unix_listener.close()
 
 
 async def obtain(key: str, fill: Callable[[int], Awaitable[None]]) -> NodeCopy:
     """`fill` writes the broadcast to a descriptor. It is called only if no other worker of this node has it."""
-    name, listening = doors.name_for("broadcast", key), None
+    name, listening = unix_sockets.socket_name("broadcast", key), None
     for _ in range(_ATTEMPTS):  # After them another account has the name, and this copy is a private one.
-        if line := doors.knock(name):
+        if line := unix_sockets.connect_as_same_user(name):
             with line:
                 if descriptors := await _receive(line):
                     listening = socket.socket(fileno=descriptors[1])
                     listening.setblocking(False)
                     return NodeCopy(descriptors[0], listening)
-        if listening := doors.claim(name):
+        if listening := unix_sockets.claim(name):
             break
         await asyncio.sleep(_PAUSE_SECONDS)
     descriptor = -1

@@ -9,10 +9,10 @@ from typing import NoReturn
 from ibstack.core.errors import InputError
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import NO_RUN
-from ibstack.core.run.loader import install_security_loader
+from ibstack.core.run.security_loader import install_security_loader
 from ibstack.core.run.waiting import wait_for_state
 from ibstack.runtime.client.joining import prepare_network
-from ibstack.runtime.startup.activation import lead_path
+from ibstack.runtime.startup.activation import prepend_to_path
 
 _HOOK = Path(__file__).with_name("hook")
 
@@ -23,9 +23,9 @@ def execute(run: RunDirectory, place: str, command: Sequence[str], python: str) 
         del os.environ["IBSTACK_RUN"]
     else:
         _lead_to(run, place)
-    lead_path("PYTHONPATH", _HOOK)
-    if door := os.environ.get("IBSTACK_RELAY"):  # Beside it is an `ibstack` that runs on the host.
-        lead_path("PATH", Path(door).parent)
+    prepend_to_path("PYTHONPATH", _HOOK)
+    if relay := os.environ.get("IBSTACK_RELAY"):  # Beside it is an `ibstack` that runs on the host.
+        prepend_to_path("PATH", Path(relay).parent)
     os.environ["IBSTACK_WORKDIR"] = run.record.shared_workdir
     if descriptor := os.environ.get("IBSTACK_HINTS"):  # A child may have another file under that number.
         os.environ["IBSTACK_HINTS"] = f"{descriptor}:{os.fstat(int(descriptor)).st_ino}"

@@ -17,7 +17,7 @@ from ibstack.core.libraries import offer_spare_ucx
 from ibstack.core.manifest import is_in_image
 from ibstack.core.run.directory import RunDirectory, all_runs, find_run, open_run
 from ibstack.core.run.files import RunRecord, RunState
-from ibstack.core.run.loader import NEXT_LOADER, install_security_loader
+from ibstack.core.run.security_loader import NEXT_LOADER, install_security_loader
 from ibstack.core.run.versions import check_versions
 from ibstack.core.run.waiting import wait_for_state
 from ibstack.core.settings.dask_keys import DaskConfig
@@ -135,7 +135,7 @@ def _prepare_dask(run: RunDirectory, state: RunState) -> Security:
     from ibstack.comm.backend import TlsUcxBackend
     from ibstack.comm.messages import BulkPolicy
     from ibstack.runtime.client import preload
-    from ibstack.runtime.dask_internals.dashboard_links import mend_links_to
+    from ibstack.runtime.dask_internals.dashboard_links import add_secret_to_run_links
     from ibstack.runtime.dask_internals.security import RunSecurity
     from ibstack.runtime.startup import dask_settings
 
@@ -148,7 +148,7 @@ def _prepare_dask(run: RunDirectory, state: RunState) -> Security:
         initialize(spec, gpu=has_gpu(spec))
     backends.setdefault("tls-ucx", TlsUcxBackend())
     preload.runs[state.address] = run
-    mend_links_to(state)
+    add_secret_to_run_links(state)
     _hide_preload_from_log()
     policy = BulkPolicy(_uses_ucx(run.record) and not _stays_off_rdma(spec), needs_rdma(spec), spec.ucx.threshold)
     return RunSecurity(run.key_file, require_encryption=spec.protocol.startswith("tls"), policy=policy)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ibstack.core.run.directory import RunDirectory
-from ibstack.runtime.client.parting import follow_run
+from ibstack.runtime.client.run_end import follow_run
 from ibstack.runtime.code_folders import folders_to_share
 
 runs: dict[str, RunDirectory] = {}

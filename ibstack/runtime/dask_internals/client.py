@@ -8,12 +8,12 @@ from tornado.ioloop import PeriodicCallback
 _LOOK_SECONDS = 3
 
 
-def close_with_run(client: Any, has_ended: Callable[[], bool], last_words: Callable[[], Awaitable[str]]) -> None:
-    """`last_words` are empty if the scheduler may still be there."""
+def close_with_run(client: Any, has_ended: Callable[[], bool], final_messages: Callable[[], Awaitable[str]]) -> None:
+    """`final_messages` are empty if the scheduler may still be there."""
     stock_reconnect = client._reconnect
 
     async def reconnect() -> None:
-        if not (words := await last_words()):
+        if not (words := await final_messages()):
             await stock_reconnect()
             return
         client.scheduler_comm = None

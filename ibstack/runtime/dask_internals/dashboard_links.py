@@ -35,7 +35,7 @@ def dashboard_link(state: RunState) -> str:
         return plain_link(state)
 
 
-def mend_links_to(state: RunState) -> None:
+def add_secret_to_run_links(state: RunState) -> None:
     if state.dashboard:
         _mend(state.control[0], state.dashboard[1], partial(dashboard_link, state))
 

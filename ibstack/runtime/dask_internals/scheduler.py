@@ -75,7 +75,9 @@ class ScalableScheduler(Scheduler):
             return
         free = [worker for worker in self.running if worker.resources and not worker.processing]
         for victim in crowded:
-            waiting = (task for task in victim.processing if task.resource_restrictions and task not in victim.executing)
+            waiting = (
+                task for task in victim.processing if task.resource_restrictions and task not in victim.executing
+            )
             for task in list(islice(waiting, min(len(free), len(victim.processing) - 1))):
                 able = self.valid_workers(task)
                 if thief := next((worker for worker in free if able is None or worker in able), None):

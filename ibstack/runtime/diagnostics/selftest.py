@@ -46,11 +46,13 @@ def python_problems() -> Iterator[str]:
     except Exception as error:
         yield f"Dask cannot compute or serialise a data frame: {error!r}"
         return
-    from ibstack.runtime.dask_internals.fit import misfits
+    from ibstack.runtime.dask_internals.compatibility import incompatibilities
     from ibstack.runtime.scheduler.server import RunScheduler
 
     logging.disable(logging.INFO)
-    yield from (f"ibstack does not fit Dask {version('distributed')}: {misfit}" for misfit in misfits(RunScheduler))
+    yield from (
+        f"ibstack does not fit Dask {version('distributed')}: {misfit}" for misfit in incompatibilities(RunScheduler)
+    )
 
 
 def _compute() -> None:

@@ -13,7 +13,7 @@ from distributed.protocol import to_serialize
 from ibstack.comm import libucp
 from ibstack.comm.connection import TlsUcx
 from ibstack.comm.local import LocalComm
-from ibstack.comm.media import is_rdma
+from ibstack.comm.transports import is_rdma
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.ports import discover_ports
 from ibstack.core.fabric.transfers import Lane, PathReport

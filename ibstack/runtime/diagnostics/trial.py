@@ -51,11 +51,11 @@ def try_here(spec: Spec) -> Trial:
     if spec.has_image:
         _import_modules()
     if release > NEWEST_TESTED_DASK:
-        from ibstack.runtime.dask_internals.fit import misfits
+        from ibstack.runtime.dask_internals.compatibility import incompatibilities
         from ibstack.runtime.scheduler.server import RunScheduler
 
         logging.disable(logging.INFO)
-        if misfit := next(misfits(RunScheduler), None):
+        if misfit := next(incompatibilities(RunScheduler), None):
             return Trial("unfit", f"Dask {versions['distributed']}, which is too new for this ibstack: {misfit}")
     return Trial(versions=versions)
 

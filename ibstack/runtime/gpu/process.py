@@ -52,7 +52,7 @@ def initialize(spec: Spec, *, gpu: bool) -> None:
         if (pool := spec.gpu.client_pool_size // _RMM_ALIGNMENT * _RMM_ALIGNMENT) and not _has_own_allocator():
             dask.config.set({"distributed-ucxx.rmm.pool-size": pool})
     if spec.protocol == "tls-ucx":
-        from ibstack.comm.gpu_trial import why_not_gpu_memory
+        from ibstack.comm.gpu_transfer_check import why_not_gpu_memory
 
         why_not_gpu_memory()
 

@@ -16,7 +16,7 @@ from tornado.ioloop import PeriodicCallback
 from zict import Buffer
 
 from ibstack.comm import peer_memory
-from ibstack.comm.gpu_trial import why_not_gpu_memory
+from ibstack.comm.gpu_transfer_check import why_not_gpu_memory
 from ibstack.core.records import write_record
 from ibstack.core.run.files import GpuWorker
 from ibstack.core.settings.spec import Spec

@@ -22,10 +22,10 @@ from ibstack.core.run.files import Ending, RunState
 from ibstack.runtime.code_folders import job_module_folders
 from ibstack.runtime.gpu.process import has_gpu, initialize
 from ibstack.runtime.job_script import JobScript
-from ibstack.runtime.startup.contact import AGENT_OPERATION
 from ibstack.runtime.startup.dask_settings import configure_job, nested, run_config
 from ibstack.runtime.startup.network import Network
-from ibstack.runtime.startup.preflight import preflight, stop_at_failure
+from ibstack.runtime.startup.preflight import preflight, raise_on_failure
+from ibstack.runtime.startup.scheduler_address import AGENT_OPERATION
 
 if TYPE_CHECKING:
     from ibstack.runtime.scheduler.server import RunScheduler
@@ -72,9 +72,9 @@ def _free_port(ip: str, wanted: int) -> int:
 async def serve(run: RunDirectory, network: Network, scratch: Path, notes: list[str]) -> None:
     from distributed.comm import listen
 
+    from ibstack.runtime.scheduler.client_modules import CodeFolders
     from ibstack.runtime.scheduler.monitor import RunMonitor
-    from ibstack.runtime.scheduler.server import calm_garbage_collector
-    from ibstack.runtime.scheduler.user_code import CodeFolders
+    from ibstack.runtime.scheduler.server import tune_garbage_collector
 
     spec = run.record.spec
     scheduler = await start_scheduler(run, network, scratch)
@@ -108,7 +108,7 @@ async def serve(run: RunDirectory, network: Network, scratch: Path, notes: list[
     for note in network.notes:
         logger.warning("Passed over: %s", note)
 
-    calm_garbage_collector()
+    tune_garbage_collector()
     await monitor.watch()
     with suppress(asyncio.TimeoutError):
         await asyncio.wait_for(scheduler.close(), 20)
@@ -120,7 +120,7 @@ def main(run: RunDirectory, scratch: Path) -> int:
         network = Network.resolve(run.record.spec, "scheduler")
         gpu = has_gpu(run.record.spec)
         network.apply(gpu=gpu)
-        notes = stop_at_failure(open_files(run.record.spec)) + preflight(network)
+        notes = raise_on_failure(open_files(run.record.spec)) + preflight(network)
         configure_job(run)
         initialize(run.record.spec, gpu=gpu)
         sys.path += job_module_folders(run.record)

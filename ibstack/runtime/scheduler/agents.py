@@ -18,7 +18,7 @@ from distributed.scheduler import WorkerState
 
 from ibstack.core.records import decode
 from ibstack.core.run.files import NodeState
-from ibstack.runtime.messages import News, Reply, Request, Welcome, node_of
+from ibstack.runtime.messages import NodeUpdate, Reply, Request, Welcome, node_of
 
 PING_SECONDS = 5
 _SILENCE_KEY = "distributed.comm.timeouts.tcp"
@@ -68,7 +68,7 @@ class AgentConnections(SchedulerPlugin):
         """Names of workers that were sent away on purpose, by node."""
         self.nanny_plugins: dict[str, bytes] = {}
         self.clients_seen = 0
-        self.on_news: Callable[[NodeState, News], None] = lambda *_: None
+        self.on_news: Callable[[NodeState, NodeUpdate], None] = lambda *_: None
 
     async def start(self, scheduler: Scheduler) -> None:
         self.nanny_plugins = scheduler.nanny_plugins
@@ -99,7 +99,7 @@ class AgentConnections(SchedulerPlugin):
             await self._take_news(line, report)
 
     async def _take_news(self, line: _Line, report: NodeState) -> None:
-        news: News | None = await line.ask({"op": "ping"})
+        news: NodeUpdate | None = await line.ask({"op": "ping"})
         if news:
             gpu_workers = list(news["gpu_workers"])
             self.reports[report.node] = replace(report, restarts=news["restarts"], gpu_workers=gpu_workers)

@@ -10,13 +10,13 @@ from ibstack.core.backends.backend import Backend
 from ibstack.core.errors import IbstackError, InputError, SlurmDown
 from ibstack.core.planning.resources import plan_growth
 from ibstack.core.run.files import Ending, RunRecord
-from ibstack.core.slurm.commands import QueueRow, mark_lasting
+from ibstack.core.slurm.commands import QueueRow, mark_persistent_reasons
 from ibstack.core.slurm.jobs import Array
 from ibstack.core.slurm.site import Site
 from ibstack.core.units import plural
 from ibstack.runtime.scheduler.actions import Action, Cancel, PollSoon, Purpose, RetireJob, RetireWorkers, Submit
 from ibstack.runtime.scheduler.failures import FailureStreak
-from ibstack.runtime.scheduler.hand_over import Outlook
+from ibstack.runtime.scheduler.retirement_rules import JobTimeLeft
 from ibstack.runtime.scheduler.worker_jobs import EXPIRED, Observation, Outcome, WorkerJob, end_of, jobs_of
 
 # How long the sound nodes of a broken job have to hand over their data.
@@ -100,11 +100,11 @@ class Fleet:
             else min(last, self.scheduler_deadline)
         )
 
-    def outlook(self, now: float) -> Outlook:
+    def outlook(self, now: float) -> JobTimeLeft:
         staying = [job for job in self.jobs if job.deadline and not job.leaving]
         left = max((job.deadline - now for job in staying), default=0)
         renews = self.spec.renew and now + left < self.scheduler_deadline
-        return Outlook(max(spec.time for spec in self._specs.values()), left, renews or bool(self.adapting))
+        return JobTimeLeft(max(spec.time for spec in self._specs.values()), left, renews or bool(self.adapting))
 
     def see(self, seen: Observation) -> None:
         """Takes in what is known of the nodes."""
@@ -116,7 +116,7 @@ class Fleet:
         self._has_had_workers |= bool(seen.workers)
         expected = self.expected()
         enough = seen.workers >= min(self.spec.min_workers or expected, expected)
-        if not self.ready_at and enough and not self.ending and not self._ending_by_loss():
+        if not self.ready_at and enough and not self.ending and not self._ending_without_workers():
             self.ready_at = seen.now
 
     def decide(self, seen: Observation, rows: Sequence[QueueRow] | None) -> list[Action]:
@@ -124,7 +124,7 @@ class Fleet:
         self.see(seen)
         actions = [] if rows is None else list(self._read_queue(rows, seen))
         for job in list(self.jobs):
-            actions += self._judge(job, seen)
+            actions += self._check_job(job, seen)
         actions += self._end_unretired(seen.failed_to_retire)
         actions += self._follow_idleness(seen.is_idle)
         actions += self._make_room()
@@ -133,7 +133,7 @@ class Fleet:
         actions += self._retire_expiring(seen.now, skip=[job for renewal in renewals for job in renewal.renews])
         if seen.now >= self._retry_at and not self.ending:
             actions += [self._replacement(group, count) for group, count in self._missing.items() if count]
-        self.ending = self.ending or self._ending_by_loss()
+        self.ending = self.ending or self._ending_without_workers()
         return actions
 
     def submitted(self, submit: Submit, queued: Sequence[Array]) -> None:
@@ -190,7 +190,7 @@ class Fleet:
                 self._given_back[job.array.group] += job.workers
             if spare:
                 self.note("The run is idle, and keeps only the nodes with published data until a client connects.")
-            yield from self._give_up(spare)
+            yield from self._retire_or_cancel(spare)
         elif not is_idle and self._given_back is not None:
             self._missing.update({pool: n for pool, n in self._given_back.items() if pool not in self.adapting})
             self._given_back = None
@@ -227,7 +227,7 @@ class Fleet:
         self._has_changed = True
         return Submit(purpose, group, workers, arrays, renews, tuple(self._failures[name].bad_nodes))
 
-    def _ending_by_loss(self) -> Ending | None:
+    def _ending_without_workers(self) -> Ending | None:
         if not self._last_loss or self.jobs or any(self._missing.values()):
             return None
         outcome, log = self._last_loss
@@ -243,7 +243,9 @@ class Fleet:
 
     def _read_queue(self, rows: Sequence[QueueRow], seen: Observation) -> Iterator[Action]:
         name, now = self.record.job_name, seen.now
-        rows = mark_lasting(rows, self._reasons_seen, now, has_alternatives=self.spec.names_several_partitions)
+        rows = mark_persistent_reasons(
+            rows, self._reasons_seen, now, has_alternatives=self.spec.names_several_partitions
+        )
         by_task = {(row.job_id, row.task or 0): row for row in rows if row.name == name("workers")}
         self.client_rows = [row for row in rows if row.name == name("clients")]
         for row in rows:
@@ -254,13 +256,13 @@ class Fleet:
         for job in seen.retiring:
             by_task.pop(job.key, None)
         # The rest should have ended, or their sbatch or scancel was lost in an outage.
-        strays = [row.slurm_id for row in by_task.values() if row.holds_on]
+        strays = [row.slurm_id for row in by_task.values() if row.is_active]
         if set(strays) - self._strays.keys():
             yield PollSoon()
         self._strays = {job_id: self._strays.get(job_id, now) for job_id in strays}
         yield Cancel([job_id for job_id, since in self._strays.items() if now - since > _STRAY_SECONDS])
 
-    def _judge(self, job: WorkerJob, seen: Observation) -> Iterator[Action]:
+    def _check_job(self, job: WorkerJob, seen: Observation) -> Iterator[Action]:
         spec = self._specs[job.array.group]
         if job.note_silence(seen.now):
             yield PollSoon()
@@ -269,21 +271,21 @@ class Fleet:
         if outcome := end_of(job, seen, spec.startup_timeout):
             if outcome.kind == "hopeless":
                 yield Cancel([job.slurm_id])
-            yield from self._settle(job, outcome, seen.now)
+            yield from self._remove_ended_job(job, outcome, seen.now)
 
-    def _settle(self, job: WorkerJob, outcome: Outcome, now: float) -> Iterator[Action]:
+    def _remove_ended_job(self, job: WorkerJob, outcome: Outcome, now: float) -> Iterator[Action]:
         self.jobs.remove(job)
         was_cancelled_running = outcome.kind == "cancelled" and job.deadline
         if not job.leaving and (outcome.kind in ("crashed", "lost", "preempted") or was_cancelled_running):
             self.on_loss(job, outcome)
         if not job.leaving and not job.successors:
-            self._make_up_for(job, outcome)
-        over = job.forgotten or job.was_signalled or (job.row and not job.row.holds_on)
+            self._replace_lost_job(job, outcome)
+        over = job.forgotten or job.was_signalled or (job.row and not job.row.is_active)
         job.deadline = min(job.deadline, now + _SALVAGE_SECONDS)
         yield RetireJob(job, dead=[node for node, view in job.views.items() if over or not view.connected])
         yield PollSoon()
 
-    def _make_up_for(self, job: WorkerJob, outcome: Outcome) -> None:
+    def _replace_lost_job(self, job: WorkerJob, outcome: Outcome) -> None:
         spec, pool = self.spec, job.array.group
         self._lose(pool, outcome, job.log_name)
         can_do_without = spec.min_workers is not None and self.expected() >= spec.min_workers
@@ -373,9 +375,9 @@ class Fleet:
             else:
                 self._missing[group] = job.workers - surplus
                 chosen.append(job)
-        return [*actions, *self._give_up(chosen)]
+        return [*actions, *self._retire_or_cancel(chosen)]
 
-    def _give_up(self, chosen: Sequence[WorkerJob]) -> list[Action]:
+    def _retire_or_cancel(self, chosen: Sequence[WorkerJob]) -> list[Action]:
         unstarted = [job for job in chosen if not job.deadline or not job.connected_workers]
         self.jobs = [job for job in self.jobs if job not in unstarted]
         for job in chosen:

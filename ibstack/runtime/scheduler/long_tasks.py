@@ -8,7 +8,7 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.scheduler import TaskState, WorkerState
 
 from ibstack.core.units import format_duration
-from ibstack.runtime.scheduler.hand_over import Cut, Outlook, after_cut
+from ibstack.runtime.scheduler.retirement_rules import Interruption, JobTimeLeft, after_interruption
 from ibstack.runtime.scheduler.server import RunScheduler
 
 _NOBODY = "a worker of a new job"
@@ -17,7 +17,7 @@ _NOBODY = "a worker of a new job"
 class LongTasks(SchedulerPlugin):
     name = "ibstack-long-tasks"
 
-    def __init__(self, scheduler: RunScheduler, outlook: Callable[[], Outlook], note: Callable[[str], None]):
+    def __init__(self, scheduler: RunScheduler, outlook: Callable[[], JobTimeLeft], note: Callable[[str], None]):
         self._scheduler, self._outlook, self._note = scheduler, outlook, note
         self._cuts: WeakKeyDictionary[TaskState, int] = WeakKeyDictionary()
         self._held: WeakKeyDictionary[TaskState, None] = WeakKeyDictionary()
@@ -34,11 +34,11 @@ class LongTasks(SchedulerPlugin):
                 ran = worker.executing[task] + now - worker.last_seen
                 address, since = self._placed.pop(task, ("", 0))
                 self._cuts[task] = self._cuts.get(task, 0) + 1
-                cut = Cut(ran, self._cuts[task], now - ran - since if address == worker.address else None)
+                cut = Interruption(ran, self._cuts[task], now - ran - since if address == worker.address else None)
                 self._settle(task, cut, outlook, is_pinned=bool(task.worker_restrictions and not address))
 
-    def _settle(self, task: TaskState, cut: Cut, outlook: Outlook, *, is_pinned: bool) -> None:
-        verdict, ran = after_cut(cut, outlook), format_duration(cut.ran)
+    def _settle(self, task: TaskState, cut: Interruption, outlook: JobTimeLeft, *, is_pinned: bool) -> None:
+        verdict, ran = after_interruption(cut, outlook), format_duration(cut.ran)
         if verdict == "fail":
             limit = format_duration(outlook.time_limit)
             words = f"Task {task.key!r} does not fit a worker job of {limit}: the time limit cut it off after {ran}."

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from distributed.core import Status
 
-from ibstack.core.backends.choice import backend_of
+from ibstack.core.backends.selection import backend_of
 from ibstack.core.errors import IbstackError
 from ibstack.core.records import read_record, write_record
 from ibstack.core.run.directory import STATE_INTERVAL, RunDirectory
@@ -36,7 +36,6 @@ from ibstack.runtime.scheduler.actions import (
     WarnClients,
 )
 from ibstack.runtime.scheduler.demand import Demand
-from ibstack.runtime.scheduler.endings import EndRules
 from ibstack.runtime.scheduler.fleet import Fleet
 from ibstack.runtime.scheduler.long_tasks import LongTasks
 from ibstack.runtime.scheduler.observer import Observer
@@ -45,6 +44,7 @@ from ibstack.runtime.scheduler.resizing import Resizer
 from ibstack.runtime.scheduler.retirement import Retirements
 from ibstack.runtime.scheduler.server import RunScheduler
 from ibstack.runtime.scheduler.slurm_calls import SlurmCalls
+from ibstack.runtime.scheduler.stop_conditions import StopConditions
 from ibstack.runtime.scheduler.stranded import StrandedTasks
 
 logger = logging.getLogger("ibstack.scheduler")
@@ -63,7 +63,7 @@ class RunMonitor:
         self.observer = Observer(run, scheduler, self.retirements)
         self.recorder = Recorder(run, scheduler, self.fleet, self.retirements, first_state.started)
         self.demand, self.stranded = Demand(run.record, scheduler), StrandedTasks()
-        self.rules = EndRules(self.spec.idle_timeout, time.monotonic(), backend.out_of_time)
+        self.rules = StopConditions(self.spec.idle_timeout, time.monotonic(), backend.out_of_time)
         self.resizer = Resizer(run, scheduler, self.fleet, self.observer, self.demand, self._act)
         self.published, self.published_at = first_state, 0.0
         self._turn_to_publish = asyncio.Lock()
@@ -71,7 +71,7 @@ class RunMonitor:
 
     async def watch(self) -> None:
         """Returns when the run has ended. Files are touched only in threads, so tasks go on while their disk stalls."""
-        managing, living = asyncio.create_task(self._manage()), asyncio.create_task(self._show_life())
+        managing, living = asyncio.create_task(self._manage()), asyncio.create_task(self._send_heartbeats())
         while not (ending := await self._ending()):
             if managing.done():
                 managing.result()
@@ -86,9 +86,9 @@ class RunMonitor:
         living.cancel()
         logger.info("The run has %s: %s", ending.state, ending.reason)
 
-    async def _show_life(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
-            self.script.show_life()
+            self.script.send_heartbeat()
             await asyncio.sleep(1)
 
     async def _ending(self) -> Ending | None:

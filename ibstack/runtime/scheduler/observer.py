@@ -13,11 +13,11 @@ from ibstack.core.records import read_record
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import Exit, Failure
 from ibstack.core.run.reasons import LOGGED_CAUSES, PRINTED_MARK
-from ibstack.runtime.scheduler.endings import Usage
 from ibstack.runtime.scheduler.fleet import Fleet
 from ibstack.runtime.scheduler.retirement import Retirements
 from ibstack.runtime.scheduler.server import RunScheduler
-from ibstack.runtime.scheduler.worker_jobs import LastWords, NodeView, Observation, WorkerJob
+from ibstack.runtime.scheduler.stop_conditions import Usage
+from ibstack.runtime.scheduler.worker_jobs import FinalMessages, NodeView, Observation, WorkerJob
 
 _SLURMS_LAST_LINE = re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT ")
 _PAUSED_SECONDS = 10
@@ -30,14 +30,14 @@ class Observer:
         self._exits: dict[str, Exit] = {}
         self._visits = 0, 0
         self._asked_about: set[WorkerJob] = set()
-        self._words: dict[WorkerJob, LastWords] = {}
+        self._words: dict[WorkerJob, FinalMessages] = {}
         self._paused_since: dict[str, float] = {}
 
     async def read_job_files(self) -> None:
         """In a thread, as all that touches the run's directory: its file system may stall for minutes."""
         jobs, self._asked_about = self._asked_about, set()
         self._exits |= await asyncio.to_thread(self._new_exits)
-        self._words = await asyncio.to_thread(lambda: {job: self._read_last_words(job) for job in jobs})
+        self._words = await asyncio.to_thread(lambda: {job: self._read_final_messages(job) for job in jobs})
 
     def _new_exits(self) -> dict[str, Exit]:
         exits = {}
@@ -51,7 +51,7 @@ class Observer:
         nodes = {node: self._view(node) for node in self._agents.reports.keys() | self._exits.keys()}
         workers, retirements = len(self._scheduler.workers), self._retirements
         return Observation(
-            time.time(), workers, nodes, retirements.jobs, self._last_words, is_idle, tuple(retirements.failed)
+            time.time(), workers, nodes, retirements.jobs, self._final_messages, is_idle, tuple(retirements.failed)
         )
 
     def _view(self, node: str) -> NodeView:
@@ -66,16 +66,16 @@ class Observer:
             exit=self._exits.get(node),
         )
 
-    def _last_words(self, job: WorkerJob) -> LastWords | None:
+    def _final_messages(self, job: WorkerJob) -> FinalMessages | None:
         self._asked_about.add(job)
         return self._words.get(job)
 
-    def _read_last_words(self, job: WorkerJob) -> LastWords:
+    def _read_final_messages(self, job: WorkerJob) -> FinalMessages:
         lines = (line for line in tail(self._run.logs / job.log_name, 200).split("\n") if PRINTED_MARK not in line)
         line = next(filter(_SLURMS_LAST_LINE.search, lines), "")
         causes = (state for cause, state in LOGGED_CAUSES.items() if f"DUE TO {cause}" in line)
         failures = (read_record(self._run.nodes / f"{node}.json", Failure) for node in job.nodes)
-        return LastWords(
+        return FinalMessages(
             next(causes, "CANCELLED" if line else ""),
             next(filter(None, failures), None),
             self._run.has(self._run.logs / job.log_name),

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from distributed.scheduler import WorkerState
 
-from ibstack.core.backends.choice import backend_of
+from ibstack.core.backends.selection import backend_of
 from ibstack.core.files import read_line, write_text
 from ibstack.core.records import encode
 from ibstack.core.run.directory import RunDirectory
@@ -20,10 +20,10 @@ from ibstack.core.run.files import NodeState
 from ibstack.core.run.history import SAVE_SECONDS, SPARE_SECONDS, TRANSPORTS, History, PoolHistory, Sample
 from ibstack.core.run.reasons import OOM_KILLER
 from ibstack.runtime.dask_internals.metering import METRIC, Meter, read_meter
-from ibstack.runtime.messages import News, node_of
+from ibstack.runtime.messages import NodeUpdate, node_of
+from ibstack.runtime.scheduler.core_hours import CoreHours, HeldResources
 from ibstack.runtime.scheduler.deaths import Deaths
 from ibstack.runtime.scheduler.fleet import Fleet
-from ibstack.runtime.scheduler.holdings import Hold, Holdings
 from ibstack.runtime.scheduler.retirement import Retirements
 from ibstack.runtime.scheduler.server import RunScheduler
 from ibstack.runtime.scheduler.task_failures import TaskFailures
@@ -39,17 +39,17 @@ class Recorder:
     ):
         self._run, self._scheduler, self._fleet, self._retirements = run, scheduler, fleet, retirements
         self.history = History(time=time.time(), pools={group.name: PoolHistory() for group in run.record.groups})
-        self._holdings, self._pool_holdings = Holdings(), {name: Holdings() for name in self.history.pools}
+        self._holdings, self._pool_holdings = CoreHours(), {name: CoreHours() for name in self.history.pools}
         self._deaths, self._failures = Deaths(scheduler, run.name), TaskFailures(scheduler)
         grant = backend_of(run.record, run.path, "scheduler").granted(os.environ, run.record.spec.scheduler.cpus)
-        self._own_hold, self.history.scheduler_memory = Hold(started, grant.cpus), grant.memory
+        self._own_hold, self.history.scheduler_memory = HeldResources(started, grant.cpus), grant.memory
         self._meters: dict[str, Meter] = {}
         """The last reading of each process."""
-        self._client_holds: dict[str, Hold] = {}
+        self._client_holds: dict[str, HeldResources] = {}
         self._jobs: dict[str, None] = {}
         self._needed_at: dict[str, float] = {}
         """When each worker job last had a task or data."""
-        self._fullest, self._tasks_finished = 0.0, 0
+        self._most_on_a_node, self._tasks_finished = 0.0, 0
         self._writer = ThreadPoolExecutor(1)  # Tasks must go on while the disk stalls.
         self._writing: Future[None] | None = None
         self._busy_seconds, self._saved_at, self._sample_seconds = _busy_seconds(), 0.0, 2.0
@@ -79,7 +79,7 @@ class Recorder:
             self._note_memory(pool, meter.peak_memory, size / worker.memory_limit if worker.memory_limit else 0)
 
     def _note_memory(self, pool: PoolHistory, peak: int, share: float) -> None:
-        self._fullest = max(self._fullest, share)
+        self._most_on_a_node = max(self._most_on_a_node, share)
         for total in (self.history, pool):
             total.peak_worker_memory = max(total.peak_worker_memory, peak)
 
@@ -89,7 +89,7 @@ class Recorder:
         if not expected:
             self._deaths.note_departure(worker)
 
-    def _hear(self, node: NodeState, news: News) -> None:
+    def _hear(self, node: NodeState, news: NodeUpdate) -> None:
         group, pool = self._run.record.group(node.group), self.history.pools[node.group]
         self._read(node.node, Meter(news["cpu_seconds"]), pool)
         for death in news["deaths"]:
@@ -111,7 +111,7 @@ class Recorder:
     def _worker_jobs(self) -> dict[str, WorkerJob]:
         return {f"{job.array.number}.{job.task}": job for job in chain(self._fleet.jobs, self._retirements.jobs)}
 
-    def _holds(self, jobs: dict[str, WorkerJob], now: float) -> Iterator[tuple[str, Hold]]:
+    def _holds(self, jobs: dict[str, WorkerJob], now: float) -> Iterator[tuple[str, HeldResources]]:
         record, reports = self._run.record, self._scheduler.agents.reports
         yield "scheduler", self._own_hold
         for name, job in jobs.items():
@@ -121,11 +121,11 @@ class Recorder:
             if since := min((node.job_started for node in nodes), default=job.running_since):
                 self.history.first_job_started = min(self.history.first_job_started or since, since)
                 cores = sum(node.cpus for node in nodes) or workers * group.threads
-                yield name, Hold(since, cores, workers if group.gres else 0, group.name)
+                yield name, HeldResources(since, cores, workers if group.gres else 0, group.name)
         for row in self._fleet.client_rows:
             self._jobs[row.job_id] = None
             if row.state == "RUNNING":
-                hold = Hold(now, record.spec.clients.cpus or self._own_hold.cores)
+                hold = HeldResources(now, record.spec.clients.cpus or self._own_hold.cores)
                 yield row.slurm_id, self._client_holds.setdefault(row.slurm_id, hold)
 
     def _observe_jobs(self, now: float, elapsed: float) -> None:
@@ -197,11 +197,11 @@ class Recorder:
             memory=sum(worker.metrics.get("memory", 0) for worker in workers),
             cpu_seconds=round(self.history.core_seconds_used, 2),
             memory_limit=sum(worker.memory_limit or 0 for worker in workers),
-            fullest=round(self._fullest, 3),
+            fullest=round(self._most_on_a_node, 3),
             **self.history.bytes_moved,
         )
         samples.append(list(sample))  # type: ignore[arg-type]
-        self._fullest = 0
+        self._most_on_a_node = 0
         if len(samples) > _MOST_SAMPLES:
             fullest = Sample._fields.index("fullest")
             for dropped, kept in zip(samples[1::2], samples[2::2], strict=False):

@@ -23,10 +23,10 @@ from ibstack.runtime.scheduler.actions import (
 from ibstack.runtime.scheduler.adapt import AdaptPolicy
 from ibstack.runtime.scheduler.demand import Demand
 from ibstack.runtime.scheduler.fleet import Fleet
-from ibstack.runtime.scheduler.growth import adopt_size
 from ibstack.runtime.scheduler.observer import Observer
 from ibstack.runtime.scheduler.server import RunScheduler
-from ibstack.runtime.startup.preflight import stop_at_failure
+from ibstack.runtime.scheduler.settings_after_scale import adopt_size
+from ibstack.runtime.startup.preflight import raise_on_failure
 
 _ADAPT_IS_OFF = "Scaling by hand has switched adapt off."
 
@@ -100,7 +100,7 @@ class Resizer:
         """None if the run has been that large. Raises if the scheduler could not hold that many."""
         if total <= max(self.grown_to, self.spec.most_workers):
             return None
-        for warning in stop_at_failure(open_files(grown := self.spec.grown_to(total))):
+        for warning in raise_on_failure(open_files(grown := self.spec.grown_to(total))):
             self.fleet.note(warning)
         return grown
 

@@ -10,8 +10,8 @@ from distributed.scheduler import WorkerState
 
 from ibstack.runtime.scheduler.actions import RetireJob, RetireWorkers
 from ibstack.runtime.scheduler.drain import Drain
-from ibstack.runtime.scheduler.hand_over import LAST_SECONDS, must_stay
 from ibstack.runtime.scheduler.long_tasks import LongTasks
+from ibstack.runtime.scheduler.retirement_rules import LAST_SECONDS, must_stay
 from ibstack.runtime.scheduler.server import RunScheduler
 from ibstack.runtime.scheduler.worker_jobs import WorkerJob
 

@@ -38,7 +38,7 @@ _NO_PROFILER = (
 )
 
 
-def calm_garbage_collector() -> None:
+def tune_garbage_collector() -> None:
     """Call once the scheduler has started. By Python's defaults it would scan all workers again every few hundred joins."""
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ibstack.core.backends.choice import backend_of, job_names_by_backend
+from ibstack.core.backends.selection import backend_of, job_names_by_backend
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.slurm.commands import QueueRow, new_job_id, parse_job_id, parse_queue
 from ibstack.core.slurm.jobs import Array, Group, array_request, avoiding

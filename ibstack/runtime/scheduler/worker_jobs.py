@@ -27,7 +27,7 @@ class NodeView(NamedTuple):
     exit: Exit | None = None
 
 
-class LastWords(NamedTuple):
+class FinalMessages(NamedTuple):
     logged_state: str = ""
     """Slurm's, from its line in the job's log."""
     failure: Failure | None = None
@@ -116,7 +116,7 @@ class Observation:
     workers: int
     nodes: Mapping[str, NodeView]
     retiring: Collection[WorkerJob]
-    last_words: Callable[[WorkerJob], LastWords | None]
+    final_messages: Callable[[WorkerJob], FinalMessages | None]
     """They are on the shared disk, and are read only once they have been asked for. Until then they are None."""
     is_idle: bool = False
     """Only its published data keeps the run from its idle timeout."""
@@ -149,12 +149,12 @@ def end_of(job: WorkerJob, seen: Observation, startup_timeout: int) -> Outcome |
     """How the job has ended, or why it must. None while it goes on, or while the cause is not yet known."""
     row, now = job.row, seen.now
     if job.was_signalled:  # Only Slurm can tell a cancelled job from one that was pre-empted or timed out.
-        is_explained = job.leaving or bool((words := seen.last_words(job)) and words.logged_state)
+        is_explained = job.leaving or bool((words := seen.final_messages(job)) and words.logged_state)
     else:
         is_explained = job.failure is not None or len(job.exits) == len(job.nodes)
     is_silent = job.silent_since and now - job.silent_since > _SILENCE_SECONDS
     if job.forgotten or (row and row.ended) or is_explained or is_silent:
-        words = seen.last_words(job)
+        words = seen.final_messages(job)
         return _outcome_of(job, words) if words else None
     if row and row.hopeless:
         reason = f"worker job {job.slurm_id} can never start: {row.why()}"
@@ -168,7 +168,7 @@ def end_of(job: WorkerJob, seen: Observation, startup_timeout: int) -> Outcome |
     return None
 
 
-def _outcome_of(job: WorkerJob, words: LastWords) -> Outcome:
+def _outcome_of(job: WorkerJob, words: FinalMessages) -> Outcome:
     row, failure = job.row, job.failure
     state = row.state if row and row.ended else words.logged_state
     subject = f"worker job {job.slurm_id}" + (f" on {job.host}" if job.host else "")

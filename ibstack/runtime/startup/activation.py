@@ -13,7 +13,7 @@ from ibstack.core.libraries import IMAGE_PREFIX
 _SOURCE_ALL = 'for script; do . "$script" >&2; done; exec /usr/bin/env -0'
 
 
-def lead_path(name: str, folder: Path) -> None:
+def prepend_to_path(name: str, folder: Path) -> None:
     os.environ[name] = os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
 
 
@@ -37,7 +37,7 @@ def activate(prefix: Path) -> None:
     scripts = sorted(prefix.glob("etc/conda/activate.d/*.sh"))
     lists = sorted(prefix.glob("etc/conda/env_vars.d/*.json"))
     if prefix != IMAGE_PREFIX:
-        lead_path("PATH", prefix / "bin")
+        prepend_to_path("PATH", prefix / "bin")
     elif not scripts and not lists:
         return
     if not (prefix / "conda-meta").is_dir():

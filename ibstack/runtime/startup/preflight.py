@@ -31,13 +31,13 @@ def preflight(network: Network) -> list[str]:
     if not ports:
         return []
     check_pair(host_driver(SYSFS), own_manifest())
-    warnings = stop_at_failure(
+    warnings = raise_on_failure(
         checks.locked_memory(spec, ports), checks.map_count(spec, ports), checks.queue_pairs(spec, ports)
     )
-    return warnings + stop_at_failure(*try_devices(network))
+    return warnings + raise_on_failure(*try_devices(network))
 
 
-def stop_at_failure(*findings: Check) -> list[str]:
+def raise_on_failure(*findings: Check) -> list[str]:
     for check in findings:
         if check.status == FAILED:
             raise IbstackError(check.detail, check.hint)

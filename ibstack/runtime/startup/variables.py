@@ -12,7 +12,7 @@ from ibstack.core.run.files import RunRecord, Variables
 from ibstack.core.settings.dask_keys import nanny_variables
 from ibstack.core.settings.spec import Spec
 from ibstack.core.variables import SET_ASIDE, THREAD_COUNTS, Owner, without
-from ibstack.runtime.startup.activation import activate, lead_path, parse_dump, put_on_path
+from ibstack.runtime.startup.activation import activate, parse_dump, prepend_to_path, put_on_path
 
 _WORKER_DEFAULTS = {
     # Each task thread has one CPU, so libraries must not start more threads.
@@ -71,7 +71,7 @@ def enter_environment(run: RunDirectory, role: str, scratch: Path | None) -> str
         activate(prefix)
     os.environ.update(spec.env, IBSTACK_RUN=str(run.path))
     put_on_path(Path(python))
-    lead_path("PYTHONPATH", RUNTIME_ROOT)
+    prepend_to_path("PYTHONPATH", RUNTIME_ROOT)
     offer_spare_ucx(record.spare_ucx)
     if scratch and spec.has_image:
         _install_into(scratch / "installed", prefix)
@@ -125,6 +125,6 @@ def _install_into(folder: Path, prefix: Path) -> None:
     os.environ["PIP_NO_CACHE_DIR"] = "1"
     if (prefix / "pyvenv.cfg").exists():  # It has no user's site folder.
         os.environ["PIP_PREFIX"] = str(folder)
-        lead_path("PYTHONPATH", packages)
+        prepend_to_path("PYTHONPATH", packages)
     else:
         os.environ.update(PYTHONUSERBASE=str(folder), PYTHONNOUSERSITE="", PIP_USER="1")

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ibstack.comm import libucp, media
+from ibstack.comm import libucp, transports
 from ibstack.comm.ucx_worker import UcxWorker, open_worker
 from ibstack.core.errors import IbstackError
 from ibstack.core.fabric.checks import FAILED, RDMA_OFF, attempt
@@ -67,7 +67,7 @@ def register_memory(devices: Sequence[str]) -> str:
 
 
 async def _send_to_self() -> list[tuple[str, str]]:
-    worker = UcxWorker(open_worker(media.context()), asyncio.get_running_loop())
+    worker = UcxWorker(open_worker(transports.context()), asyncio.get_running_loop())
     endpoint = worker.connect(worker.address, lambda: None)
     sent, received = os.urandom(2**16), bytearray(2**16)
     await asyncio.gather(
@@ -80,7 +80,7 @@ async def _send_to_self() -> list[tuple[str, str]]:
 
 def transfer() -> str:
     allowed = os.environ.get("UCX_TLS", "all")
-    rdma = [name for name in media.network_transports(allowed) if name != "tcp"]
+    rdma = [name for name in transports.network_transports(allowed) if name != "tcp"]
     hint = f"remove UCX_TLS and UCX_NET_DEVICES from ucx.env if you have set them, {RDMA_OFF}"
     if not rdma:
         raise IbstackError(f"UCX_TLS={allowed} allows no RDMA transport.", hint)

@@ -27,7 +27,7 @@ from distributed import get_worker
 _CLOCK_SECONDS = 5
 
 
-class Order(NamedTuple):
+class SubmitRequest(NamedTuple):
     """It travels as a plain tuple, as does an Outcome."""
 
     sweep: str
@@ -92,16 +92,16 @@ class _Gate:
     """Lets a worker's batches run together, or one alone. Only an input that ran alone can be blamed for a death."""
 
     def __init__(self) -> None:
-        self.door, self._changed, self._inside = threading.Lock(), threading.Condition(), 0
+        self.entry_lock, self._changed, self._inside = threading.Lock(), threading.Condition(), 0
 
     @contextmanager
     def entered(self, *, alone: bool) -> Iterator[None]:
         if alone:
-            with self.door, self._changed:
+            with self.entry_lock, self._changed:
                 self._changed.wait_for(lambda: not self._inside)
                 yield
             return
-        with self.door, self._changed:
+        with self.entry_lock, self._changed:
             self._inside += 1
         try:
             yield
@@ -112,7 +112,7 @@ class _Gate:
 
 
 def run_batch(pickled_order: bytes, function: bytes | Function, *values: Any) -> tuple[Any, ...]:
-    order, worker = Order(*pickle.loads(pickled_order)), get_worker()
+    order, worker = SubmitRequest(*pickle.loads(pickled_order)), get_worker()
     gates, lock, checked = vars(worker).setdefault("sweep_state", (weakref.WeakValueDictionary(), threading.Lock(), {}))
     with lock:
         gate = gates.setdefault(order.sweep, _Gate())
@@ -132,7 +132,7 @@ def run_batch(pickled_order: bytes, function: bytes | Function, *values: Any) ->
         return tuple(outcome)
 
 
-def _exchange_mark(worker: Any, order: Order, mark: int | None) -> int | None:
+def _exchange_mark(worker: Any, order: SubmitRequest, mark: int | None) -> int | None:
     async def exchange() -> Any:
         before = await worker.scheduler.get_metadata(keys=[order.sweep, order.slot], default=None)
         await worker.scheduler.set_metadata(keys=[order.sweep, order.slot], value=mark)
@@ -142,7 +142,7 @@ def _exchange_mark(worker: Any, order: Order, mark: int | None) -> int | None:
     return before
 
 
-def _run_inputs(function: Callable[[Any], Any], inputs: list[Any], order: Order, worker: Any) -> Outcome:
+def _run_inputs(function: Callable[[Any], Any], inputs: list[Any], order: SubmitRequest, worker: Any) -> Outcome:
     results: list[Any] = []
     failures: list[tuple[int, bytes, str]] = []
     not_begun = iter(inputs)

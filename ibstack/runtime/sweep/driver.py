@@ -23,7 +23,7 @@ from dask.utils import funcname
 from distributed import Client, KilledWorker, get_client
 
 from ibstack.core.errors import IbstackError, InputError
-from ibstack.runtime.sweep.batch import Order, Outcome
+from ibstack.runtime.sweep.batch import Outcome, SubmitRequest
 from ibstack.runtime.sweep.dispatch import Dispatcher, Finished, Overran, Request
 from ibstack.runtime.sweep.errors import Failure, SweepError, brief
 from ibstack.runtime.sweep.keeper import Keeper
@@ -233,7 +233,7 @@ class _Sweep:
         number, slot = self._dask.next_number()
         self._under_way[number], self._sizes[number] = batch, len(pickled)
         self._bytes_under_way += len(pickled)
-        order = Order(
+        order = SubmitRequest(
             sweep=self._dask.sweep,
             number=number,
             slot=slot,

@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from ibstack.core.errors import IbstackError, InputError
-from ibstack.core.files import look_again
+from ibstack.core.files import refresh_listing
 from ibstack.core.ownership import require_own
 from ibstack.core.records import read_record, write_record
 
@@ -58,7 +58,7 @@ class _Record(NamedTuple):
 def open_folder(path: Path) -> None:
     """Makes it, or sees that it is a sweep's and that nobody else can have put a pickle in it."""
     with _explained(path):
-        look_again(path.parent)
+        refresh_listing(path.parent)
         if os.path.lexists(path) and not path.is_dir():
             raise InputError(f"keep: {path} is not a folder.", "name a new folder, or one that a sweep has made.")
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -67,7 +67,7 @@ def open_folder(path: Path) -> None:
                 f"keep: {path} belongs to another account (uid {owner}), and its results could run code as you.",
                 "name a folder of your own.",
             )
-        look_again(path)
+        refresh_listing(path)
         if _MARKER not in (names := os.listdir(path)):
             if any(not name.startswith(f".{_MARKER}.") for name in names):
                 raise InputError(

@@ -15,7 +15,7 @@ _ASSOCIATION_FIELDS = "Account,Partition,QOS,DefaultQOS,MaxJobs,MaxSubmit,MaxWal
 
 
 @dataclass(frozen=True)
-class Answers:
+class SlurmOutput:
     config: str = ""
     partitions: str = ""
     shapes: str = ""
@@ -32,7 +32,7 @@ def parse_config(output: str) -> dict[str, str]:
     return dict(re.findall(r"(?m)^(\w+) *= *(.*)$", output))
 
 
-def read_answers(adapter: Slurm, own_jobs: Collection[str] = ()) -> Answers:
+def read_slurm_output(adapter: Slurm, own_jobs: Collection[str] = ()) -> SlurmOutput:
     """Jobs with one of the names in `own_jobs` are not counted."""
     adapter.require()
     settings, user = adapter.settings, user_name()
@@ -53,7 +53,10 @@ def read_answers(adapter: Slurm, own_jobs: Collection[str] = ()) -> Answers:
             ask_if_possible, settings.info_command, "--all", "--noheader", "--exact", f"--format={_NODE_FORMAT}"
         )
         config = ask(settings.control_command, "show", "config")
-        answers, values = Answers(config, partitions.result(), shapes.result(), nodes.result()), parse_config(config)
+        answers, values = (
+            SlurmOutput(config, partitions.result(), shapes.result(), nodes.result()),
+            parse_config(config),
+        )
         if not re.search("limits|safe", values.get("AccountingStorageEnforce", "")):
             return answers
         # One database serves all of a site's clusters.

@@ -1,4 +1,4 @@
-"""Doors: Unix sockets that only processes of one account on one node get through.
+"""Unix sockets that only processes of one account on one node get through.
 
 Their names are abstract, so they need no folder and end with their process. Anyone can see, take or knock at such a
 name, so each end asks the kernel for the other's uid before it reads or writes a byte.
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tornado.netutil import add_accept_handler
 
-from ibstack.comm.sockets import keep_from_children
+from ibstack.comm.fork_safe_sockets import keep_from_children
 from ibstack.core.files import read_line
 
 _CREDENTIALS = struct.Struct("iII")
@@ -33,7 +33,7 @@ def _unknown_uid() -> int:
     return int(read_line(Path("/proc/sys/kernel/overflowuid")) or 65534)
 
 
-def name_for(*facts: object) -> str:
+def socket_name(*facts: object) -> str:
     return "\0ibstack-" + hashlib.sha256(repr((_node(), *facts)).encode()).hexdigest()[:32]
 
 
@@ -54,7 +54,7 @@ def _new_socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 
 
-def knock(name: str) -> socket.socket | None:
+def connect_as_same_user(name: str) -> socket.socket | None:
     """None unless this account listens there."""
     line = _new_socket()
     if line.connect_ex(name) == 0 and _is_own(line):
@@ -65,17 +65,17 @@ def knock(name: str) -> socket.socket | None:
 
 def claim(name: str) -> socket.socket | None:
     """A listening socket, or None if the name is taken."""
-    door = _new_socket()
+    listener = _new_socket()
     try:
-        door.bind(name)
+        listener.bind(name)
     except OSError:
-        door.close()
+        listener.close()
         return None
-    door.listen(_BACKLOG)
-    return door
+    listener.listen(_BACKLOG)
+    return listener
 
 
-class Door:
+class SameUserListener:
     """Passes this account's connections on, in the running loop."""
 
     def __init__(self, listening: socket.socket, admit: Callable[[socket.socket], None]):

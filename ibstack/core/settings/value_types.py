@@ -25,7 +25,7 @@ class Text(str):
 
 
 @dataclass(frozen=True)
-class Kind:
+class ValueType:
     name: str
     read: Callable[[Any], Any]
     show: Callable[[Any], str] = str
@@ -54,20 +54,20 @@ def _word(raw: Any) -> str:
 
 
 def _flag(raw: Any) -> bool:
-    word = units.tidy(_word(raw))
+    word = units.normalise_word(_word(raw))
     if word not in _YES + _NO:
         raise InputError(f"{word!r} is neither true nor false.", "write true or false.")
     return word in _YES
 
 
-def count(least: int = 1, most: int = MAX_WORKERS) -> Kind:
+def count(least: int = 1, most: int = MAX_WORKERS) -> ValueType:
     def read(raw: Any) -> int:
         number = units.parse_count(_word(raw))
         if not least <= number <= most:
             raise InputError(f"{number:,} is out of range.", f"give a number from {least:,} to {most:,}.")
         return number
 
-    return Kind("number", read)
+    return ValueType("number", read)
 
 
 def _workers(raw: Any) -> int:
@@ -75,7 +75,7 @@ def _workers(raw: Any) -> int:
     return 0 if type(raw) is int and raw == 0 else int(count().read(raw))
 
 
-def size(least: int = 0) -> Kind:
+def size(least: int = 0) -> ValueType:
     def read(raw: Any) -> int:
         value = raw if type(raw) is int else units.parse_size(_word(raw))
         if not least <= value < 2**60:
@@ -85,10 +85,10 @@ def size(least: int = 0) -> Kind:
             )
         return value
 
-    return Kind("size", read, units.exact_size)
+    return ValueType("size", read, units.exact_size)
 
 
-def duration(least: int = 1, *, optional: bool = False) -> Kind:
+def duration(least: int = 1, *, optional: bool = False) -> ValueType:
     """With `optional`, "never" and its like give 0."""
 
     def read(raw: Any) -> int:
@@ -104,29 +104,29 @@ def duration(least: int = 1, *, optional: bool = False) -> Kind:
             )
         return seconds
 
-    return Kind("time", read, lambda seconds: units.format_duration(seconds) if seconds else "never")
+    return ValueType("time", read, lambda seconds: units.format_duration(seconds) if seconds else "never")
 
 
-def choice(*options: str, no: str = "") -> Kind:
+def choice(*options: str, no: str = "") -> ValueType:
     """`no` is the option that false means: YAML tools rewrite an unquoted off as false."""
 
     def read(raw: Any) -> str:
-        word = units.tidy(_word(raw)).removesuffix("://").replace("_", "-")
+        word = units.normalise_word(_word(raw)).removesuffix("://").replace("_", "-")
         if no and word in _NO:
             return no
         if word not in options:
             raise InputError(f"{_word(raw)!r} is not a choice here.", suggest(word, options, "choices"))
         return word
 
-    return Kind(" | ".join(options), read)
+    return ValueType(" | ".join(options), read)
 
 
-def listed(read_item: Callable[[Any], str], name: str = "list") -> Kind:
+def listed(read_item: Callable[[Any], str], name: str = "list") -> ValueType:
     def read(raw: Any) -> tuple[str, ...]:
         items = raw if isinstance(raw, list | tuple) else [raw]
         return tuple(read_item(item) for item in items if item is not None)
 
-    return Kind(name, read, lambda items: ", ".join(items))
+    return ValueType(name, read, lambda items: ", ".join(items))
 
 
 def _names(raw: Any) -> tuple[str, ...]:
@@ -302,24 +302,26 @@ def _show_pairs(pairs: Mapping[str, Any] | str) -> str:
     return pairs if isinstance(pairs, str) else ", ".join(f"{key}={value}" for key, value in pairs.items())
 
 
-WORKERS = Kind("number", _workers)
-WORD = Kind("text", _word)
-PATH = Kind("path", _line)
-PARTITIONS = Kind("text", _alternatives)
-CLUSTER = Kind("text", _cluster)
-ADDRESS = Kind("address", _address)
-NAME = Kind("name", _name)
-FLAG = Kind("true | false", _flag, lambda value: str(value).lower())
+WORKERS = ValueType("number", _workers)
+WORD = ValueType("text", _word)
+PATH = ValueType("path", _line)
+PARTITIONS = ValueType("text", _alternatives)
+CLUSTER = ValueType("text", _cluster)
+ADDRESS = ValueType("address", _address)
+NAME = ValueType("name", _name)
+FLAG = ValueType("true | false", _flag, lambda value: str(value).lower())
 LIST = listed(_word)
-NAMES = Kind("list", _names, ", ".join)
-VARIABLE_NAMES = Kind("list", _variable_names, ", ".join)
+NAMES = ValueType("list", _names, ", ".join)
+VARIABLE_NAMES = ValueType("list", _variable_names, ", ".join)
 PATHS = listed(_line)
-ENVIRONMENT = Kind("mapping", _environment, _show_pairs)
-AMOUNTS = Kind("mapping", _amounts, _show_pairs)
-FREE_FORM = Kind("mapping", _free_form, _show_pairs)
-COMMAND = Kind("command", _words, shlex.join)
-OPTIONS = Kind("list", _options, shlex.join)
-SPAN = Kind("MIN:MAX", _span, lambda span: f"{span[0]}:{span[1]}")
-BY_ROLE = Kind("text", _by_role, _show_pairs)
-SCRIPT = Kind("shell", _script, lambda script: "; ".join(script.splitlines()))
-SIZE_OR_SHARE = Kind("size or share", _size_or_share, lambda v: str(v) if isinstance(v, float) else units.exact_size(v))
+ENVIRONMENT = ValueType("mapping", _environment, _show_pairs)
+AMOUNTS = ValueType("mapping", _amounts, _show_pairs)
+FREE_FORM = ValueType("mapping", _free_form, _show_pairs)
+COMMAND = ValueType("command", _words, shlex.join)
+OPTIONS = ValueType("list", _options, shlex.join)
+SPAN = ValueType("MIN:MAX", _span, lambda span: f"{span[0]}:{span[1]}")
+BY_ROLE = ValueType("text", _by_role, _show_pairs)
+SCRIPT = ValueType("shell", _script, lambda script: "; ".join(script.splitlines()))
+SIZE_OR_SHARE = ValueType(
+    "size or share", _size_or_share, lambda v: str(v) if isinstance(v, float) else units.exact_size(v)
+)

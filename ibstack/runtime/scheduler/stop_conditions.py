@@ -24,7 +24,7 @@ class Usage(NamedTuple):
     has_published_data: bool = False
 
 
-class EndRules:
+class StopConditions:
     def __init__(self, idle_timeout: int, clock: float, out_of_time: Ending):
         self._out_of_time = out_of_time
         self._idle_timeout = idle_timeout

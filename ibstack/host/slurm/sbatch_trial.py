@@ -21,30 +21,30 @@ from ibstack.host.slurm.adapter import Slurm
 _MEMORY_STEPS = 64
 
 
-class Verdict(NamedTuple):
+class SbatchTrial(NamedTuple):
     refusal: str = ""
     partition: str = ""
     start: str = ""
 
 
-def rehearse(adapter: Slurm, words: Iterable[str]) -> Verdict:
+def try_sbatch(adapter: Slurm, words: Iterable[str]) -> SbatchTrial:
     """`words` follow sbatch in a job's command. Its script, and the scheduler's job, do not exist yet."""
     options = takewhile(lambda word: word.lstrip("'").startswith("-"), words)
     command = [*adapter.settings.submit_command, "--test-only", *(o for o in options if SCHEDULER_ID not in o)]
     try:
         answer = adapter.run([*command, "--wrap=true"])
     except IbstackError as error:
-        return Verdict(error.message)
+        return SbatchTrial(error.message)
     found = re.search(r"to start at (\S+) .* in partition (\S+)", answer.stderr + answer.stdout)
-    return Verdict("", found[2], found[1].replace("T", " ")) if found else Verdict()
+    return SbatchTrial("", found[2], found[1].replace("T", " ")) if found else SbatchTrial()
 
 
-def with_slurms_word(adapter: Slurm, spec: Spec, site: Site) -> Site:
+def refine_by_trials(adapter: Slurm, spec: Spec, site: Site) -> Site:
     """The site as it is for this request: where a filter sends the jobs, and how large hidden nodes are."""
     spec = replace(spec, slurm=adapter.settings, check=False, workers=spec.workers or spec.most_workers)
     if site.partitions and (site.has_filter or not _knows_partition(spec, site)):
         site = replace(site, routes=_routes(adapter, spec, site))
-    site = _without_false_bars(adapter, spec, site)
+    site = _admit_child_accounts(adapter, spec, site)
     with suppress(IbstackError):
         partition = find_partition(site, spec.slurm.partition, "gpu" if spec.gpus_per_node else "cpu")
         if partition and not partition.shapes and partition.mean_memory > jobs.NODE_OVERHEAD and not spec.gpus_per_node:
@@ -54,7 +54,7 @@ def with_slurms_word(adapter: Slurm, spec: Spec, site: Site) -> Site:
     return site
 
 
-def _without_false_bars(adapter: Slurm, spec: Spec, site: Site) -> Site:
+def _admit_child_accounts(adapter: Slurm, spec: Spec, site: Site) -> Site:
     """From Slurm 23.02, AllowAccounts also admits an account's children, which the listings do not show."""
     for name in spec.all_pools():
         slurm = spec.for_group(name).slurm
@@ -63,7 +63,7 @@ def _without_false_bars(adapter: Slurm, spec: Spec, site: Site) -> Site:
             account = (slurm.account or site.default_account).lower()
             if not (partition and account and partition.allowed_accounts) or account in partition.allowed_accounts:
                 continue
-            if rehearse(adapter, _first_jobs(spec, site).get(name, ())).partition == partition.name:
+            if try_sbatch(adapter, _first_jobs(spec, site).get(name, ())).partition == partition.name:
                 opened = replace(partition, allowed_accounts=())
                 site = replace(site, partitions=site.partitions | {partition.name: opened})
     return site
@@ -91,7 +91,7 @@ def _routes(adapter: Slurm, spec: Spec, site: Site) -> dict[str, str]:
     # Jobs that are sized for the wrong partition may be refused, and then the smallest are tried.
     for trial in (spec, replace(spec, workers=1, adapt=None, memory_per_worker=spec.memory_per_worker or 512 * MIB)):
         for role, words in _first_jobs(trial, site).items():
-            if role not in routes and (partition := rehearse(adapter, words).partition):
+            if role not in routes and (partition := try_sbatch(adapter, words).partition):
                 routes[role] = partition
     return routes
 
@@ -101,7 +101,7 @@ def _measured(adapter: Slurm, spec: Spec, site: Site, partition: Partition) -> P
 
     def accepts(cpus: int, memory: int) -> bool:
         one = replace(spec, workers=1, adapt=None, min_workers=None, pools={}, threads=cpus, memory_per_worker=memory)
-        return not rehearse(adapter, _first_jobs(one, site)["cpu"]).refusal
+        return not try_sbatch(adapter, _first_jobs(one, site)["cpu"]).refusal
 
     step, least = partition.mean_memory // _MEMORY_STEPS // MIB * MIB, 128 * MIB
     if not accepts(1, least):

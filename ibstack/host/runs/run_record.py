@@ -14,7 +14,7 @@ from ibstack.core.environments import NEWEST_TESTED_DASK, OLDEST_DASK, release_o
 from ibstack.core.errors import InputError
 from ibstack.core.libraries import has_verbs_stack
 from ibstack.core.manifest import IMAGE_PYTHON
-from ibstack.core.ownership import objection_to
+from ibstack.core.ownership import why_untrusted
 from ibstack.core.planning.image_fit import check_image
 from ibstack.core.records import write_record
 from ibstack.core.run.directory import RunDirectory
@@ -23,7 +23,7 @@ from ibstack.core.settings.spec import NO_IMAGE, Spec
 from ibstack.core.slurm.commands import user_name
 from ibstack.core.slurm.site import Site
 from ibstack.host.container.apptainer import Apptainer
-from ibstack.host.container.mounts import check_binds_without_container, is_the_images, needs_a_container, parse_binds
+from ibstack.host.container.mounts import check_binds_without_container, is_image_folder, needs_a_container, parse_binds
 from ibstack.host.environments.contents import source_folders
 from ibstack.host.environments.in_image import find_python
 from ibstack.host.environments.location import find_environment, find_program, is_environment, is_program
@@ -39,7 +39,7 @@ def foreign_module(folder: Path) -> str:
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             is_module = entry.name.endswith((".py", ".pyc", ".so")) or os.path.exists(f"{entry.path}/__init__.py")
-            if is_module and os.path.exists(entry) and (objection := objection_to(Path(entry))):
+            if is_module and os.path.exists(entry) and (objection := why_untrusted(Path(entry))):
                 return f"{entry.name} {objection}"
     return ""
 
@@ -55,7 +55,7 @@ def new_record(spec: Spec, name: str) -> RunRecord:
         created=time.time(),
         image=spec.image,
         workdir=str(Path.cwd()),
-        imports_from_workdir=not (objection_to(Path.cwd()) or foreign_module(Path.cwd())),
+        imports_from_workdir=not (why_untrusted(Path.cwd()) or foreign_module(Path.cwd())),
         groups=(),
         scheduler_time=0,
         versions={"ibstack": __version__},
@@ -78,8 +78,8 @@ def _with_hosts_python(record: RunRecord) -> RunRecord:
         record,
         spec=replace(spec, python_env=str(environment.prefix)),
         python=IMAGE_PYTHON if record.has_ibstack_image else str(environment.python),
-        env_folders=tuple(str(folder) for folder in environment.interpreter_prefixes if not is_the_images(folder)),
-        source_folders=tuple(str(folder) for folder in source_folders(environment) if not is_the_images(folder)),
+        env_folders=tuple(str(folder) for folder in environment.interpreter_prefixes if not is_image_folder(folder)),
+        source_folders=tuple(str(folder) for folder in source_folders(environment) if not is_image_folder(folder)),
     )
 
 
@@ -117,7 +117,7 @@ def _with_foreign_python(record: RunRecord) -> RunRecord:
     spec = record.spec
     if spec.python_env and not is_program(spec.python_env):
         return _with_hosts_python(record)
-    with without_jobs(_for_a_trial(record)) as run:
+    with temporary_run_directory(_for_a_trial(record)) as run:
         python = find_python(run, spec.python_env and os.path.expanduser(spec.python_env))
     versions = {"python": python.version, "dask": python.dask}
     return replace(record, python=python.program, versions=record.versions | versions)
@@ -158,7 +158,7 @@ def with_trial(record: RunRecord) -> RunRecord:
     if is_known and OLDEST_DASK <= release_of(record.versions["dask"]) <= NEWEST_TESTED_DASK:
         return record
     try:
-        with without_jobs(_for_a_trial(record)) as run:
+        with temporary_run_directory(_for_a_trial(record)) as run:
             return replace(record, versions=record.versions | run_trial(run))
     except UnfitForImage as unfit:
         return with_trial(_without_image(record, unfit))
@@ -172,7 +172,7 @@ def _for_a_trial(record: RunRecord) -> RunRecord:
 
 
 @contextmanager
-def without_jobs(record: RunRecord, parent: Path | None = None) -> Iterator[RunDirectory]:
+def temporary_run_directory(record: RunRecord, parent: Path | None = None) -> Iterator[RunDirectory]:
     """A run directory with a record and nothing else, for a role that needs no scheduler."""
     with tempfile.TemporaryDirectory(prefix="ibstack-", dir=parent) as folder:
         run = RunDirectory(Path(folder))

@@ -15,12 +15,12 @@ from ibstack.core.files import write_json
 from ibstack.core.run.dashboard_link import plain_link
 from ibstack.core.run.directory import RunDirectory
 from ibstack.core.run.files import AdaptRequest, RunState
-from ibstack.core.run.loader import install_security_loader
+from ibstack.core.run.security_loader import install_security_loader
 from ibstack.core.run.waiting import wait_for_state
 from ibstack.host.runs import lifecycle, scaling
 from ibstack.host.runs.dashboard import configured_link
-from ibstack.host.runs.orders import Order, place
 from ibstack.host.runs.owner_watch import watch_owner
+from ibstack.host.runs.python_submit import SubmitRequest, place
 
 if TYPE_CHECKING:
     from distributed import Security
@@ -38,7 +38,7 @@ class RunHandle:
         self.directory = directory
 
     @classmethod
-    def submit(cls, order: Order) -> RunHandle:
+    def submit(cls, order: SubmitRequest) -> RunHandle:
         receipt = place(order)
         for note in receipt.notes:
             warnings.warn(note, stacklevel=3)

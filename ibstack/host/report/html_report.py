@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from ibstack.core.run.history import TRANSPORTS, Sample
 from ibstack.core.units import GIB, MIB
 from ibstack.host.report.figures import Report
-from ibstack.host.report.words import TRANSPORT_WORDS, facts, printable, tables
+from ibstack.host.report.text_report import TRANSPORT_WORDS, facts, printable, tables
 
 _MOST_ROWS = 500
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">

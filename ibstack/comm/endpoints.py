@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ibstack.comm import gpu_memory, libucp, media
+from ibstack.comm import gpu_memory, libucp, transports
 from ibstack.comm.buffers import BufferPool
-from ibstack.comm.records import Hello
 from ibstack.comm.ucx_worker import Transfer, UcxWorker, open_worker
+from ibstack.comm.wire_format import Hello
 
 _DRAINED_TAGS = 16
 # For a peer that seems to be on another fabric. For any other it is UCX that gives up, since a peer may just be busy.
@@ -23,7 +23,7 @@ def _random_number() -> int:
 
 
 def _separate_fabrics(theirs: str | None) -> libucp.UcxError:
-    return libucp.UcxError(f"the two ends are on separate fabrics ({media.fabric()}, and {theirs})")
+    return libucp.UcxError(f"the two ends are on separate fabrics ({transports.fabric()}, and {theirs})")
 
 
 class LoopUcx:
@@ -63,13 +63,13 @@ class LoopUcx:
     def _open_worker(self) -> int:
         if self._opened_for_gpu:
             gpu_memory.enter_context()
-        return open_worker(media.context(gpu=self._opened_for_gpu))
+        return open_worker(transports.context(gpu=self._opened_for_gpu))
 
     def new_link(self, peer: int) -> "Link":
         if not self._opening:
             raise libucp.UcxError("UCX has not been started")
         shared = self._opening.result()
-        if media.has_network(media.wanted()):
+        if transports.has_network(transports.wanted()):
             return Link(self, peer, shared, self.endpoints_made[peer])
         # A peer that is killed while it writes to a worker's queue in shared memory blocks that queue for good.
         return Link(self, peer, UcxWorker(self._open_worker(), self.loop), 0, owns_worker=True)
@@ -179,7 +179,7 @@ class Channel:
             raise libucp.UcxError(f"an earlier transfer with this peer failed: {ucx.failed_paths[peer]}")
         if peer_fabric in ucx.other_fabrics:
             raise _separate_fabrics(peer_fabric)
-        if peer_fabric is None and media.may_take_dc():  # It would take RC in a small run, and the two never meet.
+        if peer_fabric is None and transports.may_take_dc():  # It would take RC in a small run, and the two never meet.
             raise libucp.UcxError("the client's ibstack is older than the run's, and would choose another transport")
         if peer not in ucx.links:
             ucx.links[peer] = ucx.new_link(peer)
@@ -214,7 +214,7 @@ class Channel:
         endpoint, link, theirs = self._endpoint, self._link, self._peer_fabric
         if not endpoint.trial:
             endpoint.trial = link.worker.send(endpoint.handle, self._theirs.token, [memoryview(bytearray())])
-        looks_separate = theirs and theirs != media.fabric()
+        looks_separate = theirs and theirs != transports.fabric()
         await asyncio.wait([endpoint.trial.done], timeout=_TRIAL_SECONDS if looks_separate else None)
         if not self.needs_trial:
             return

@@ -30,7 +30,7 @@ _ATTRIBUTES: tuple[tuple[Any, str], ...] = (
 )
 
 
-def misfits(scheduler_class: type[ScalableScheduler]) -> Iterator[str]:
+def incompatibilities(scheduler_class: type[ScalableScheduler]) -> Iterator[str]:
     """A sentence for each way in which this Dask differs from what ibstack expects."""
     attributes = list(_ATTRIBUTES)
     if find_spec("numpy"):

@@ -17,12 +17,12 @@ _DYING_SECONDS = 3
 
 
 def follow_run(client: Client, run: RunDirectory) -> None:
-    async def last_words() -> str:
+    async def final_messages() -> str:
         if words := await _why_gone(run):
             logger.error("%s", words)
         return words
 
-    close_with_run(client, run.end_file.exists, last_words)
+    close_with_run(client, run.end_file.exists, final_messages)
 
 
 async def _why_gone(run: RunDirectory) -> str:

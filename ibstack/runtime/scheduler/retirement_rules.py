@@ -11,14 +11,14 @@ def must_stay(*, is_expiring: bool, holds_data: bool, has_taker: bool) -> bool:
     return not has_taker and (holds_data or is_expiring)
 
 
-class Outlook(NamedTuple):
+class JobTimeLeft(NamedTuple):
     time_limit: int
     most_time_left: float
     """Of the jobs that stay."""
     new_jobs_come: bool
 
 
-class Cut(NamedTuple):
+class Interruption(NamedTuple):
     ran: float
     number: int
     """1 for the task's first."""
@@ -26,7 +26,7 @@ class Cut(NamedTuple):
     """If it was given a new job: how long after its worker it began."""
 
 
-def after_cut(cut: Cut, outlook: Outlook) -> Literal["retry", "hold", "fail"]:
+def after_interruption(cut: Interruption, outlook: JobTimeLeft) -> Literal["retry", "hold", "fail"]:
     """Begun again on whatever job is there, a long task could meet each limit in turn. So it is held for a new job."""
     limit = outlook.time_limit
     had_whole_job = cut.ran >= 0.98 * limit or (cut.late_by is not None and cut.late_by <= 5 + limit / 100)

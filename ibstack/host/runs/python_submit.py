@@ -24,7 +24,7 @@ from ibstack.host.settings import layers
 
 
 @dataclass(frozen=True)
-class Order:
+class SubmitRequest:
     """A kernel sends it to the host through the relay."""
 
     settings: dict[str, Any]
@@ -41,7 +41,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Receipt:
+class SubmitResult:
     path: str = ""
     notes: tuple[str, ...] = ()
     error: str = ""
@@ -50,8 +50,8 @@ class Receipt:
     is_bad_input: bool = False
 
 
-def place(order: Order) -> Receipt:
-    if not relay.is_there():
+def place(order: SubmitRequest) -> SubmitResult:
+    if not relay.is_available():
         return _place_here(order)
     question = json.dumps(encode(order), default=_as_plain_value)
     answer = subprocess.run(
@@ -59,7 +59,7 @@ def place(order: Order) -> Receipt:
     )
     if answer.returncode:
         raise IbstackError("the host's ibstack could not submit the run.", "see the log of the Jupyter server.")
-    receipt = decode(Receipt, json.loads(answer.stdout))
+    receipt = decode(SubmitResult, json.loads(answer.stdout))
     if receipt.error:
         raise (InputError if receipt.is_bad_input else IbstackError)(receipt.error, receipt.hint, None, receipt.excerpt)
     if not os.path.isdir(receipt.path):
@@ -75,28 +75,28 @@ def _as_plain_value(value: object) -> object:
     return value.total_seconds() if isinstance(value, timedelta) else str(value)
 
 
-def _place_here(order: Order) -> Receipt:
+def _place_here(order: SubmitRequest) -> SubmitResult:
     spec = _load(order, order.settings).spec if order.caller is None else spec_for_caller(order, order.caller)
     notes: tuple[str, ...] = ()
     if order.caller is not None and _is_frozen_in_image(spec):
         notes = (f"{spec.python_env} cannot run in place, so workers have it as it was frozen in image {spec.image}.",)
         spec = replace(spec, python_env=None)
     submission = prepare(spec)
-    lifecycle.sweep()
+    lifecycle.cancel_leftover_jobs()
     run = launch(submission)
     if order.owner:
         watch_owner(run, order.owner)
-    return Receipt(str(run.path), (*notes, *submission.notes))
+    return SubmitResult(str(run.path), (*notes, *submission.notes))
 
 
-def _load(order: Order, settings: dict[str, Any], **defaults: Any) -> layers.Settings:
+def _load(order: SubmitRequest, settings: dict[str, Any], **defaults: Any) -> layers.Settings:
     config = Path(order.config) if order.config else None
     return layers.load(settings, config, order.profile, defaults=order.defaults | defaults, unset=order.unset)
 
 
-def spec_for_caller(order: Order, caller: dict[str, Any]) -> Spec:
+def spec_for_caller(order: SubmitRequest, caller: dict[str, Any]) -> Spec:
     """As under dask-jobqueue there is no image, unless the settings speak of one."""
-    named = _load(order, layers.laid_over({"image": caller.get("image")}, order.settings))
+    named = _load(order, layers.merge_settings({"image": caller.get("image")}, order.settings))
     spec = named.spec
     wants_image = "image" in named.origins or spec.bind or spec.contain or spec.copy_image or spec.trusted_keys
     if not (wants_image and spec.has_image):
@@ -104,10 +104,10 @@ def spec_for_caller(order: Order, caller: dict[str, Any]) -> Spec:
         kept = {key: value for key, value in caller.items() if key not in ("image", "bind", "env")}
         if kept.get("python_env") == sys.prefix:  # Else the caller is a kernel, on another environment.
             kept["python_env"] = ""
-        return _load(order, layers.laid_over(kept, order.settings), image=NO_IMAGE).spec
+        return _load(order, layers.merge_settings(kept, order.settings), image=NO_IMAGE).spec
     if lookup.is_foreign(spec):
         caller = {key: value for key, value in caller.items() if key not in ("bind", "env")} | {"python_env": ""}
-    return _load(order, layers.laid_over(caller, order.settings)).spec
+    return _load(order, layers.merge_settings(caller, order.settings)).spec
 
 
 def _is_frozen_in_image(spec: Spec) -> bool:
@@ -120,12 +120,12 @@ def _is_frozen_in_image(spec: Spec) -> bool:
 
 
 def _serve_a_container() -> None:
-    order = decode(Order, json.load(sys.stdin))
+    order = decode(SubmitRequest, json.load(sys.stdin))
     try:
         receipt = _place_here(order)
     except IbstackError as error:
         is_bad_input = isinstance(error, InputError)
-        receipt = Receipt(error=error.message, hint=error.hint, excerpt=error.excerpt, is_bad_input=is_bad_input)
+        receipt = SubmitResult(error=error.message, hint=error.hint, excerpt=error.excerpt, is_bad_input=is_bad_input)
     json.dump(encode(receipt), sys.stdout)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ibstack.core.run.history import Held
 
 
-class Hold(NamedTuple):
+class HeldResources(NamedTuple):
     since: float
     cores: int
     gpus: int = 0
@@ -14,14 +14,14 @@ class Hold(NamedTuple):
     """Empty for the scheduler and the clients."""
 
 
-class Holdings:
+class CoreHours:
     """A job's start and size may become known only later, so it is counted whole each time."""
 
     def __init__(self) -> None:
-        self._holds: dict[str, Hold] = {}
+        self._holds: dict[str, HeldResources] = {}
         self._ended_core_seconds = self._ended_gpu_seconds = 0.0
 
-    def update(self, history: Held, holds: Mapping[str, Hold], now: float) -> None:
+    def update(self, history: Held, holds: Mapping[str, HeldResources], now: float) -> None:
         for hold in (hold for job, hold in self._holds.items() if job not in holds):
             self._ended_core_seconds += hold.cores * (now - hold.since)
             self._ended_gpu_seconds += hold.gpus * (now - hold.since)

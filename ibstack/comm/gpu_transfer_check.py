@@ -6,7 +6,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-from ibstack.comm import gpu_memory, libucp, media
+from ibstack.comm import gpu_memory, libucp, transports
 from ibstack.comm.ucx_worker import UcxWorker, open_worker
 
 logger = logging.getLogger(__name__)
@@ -17,9 +17,9 @@ _SECONDS = 20
 @cache
 def why_not_gpu_memory() -> str:
     """Empty if tls-ucx may send from the GPU from now on. Call it once the process has its context and allocator."""
-    if not media.cuda_transports(media.wanted()):
+    if not transports.cuda_transports(transports.wanted()):
         return "UCX_TLS has no CUDA transport"
-    if not media.reach_of_gpu_memory(media.wanted()):
+    if not transports.reach_of_gpu_memory(transports.wanted()):
         return "there is neither GPUDirect RDMA nor CUDA IPC"
     try:
         with ThreadPoolExecutor(1) as thread:  # The caller's may have a loop already.
@@ -37,7 +37,7 @@ async def _send_to_self() -> None:
 
     gpu_memory.enter_context()
     try:
-        context = media.context(gpu=True)
+        context = transports.context(gpu=True)
     except libucp.UcxError as error:
         raise libucp.UcxError(f"UCX has no working CUDA module ({error})") from None
     if not libucp.knows_gpu_memory(context):  # It would take a GPU's address for the host's, and crash.

@@ -1,7 +1,7 @@
 """What tls-ucx writes to its sockets. Pure.
 
 A record is a prefix (kind, frame count, body size) and a body. A message's body is a table with the place and size of
-each frame, and then its packed frames. Frames with a buffer of their own follow in line. If any go over UCX, the
+each frame, and then its packed frames. Frames with a buffer of their own follow on the socket. If any go over UCX, the
 sender writes nothing more until the receiver has them. So the next record, if only a farewell, vouches for them.
 
 On a local socket the addresses of such frames follow the body, and the receiver answers with FETCHED once it has them.
@@ -61,7 +61,7 @@ def bulk_of(frames: Sequence[Any], sizes: Sequence[int], threshold: int | None) 
     """The indexes of the frames that the receiver should fetch.
 
     With no threshold the message decides: arrays count together, since a shuffle's shards are each small. Pickles and
-    headers are bytes, and stay in line unless they are large.
+    headers are bytes, and stay on the socket unless they are large.
     """
     if threshold:
         return {index for index, size in enumerate(sizes) if size >= threshold}
@@ -78,7 +78,7 @@ def bulk_of(frames: Sequence[Any], sizes: Sequence[int], threshold: int | None) 
 def encode(
     frames: Sequence[Any], sizes: Sequence[int], bulk: Collection[int], on_gpu: Collection[int] = ()
 ) -> tuple[bytes, list[Any], list[Any]]:
-    """The record, the frames that follow it in line, and those to be fetched."""
+    """The record, the frames that follow it on the socket, and those to be fetched."""
     table, packed, apart, by_ucx = [], [], [], []
     packed_size, has_array = 0, False
     for index, (frame, size) in enumerate(zip(frames, sizes, strict=True)):

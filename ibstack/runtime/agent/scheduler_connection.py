@@ -17,7 +17,7 @@ from ibstack.runtime.agent.gpu_supervisor import GpuSupervisor
 from ibstack.runtime.agent.nanny import NodeNanny
 from ibstack.runtime.agent.supervisor import Supervisor
 from ibstack.runtime.messages import Reply, Request, Welcome
-from ibstack.runtime.startup.contact import AGENT_OPERATION, Contact
+from ibstack.runtime.startup.scheduler_address import AGENT_OPERATION, Contact
 
 _CONNECT_SECONDS = 30
 
@@ -56,9 +56,9 @@ class AgentLink:
             if contact.shares_port:
                 await comm.write({"op": AGENT_OPERATION, "reply": False})
             await comm.write(encode(report))
-            self._beside(self._start(await next_message()))
+            self._in_background(self._start(await next_message()))
             while True:
-                self._beside(self._reply(comm, await next_message()))
+                self._in_background(self._reply(comm, await next_message()))
         except asyncio.TimeoutError as error:
             raise SchedulerLost(f"the scheduler froze: it gave no sign for {patience} s", frozen=True) from error
         except CommClosedError as error:
@@ -66,7 +66,7 @@ class AgentLink:
         except OSError as error:
             raise SchedulerLost(f"the scheduler cannot be reached at {address}") from error
 
-    def _beside(self, work: Coroutine[Any, Any, None]) -> None:
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
 

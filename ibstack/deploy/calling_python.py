@@ -14,7 +14,7 @@ from ibstack.core.libraries import IMAGE_PREFIX, RUNTIME_ROOT
 from ibstack.core.manifest import is_in_image
 from ibstack.core.settings.dask_keys import DaskConfig, dotted
 from ibstack.host import relay
-from ibstack.host.container.mounts import is_the_images
+from ibstack.host.container.mounts import is_image_folder
 
 # Other sections are the client's own, and may hold tokens.
 _CARRIED = re.compile(r"(distributed|array|dataframe|optimization|tokenize|logging)(\.|$)")
@@ -35,7 +35,7 @@ def callers_settings() -> dict[str, Any]:
 
 
 def _own_image() -> str | None:
-    if not (is_in_image() or relay.is_there()):
+    if not (is_in_image() or relay.is_available()):
         return None
     return os.environ.get("APPTAINER_CONTAINER") or os.environ.get("SINGULARITY_CONTAINER")
 
@@ -46,7 +46,7 @@ def _own_folders() -> list[str]:
     folders = [Path(os.path.abspath(entry)) for entry in sys.path if os.path.isdir(entry)]
     if (RUNTIME_ROOT / "__main__.py").exists():  # It is another run's runtime, and the new run brings its own.
         prefixes.append(RUNTIME_ROOT)
-    return [str(f) for f in folders if not is_the_images(f) and not any(map(f.is_relative_to, prefixes))]
+    return [str(f) for f in folders if not is_image_folder(f) and not any(map(f.is_relative_to, prefixes))]
 
 
 def _changed_configuration() -> DaskConfig:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from distributed.comm import connect
 
-from ibstack.comm import doors
+from ibstack.comm import unix_sockets
 from tests.comm.peers import MIB, block, carrying, dial, echo, echo_process, exchange, listener, pair, security
 from tests.lab import accounts
 
@@ -36,29 +36,29 @@ def stranger(code, name):
 async def test_another_account_is_turned_away_before_a_byte_is_sent():
     accepted = asyncio.Queue()
     async with listener(accepted.put) as server:
-        with stranger(KNOCK, server._door.socket.getsockname()) as visitor:
+        with stranger(KNOCK, server._unix_listener.socket.getsockname()) as visitor:
             assert await asyncio.to_thread(visitor.stdout.read) == b"0\n"
     assert accepted.empty()
 
 
 async def test_a_door_that_another_account_has_taken_is_not_used():
     async with listener(echo, deserialize=False) as server:
-        name = server._door.socket.getsockname()
-        server._door.close()
-        server._door = None
+        name = server._unix_listener.socket.getsockname()
+        server._unix_listener.close()
+        server._unix_listener = None
         with stranger(SQUAT, name) as squatter:
             squatter.stdout.readline()
             comm = await dial(server.contact_address)
             assert (await exchange(comm, block(MIB)) == block(MIB)).all()
-            assert (comm.route().medium, squatter.stdout.read()) == ("in line", b"0\n")
+            assert (comm.route().medium, squatter.stdout.read()) == ("over TLS", b"0\n")
             await comm.close()
 
 
 def test_an_account_that_a_user_namespace_cannot_name_is_never_taken_for_ones_own(monkeypatch):
-    with doors.claim(name := doors.name_for("test", os.getpid())):
-        doors.knock(name).close()
-        monkeypatch.setattr(doors, "_unknown_uid", os.geteuid)
-        assert doors.knock(name) is None
+    with unix_sockets.claim(name := unix_sockets.socket_name("test", os.getpid())):
+        unix_sockets.connect_as_same_user(name).close()
+        monkeypatch.setattr(unix_sockets, "_unknown_uid", os.geteuid)
+        assert unix_sockets.connect_as_same_user(name) is None
 
 
 async def test_after_one_handshake_a_connection_is_one_descriptor_and_no_tcp():
