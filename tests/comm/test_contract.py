@@ -250,7 +250,7 @@ async def test_a_ucx_that_cannot_start_is_reported_and_frames_go_in_line(monkeyp
         await near.write(carrying(block(MIB)))
         assert ((await far.read())[0] == block(MIB)).all()
         assert near.route().medium == "over TLS"
-    assert "Large frames go in line over TLS, because UCX could not start with tcp" in caplog.text
+    assert "Large frames go over TLS, because UCX could not start with tcp" in caplog.text
 
 
 async def test_after_a_path_has_failed_the_next_connection_goes_in_line(network, monkeypatch, caplog):
@@ -269,4 +269,4 @@ async def test_after_a_path_has_failed_the_next_connection_goes_in_line(network,
         assert (await exchange(comm, block(MIB)) == block(MIB)).all()
         assert comm.route().medium == "over TLS"
         await comm.close()
-    assert "in line over TLS, because an earlier transfer with this peer failed: Endpoint timeout" in caplog.text
+    assert "go over TLS, because an earlier transfer with this peer failed: Endpoint timeout" in caplog.text
