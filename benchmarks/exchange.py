@@ -90,9 +90,10 @@ def main(arguments):
     parser.add_argument("--times", type=int, default=3, help="the figures are medians of so many")
     own, options = parser.parse_known_args(arguments)
     names, verdicts = own.case or [*CASES, "broadcast"], []
-    with on_any_cluster() as session:
+    layouts = own.nodes or (1, 4)
+    with on_any_cluster(NODES=max(layouts) + 1) as session:  # One is the scheduler's.
         if cases := [CASES[name] for name in names if name in CASES]:
-            for nodes in own.nodes or (1, 4):
+            for nodes in layouts:
                 verdicts += compare_shuffles(session, cases, nodes, own, options)
         if "broadcast" in names:
             verdicts += compare_broadcast(session, own.times, options)

@@ -37,10 +37,10 @@ def in_lab(**settings):
 
 
 @contextmanager
-def on_any_cluster():
+def on_any_cluster(**lab_settings):
     """The site's Slurm, with the user's settings and image; else the lab."""
     if not shutil.which("sinfo") or subprocess.run(["sinfo"], capture_output=True, check=False).returncode:
-        with in_lab() as session:
+        with in_lab(**lab_settings) as session:
             yield session
         return
     with tempfile.TemporaryDirectory(prefix="ibstack-bench-", dir=Path.home()) as folder:
