@@ -97,6 +97,12 @@ def rechunk(client, parts, shard, *, in_memory=True):
     return work, lambda result: np.array_equal(last_columns(result).compute().T, [numbers] * parts)
 
 
+def spill(client, chunks_per_worker, chunk):
+    """Neither its inputs nor its outputs are kept."""
+    parts = chunks_per_worker * len(client.nthreads())
+    return rechunk(client, parts, chunk // parts, in_memory=False)
+
+
 def table_part(number, parts, rows):
     """The keys of all parts are a permutation, so each row of a merge has one partner."""
     dice = np.random.default_rng(number)
@@ -140,7 +146,7 @@ def sharing(client, _, size, send):
 # Each returns the work that is measured, and a check of its result.
 WORKLOADS = {
     "rechunk": rechunk,
-    "spill": partial(rechunk, in_memory=False),
+    "spill": spill,
     "shuffle": shuffle,
     "merge": merge,
     "broadcast": partial(sharing, send=lambda client, array: ibstack.broadcast(array, client)),

@@ -35,19 +35,25 @@ CASES = {
     "merge-small": Case("Merge, 200 partitions of 25,000 rows", "merge:200:25000", {1: 0.35, 4: 0.45}),
     "shuffle-large": Case("Shuffle, 48 partitions of 500,000 rows", "shuffle:48:500000", {1: 0.4, 4: 0.55}),
     "merge-large": Case("Merge, 48 partitions of 500,000 rows", "merge:48:500000", {1: 0.4, 4: 0.55}),
-    # 24 workers of 320 MiB. The shards go to the default scratch folder, on a disk.
-    "spill": Case("Rechunk of 22.5 GiB", f"spill:640:{59 * 1000}", {1: 0.7, 4: 0.8}, ("--memory-per-worker=320MiB",)),
+    # 26 chunks of 37 MiB for each worker. The shards go to the default scratch folder, on a disk.
+    "spill": Case(
+        "Rechunk of 3 times the memory", f"spill:26:{37 * MIB}", {1: 0.7, 4: 0.8}, ("--memory-per-worker=320MiB",)
+    ),
 }
 BROADCAST_WORKERS, BROADCAST_BYTES, BROADCAST_GAIN = 32, 256 * MIB, 6
 
 
 def medians(session, nodes, workers, times, workloads, options):
-    """Of CPU, wall time and memory, by workload; and the kinds of shuffle that ran."""
+    """The median CPU, the median wall time and the highest peak of each workload; and the kinds of shuffle that ran."""
     shape = [f"--workers={workers}", f"--workers-per-node={workers // nodes}", "--exclusive", "--time=60m"]
     answer = last_json(
         session.ibstack("run", *shape, *options, "benchmarks/all_to_all.py", times, *workloads, timeout=None)
     )
-    figures = {name: list(map(statistics.median, zip(*runs, strict=True))) for name, runs in answer["results"].items()}
+    figures = {}
+    for name, runs in answer["results"].items():
+        cpu, wall, peak = zip(*runs, strict=True)
+        # A later time reuses memory that the allocators have kept, and so seems to need less.
+        figures[name] = statistics.median(cpu), statistics.median(wall), max(peak)
     return figures, set(answer["shuffles"])
 
 
