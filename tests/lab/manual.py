@@ -12,7 +12,7 @@ from tests.lab.accounts import REPOSITORY
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*/*.md"))]
 # The pages that every test run follows in the lab, and what their commands print.
 QUICK_PAGES = {
-    "README.md": ["32 workers ready", "Sum of 8 blocks: 28000000", "Stopped run"],
+    "README.md": ["32 workers ready", "Rechunked 128 maps", "Sum of 256 MiB: 33554432", "Stopped run"],
     "docs/reference/settings.md": ["16GB", "ibstack.yaml, line"],
     "docs/reference/slurm.md": ["--array=0-2", "--nodes=2"],
 }
