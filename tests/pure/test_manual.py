@@ -123,6 +123,10 @@ def test_the_generated_references_are_current():
     subprocess.run([sys.executable, REPOSITORY / "scripts/reference", "--check"], check=True)
 
 
+def test_the_chart_shows_the_measured_ratios():
+    subprocess.run([sys.executable, REPOSITORY / "scripts/chart", "--check"], check=True)
+
+
 def test_the_2560_worker_example_fills_20_nodes_of_252_gb(node):
     nodes = f"big|256|{252 * 10**9 // 2**20}|21|(null)|(null)"
     node.replay_slurm(partitions="PartitionName=big Default=YES", nodes=nodes)
