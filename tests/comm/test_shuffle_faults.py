@@ -75,10 +75,10 @@ def test_a_store_in_memory_overflows_and_ends_with_the_shuffle(tmp_path, protoco
         close(files)
 
     monkeypatch.setattr(ShuffleFiles, "close", note_sizes)
-    with running_nodes(tmp_path, "ab", protocol, overflow=tmp_path, memory_limit=6 * 2**20) as client:
+    with running_nodes(tmp_path, "ab", protocol, overflow=tmp_path, memory_limit=10 * 2**20) as client:
         assert np.array_equal(with_shuffle(client, "node", rechunked.compute), whole)
         eventually(lambda: len(sizes) == 4 and not list(tmp_path.glob("*/*")), 10)
-    assert [0 < size <= 3.6 * 2**20 for is_in_memory, size in sizes if is_in_memory] == [True, True]
+    assert [0 < size <= 3.5 * 2**20 for is_in_memory, size in sizes if is_in_memory] == [True, True]
     assert bool(landed) == (protocol == "tls-ucx")
 
 

@@ -25,8 +25,9 @@ from ibstack.runtime.exchange.batches import OFFSET_BYTES, Entry, decode_entries
 _TOKEN_BYTES = 16
 _SPAN = struct.Struct("=qq")
 _MOST_VIEWS = 1024
-# Dask starts to spill at this share of a worker's limit.
-_SHARE_OF_LIMIT = 0.6
+# Dask lets a worker's own data reach this share of its limit, as the outputs may while the shards are still there.
+_WORKERS_SHARE = 0.6
+_STORES_SHARE = 0.35
 
 
 class ShardsLost(Exception):
@@ -90,9 +91,9 @@ class Store:
         """Call with the lock held."""
         if not self.overflow or not self.memory_limit:
             return self.folder
+        room = min(_STORES_SHARE * self.memory_limit, _WORKERS_SHARE * self.memory_limit - self.memory_in_use())
         stored = sum(file.size for file in self.files if file.is_in_memory)
-        has_room = self.memory_in_use() + stored + size <= _SHARE_OF_LIMIT * self.memory_limit
-        return self.folder if has_room else self.overflow
+        return self.folder if stored + size <= room else self.overflow
 
 
 class ShardFile:
