@@ -150,6 +150,18 @@ def test_an_unknown_type_gets_dasks_own_and_outputs_are_placed_at_the_barrier(tm
         assert (scheduler.shuffles_started["dask"], "Table" in scheduler.notes()[0]) == (1, True)
 
 
+def test_a_worker_connects_to_one_peer_on_each_other_node(tmp_path):
+    whole, rechunked = transposing(rows=6, width=4)
+    with running_nodes(tmp_path, "aaabbb") as client:
+        rows = client.scatter([whole[[row]] for row in range(6)], direct=True)
+        rows = da.concatenate([da.from_delayed(row, (1, 24), "f8") for row in rows])
+        wait(rechunked := rows.rechunk(rechunked.chunks, method="p2p", block_size_limit=1).persist())
+        workers = client.cluster.workers.values()
+        peers = [set(worker.rpc.available) - {client.scheduler.address} for worker in workers]
+        assert sorted(map(len, peers))[:-1] == [1] * 5  # The barrier's worker hears from all.
+        assert np.array_equal(rechunked.compute(), whole)
+
+
 def test_a_dask_that_does_not_fit_keeps_its_own_shuffle(tmp_path, monkeypatch):
     assert shuffle_fit.shuffle_misfit() == ""
     monkeypatch.setitem(shuffle_fit._PARAMETERS, "_core:ShuffleRun.barrier", "run_ids more")

@@ -11,7 +11,7 @@ import pickle
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -24,8 +24,10 @@ from dask.utils import parse_timedelta
 from distributed import Reschedule
 from distributed.comm import Comm
 from distributed.core import clean_exception, error_message
+from distributed.shuffle._core import id_from_key
 from distributed.shuffle._exceptions import P2PConsistencyError, P2POutOfDiskError, ShuffleClosedError
 from distributed.shuffle._rechunk import ArrayRechunkSpec
+from distributed.worker_state_machine import GatherDepSuccessEvent
 
 from ibstack.comm import bulk
 from ibstack.runtime.exchange.batches import Layout, decode_entries, encode_entries
@@ -80,8 +82,19 @@ def join_store(worker: Any, store: Store) -> None:
     """Call it before the worker starts."""
     worker.ibstack_store = store
     worker.startup_information[STORE_KEY] = lambda _: store.node
+    worker.gather_dep = MethodType(_gather_dep, worker)
     worker.handlers[_PUT] = MethodType(_receive, worker)
     worker.stream_handlers[FLUSH] = lambda **run: worker._ongoing_background_tasks.call_soon(_flush, worker, **run)
+
+
+async def _gather_dep(self: Any, worker: str, to_gather: Collection[Any], total_nbytes: int, **options: Any) -> Any:
+    """A barrier's result is its run's id, which this worker knows. Otherwise every worker would connect to the barrier's."""
+    plugin = self.plugins.get("shuffle")
+    runs = [plugin and plugin.shuffle_runs._active_runs.get(id_from_key(key)) for key in to_gather]
+    if all(isinstance(run, NodeRun) and run.transferred for run in runs):
+        data: dict[Any, object] = {key: run.run_id for key, run in zip(to_gather, runs, strict=True)}
+        return GatherDepSuccessEvent(worker=worker, total_nbytes=total_nbytes, data=data, **options)
+    return await type(self).gather_dep(self, worker, to_gather, total_nbytes, **options)
 
 
 async def _find_run(worker: Any, shuffle_id: str, run_id: int) -> NodeRun:
