@@ -101,6 +101,7 @@ def _description(status: Status) -> str:
         "Workers": status.address and f"{status.workers:,} of {status.expected_workers:,}",
         "Clients": status.address and str(status.clients),
         "Scheduler": status.address,
+        "Shuffle": status.address and {"node": "ibstack's", "dask": "Dask's own"}.get(status.shuffle),
         "Time left": time_left_in_words(status),
         "Image": status.image,
         "ibstack": status.version,

@@ -28,7 +28,8 @@ def submit(
     wait: Annotated[bool, typer.Option("--wait", help="Return when the workers are ready.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the sbatch commands, and queue nothing.")] = False,
     site: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="With --dry-run: plan for the site of this bundle.")
+        Path | None,
+        typer.Option(metavar="FILE", help="With --dry-run: plan for the cluster that `doctor --bundle` saved here."),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:

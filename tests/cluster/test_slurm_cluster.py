@@ -78,7 +78,8 @@ def test_the_usual_program(alice, lab, python):
         facts["again"] = kept.result(60)
         print(json.dumps(facts))
     """
-    variables = {"YEAR": "2025", "DASK_CONFIG": alice.folder / "dask"}
+    # Dask shares one folder in /tmp among all accounts, and complains of what other tests have left there.
+    variables = {"YEAR": "2025", "DASK_CONFIG": alice.folder / "dask", "DASK_TEMPORARY_DIRECTORY": alice.folder}
     result = alice.run(python, alice.write("usual.py", PRELUDE + code), env=variables, timeout=300)
     facts = json.loads(result.stdout)
     assert {"#SBATCH -p batch", "##SBATCH --partition=batch"} <= set(facts.pop("script").splitlines())

@@ -11,7 +11,7 @@ import pytest
 from ibstack.comm import transports
 from tests.lab.accounts import REPOSITORY
 
-STARTS_UCX = "import os, signal; from ibstack.comm import transports; media.context()\n"
+STARTS_UCX = "import os, signal; from ibstack.comm import transports; transports.context()\n"
 
 
 def python(code):

@@ -105,7 +105,7 @@ def test_bad_input_gets_one_error_before_any_build(alice, place):
         (["--cuda", "--dask", "2025.10.0"], "choose --rapids"),
         (["--rapids", "20.02"], "the GPU images are: cuda12"),
         (["--requirements", "absent.txt"], "absent.txt does not exist"),
-        (["--environment", notes], str(notes)),
+        (["--environment", alice.write("notes.yml", "mine")], "notes.yml"),
         (["--project", "."], "no pyproject.toml"),
         (["--ofed", notes], "cannot unpack the bundle"),
         (["--base", "oci-archive:absent.tar"], "does not exist"),

@@ -257,6 +257,8 @@ def test_bad_input_gets_one_error_and_changes_nothing(alice, store, publish, pla
         (["path", "sha256:12", *there], "not a hash"),
         (["path", "/etc/passwd"], "not an image file"),
         (["path", "absent.sif"], "there is no image"),
+        (["path", "future"], "write ./future"),
+        (["path", "None"], "write `none`"),
         (["publish", path, "--name", "../up", *there], "cannot name an image"),
         (["publish", path, "--name", "", *there], "cannot name an image"),
         (["publish", path, "--name", "loose", *there], "did not publish"),

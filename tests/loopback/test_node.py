@@ -30,7 +30,7 @@ def alice():
         alice.write("watch.py", WATCH)
         # The mock does not bind jobs, so the prologue does what task/affinity would.
         prologue = f"ulimit -Sl 64; taskset -pc {','.join(map(str, CORES))} $$"
-        options = ["--workers", "2", "--preload", "watch.py", "--preload", "tomllib", "--prologue", prologue]
+        options = ["--workers", "2", "--preload", "watch.py", "--prologue", prologue]
         alice.run("bash", "-c", 'ulimit -Sl 64; exec "$@"', "-", "ibstack", "submit", "--wait", *options)
         yield alice
 
@@ -38,7 +38,7 @@ def alice():
 def test_a_forked_worker_touches_no_shared_file_and_reports_its_figures(alice):
     workers, figures = alice.client("""
         def task(_):
-            import numpy, pandas, dask.array, dask.dataframe, tomllib
+            import numpy, pandas, dask.array, dask.dataframe
 
         def facts():
             watch, local = sys.modules["watch"], ("/dev", "/proc", "/sys", os.environ["TMPDIR"])

@@ -51,6 +51,23 @@ def test_a_run_that_ran_out_of_memory_says_so_and_can_be_repeated_with_more(alic
 
 
 @pytest.mark.slow
+def test_a_sweep_input_that_ran_out_of_memory_is_named_once_and_alone_computed_again(alice):
+    code = """
+import ibstack
+def hold(mib):
+    print("holds", mib, file=open("held", "a"))
+    return (numpy.ones(mib * 2**17), time.sleep(mib / 200))[1]
+ibstack.sweep(hold, [1, 2, 3, 600, 4, 5], keep="kept")
+"""
+    _, found = run(alice, code, "--workers=2", "--memory-per-worker=400MiB", "--name=small")
+    assert "a worker, in sweep input hold(600). How" in found["advice"][0]["text"]
+    assert [(task["call"], "report" in task["error"]) for task in found["failed_tasks"]] == [("hold(600)", False)]
+    (alice.folder / "held").unlink()
+    alice.ibstack("run", "--like=small", *found["advice"][0]["options"])
+    assert (alice.folder / "held").read_text() == "holds 600\n"
+
+
+@pytest.mark.slow
 def test_a_healthy_run_gets_no_advice(alice):
     _, found = run(alice, "client.gather(client.map(time.sleep, [1] * 130, pure=False))", *nodes(2))
     assert (found["advice"], found["deaths"], found["slow_node"], found["working_seconds"] > 60) == ([], [], None, True)

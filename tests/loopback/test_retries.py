@@ -92,6 +92,7 @@ def outlast_faults(alice, time_limit, *options):
     assert [new & kept for new, kept in zip(computed, kept_at_start, strict=True)] == [set()] * 4
     codes = [run["reason_code"] for run in sorted(attempts(alice), key=lambda run: run["created"])]
     assert codes == ["scheduler-failed", "time-limit", "scheduler-failed", "clients-finished"]
+    assert json.loads(alice.ibstack("report", "long", "--json").stdout)["attempt"] == 4
 
 
 def test_a_detached_run_starts_again_as_often_as_it_may(alice, lab):

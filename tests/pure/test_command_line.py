@@ -32,7 +32,7 @@ def test_the_host_side_never_imports_dask(python):
         "import importlib, pkgutil, ibstack.cli, ibstack.host, ibstack.deploy.cluster\n"
         "for package in (ibstack.cli, ibstack.host):\n"
         "    for module in pkgutil.walk_packages(package.__path__, package.__name__ + '.'):\n"
-        "        module.name.endswith('report.page') or importlib.import_module(module.name)",  # Its plots need NumPy.
+        "        module.name.endswith('html_report') or importlib.import_module(module.name)",  # Its plots need NumPy.
     )
     assert "ibstack.host.runs.python_submit" in loaded
     assert not loaded & {"dask", "distributed", "numpy", "ibstack.comm"}

@@ -32,6 +32,19 @@ def section(node, body, *words):
     return convert(node, node.write("jobqueue.yaml", f"jobqueue:\n  slurm: {{{body}}}"), *words)
 
 
+@pytest.mark.parametrize(
+    ("body", "image"),
+    [
+        ("job-script-prologue: [module load cdo]", "none"),
+        ("job-script-prologue: ['export PATH=$HOME/bin:$PATH']", "none"),
+        ("job-script-prologue: [export YEAR=2025, '# module load cdo']", "default"),
+        ("job-script-prologue: [module load cdo], python: apptainer exec /a.sif python", "/a.sif"),
+    ],
+)
+def test_a_prologue_that_loads_software_keeps_it(node, body, image):
+    assert section(node, body)[0]["image"] == image
+
+
 def assert_same_job(settings, file, name="slurm"):
     own = dask.config.get("jobqueue.slurm") | yaml.safe_load(file.read_text())["jobqueue"][name]
     with dask.config.set({"jobqueue.slurm": own}), warnings.catch_warnings():

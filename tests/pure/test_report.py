@@ -76,6 +76,13 @@ def test_a_scheduler_near_its_memory_and_heartbeats_alone():
     assert (advice.setting, "scheduler.memory=8GiB" in advice.text) == ("scheduler.memory", True)
 
 
+def test_the_batches_of_one_sweep_input_are_one_suspect():
+    calls = ["sweep batch fit(inputs 0 to 63)", *["sweep input fit(600)"] * 3]
+    deaths = [Death(1, "n1", "", f"task-{n}", is_of_memory=True, call=call) for n, call in enumerate(calls)]
+    (advice,) = advise(planned().record, History(deaths=deaths), None, 10)
+    assert "a worker, in sweep input fit(600). How" in advice.text and "chunks" not in advice.text
+
+
 @pytest.fixture
 def earlier(node):
     image = node.write("old.sif", "image")

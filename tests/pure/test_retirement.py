@@ -14,6 +14,7 @@ def test_an_error_in_a_retirement_is_logged_and_its_job_is_handed_back(caplog):
         await asyncio.sleep(0.01)
         return retirements.failed
 
+    caplog.set_level("ERROR")  # A scheduler that closes in an earlier test silences every handler, pytest's too.
     job = WorkerJob(Array(0, "cpu", 1, 1, 1, "7"), 0)
     assert asyncio.run(retire()) == [job]
     assert "KeyError: 'lost'" in caplog.text

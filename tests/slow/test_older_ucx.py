@@ -11,7 +11,7 @@ from ibstack.comm import libucp, transports
 from ibstack.comm.ucx_worker import UcxWorker, open_worker
 
 async def move():
-    sender, receiver = (UcxWorker(open_worker(media.context()), asyncio.get_running_loop()) for _ in range(2))
+    sender, receiver = (UcxWorker(open_worker(transports.context()), asyncio.get_running_loop()) for _ in range(2))
     endpoint, sent, received = sender.connect(receiver.address, print), bytes(range(256)) * 2**14, bytearray(2**22)
     await asyncio.gather(sender.send(endpoint, 1, [memoryview(sent)]).wait(), receiver.receive(1, [memoryview(received)]).wait())
     print(received == sent, *{transport for transport, _ in libucp.lanes(endpoint)})

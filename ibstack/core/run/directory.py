@@ -175,7 +175,7 @@ class RunDirectory:
         verb = "failed" if ending.state == "failed" else "has stopped"
         return IbstackError(
             f"run {self.name} {verb}: {ending.reason.rstrip('.')}.",
-            ending.hint or ("" if log else "start another with `ibstack submit`."),
+            ending.hint or ("" if log else "start another with `ibstack submit` or `ibstack run`."),
             log,
             tail(log) if log else "",
         )

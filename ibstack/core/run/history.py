@@ -10,6 +10,8 @@ SPARE_SECONDS = 30
 """A job counts as spare once it has had no task and no data for this long."""
 SWEEP_FAILURES = "ibstack-sweep-failures"
 """The topic on which a sweep tells of its failed inputs, as their number and the fields of the first FailedTasks."""
+SWEEP_INPUT, SWEEP_BATCH = "sweep input ", "sweep batch "
+"""How the call of a sweep's task begins, if it has one input and if it has several."""
 
 
 class Sample(NamedTuple):

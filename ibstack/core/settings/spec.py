@@ -35,7 +35,7 @@ class Spec:
         k.PATH,
         None,
         "Run on this conda or virtual environment: its folder or name, or `active`.",
-        unset="the image's, or with no image this one",
+        unset="the image's Python; with no image, the one that submits",
     )
     here: bool = setting(k.FLAG, False, "Use the nodes of the current allocation, and queue nothing.")
     workers: int = setting(k.WORKERS, 1, "Number of workers. With `here`, by default as many as fit.")
@@ -87,7 +87,7 @@ class Spec:
         k.duration(5), None, "Workers retire this long before the limit.", unset="a tenth of time, 20s to 5m"
     )
     adapt_wait: int = setting(k.duration(2), 120, "How long nodes must be spare before adapt gives them up.")
-    max_replacements: int = setting(k.count(0), 3, "Worker jobs to replace while they fail in a row.")
+    max_replacements: int = setting(k.count(0), 3, "How many worker jobs that fail in a row are replaced.")
     idle_timeout: int = setting(k.duration(optional=True), 1800, "End the run after this long with no client.")
     startup_timeout: int = setting(k.duration(5), 600, "How long a started job may take to be ready.")
     bind: tuple[str, ...] = setting(k.PATHS, (), "Folders for the containers: SOURCE[:TARGET[:ro]].")

@@ -88,6 +88,13 @@ def find_program(reference: str) -> str:
     return program
 
 
+def loads_node_software(script: str) -> bool:
+    """Whether it loads a module or extends a search path. Apptainer's own module does not count."""
+    loads_module = r"\b(module +(load|add)|ml|spack +load) +(?!(?i:apptainer|singularity)\S* *$)\w"
+    lines = [line.partition("#")[0] for line in script.splitlines()]
+    return any(re.search(loads_module, line) or re.search(r"\b(PYTHON)?PATH\+?=", line) for line in lines)
+
+
 def activated_environment(script: str) -> str | None:
     """The name or folder of the last environment that some lines of shell activate."""
     found = None

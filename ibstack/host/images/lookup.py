@@ -68,6 +68,12 @@ def locate(reference: str, stores: Sequence[Store]) -> tuple[Store | None, Path]
         raise InputError("`image: none` means that runs use no image.", "name one that `ibstack images` lists.")
     if is_environment(Path(reference)):
         read_image(Path(reference))
+    if reference.lower() == NO_IMAGE:
+        raise InputError(f"there is no image {reference}.", f"for a run with no image, write `{NO_IMAGE}`.")
+    if os.path.lexists(reference):
+        raise InputError(
+            f"there is no image {reference}.", f"for the file or folder of that name, write ./{reference}."
+        )
     hint = suggest(reference, dict.fromkeys(known), "images") if known else ""
     if closed:
         hint = f"you may not read the store {', '.join(closed)}: ask its owner."

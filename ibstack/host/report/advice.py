@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ibstack.core.run.files import Ending, RunRecord, RunState
-from ibstack.core.run.history import SPARE_SECONDS, Death, History, PoolHistory
+from ibstack.core.run.history import SPARE_SECONDS, SWEEP_BATCH, SWEEP_INPUT, Death, History, PoolHistory
 from ibstack.core.run.reasons import SCHEDULER_LOST_HINT
 from ibstack.core.slurm.jobs import NODE_OVERHEAD, Group, is_exclusive
 from ibstack.core.slurm.site import Site
@@ -83,6 +83,15 @@ def advise(
 def _round_size(size: float) -> str:
     step = GIB if size > 2 * GIB else 256 * MIB
     return exact_size(math.ceil(size / step) * step)
+
+
+def _suspects(deaths: Sequence[Death]) -> list[str]:
+    """Each task once. A sweep tries an input in ever smaller batches, which are one case."""
+    calls = list({death.task: death.call or death.task for death in deaths if death.task}.values())
+    inputs = list(dict.fromkeys(call for call in calls if call.startswith(SWEEP_INPUT)))
+    if not inputs:
+        return calls
+    return inputs + [call for call in calls if not call.startswith((SWEEP_INPUT, SWEEP_BATCH))]
 
 
 def _on_ending(ending: Ending | None, history: History) -> Iterator[Advice]:
@@ -171,10 +180,10 @@ class _Pool:
             yield self._advice(f"{evidence} Jobs may start sooner with {shlex.join(less)}.", "memory_per_worker", less)
 
     def _on_deaths(self, deaths: Sequence[Death]) -> Advice:
-        tasks = {death.task: death.call or death.task for death in deaths if death.task}
+        tasks = _suspects(deaths)
         evidence = f"memory ran out {plural(len(deaths), 'time')}, at {format_size(self._limit)} a worker"
         if tasks:
-            evidence += f", in {next(iter(tasks.values()))}"
+            evidence += f", in {tasks[0]}"
             evidence += f" and {plural(len(tasks) - 1, 'other task')}" if len(tasks) > 1 else ""
         evidence += ". How much is needed is unknown, since the workers were stopped at their limit."
         size = min(_TRIAL_FACTOR * self._limit, self._most_memory())
@@ -183,7 +192,9 @@ class _Pool:
             return self._advice(f"{evidence} {remedy}", "memory_per_worker")
         more, finished = self._memory_option(size), self._history.task_count
         can_have_pool = not (self._is_named or self._group.gres or self._spec.here or "big" in self._spec.pools)
-        if can_have_pool and all(death.task for death in deaths) and finished >= 3 * len(tasks):
+        if tasks and all(task.startswith((SWEEP_INPUT, SWEEP_BATCH)) for task in tasks):
+            remedy = f"Try {shlex.join(more)}. With `keep`, the sweep then computes only the inputs that failed."
+        elif can_have_pool and all(death.task for death in deaths) and finished >= 3 * len(tasks):
             pool = ("--pools", "big.workers=1", "--pools", f"big.memory_per_worker={_round_size(size)}")
             remedy = (
                 f"The other tasks fitted, so a pool for the large ones would do: try {shlex.join(pool)}, "

@@ -12,6 +12,7 @@ from ibstack.core.run.history import SAVE_SECONDS, Death, FailedTask, Held, Hist
 from ibstack.core.slurm.site import Site
 from ibstack.host.report.advice import Advice, advise, pools_of
 from ibstack.host.runs.lifecycle import Answer
+from ibstack.host.runs.scripts import script_of
 from ibstack.host.runs.status import status_of
 
 _FIRST_UNQUEUED_ID = 4_000_000_000
@@ -47,6 +48,8 @@ class Report:
     starting_seconds: float | None
     working_seconds: float | None
     worker_memory_limit: int
+    attempt: int = 1
+    """Which of the attempts of `run --retries` this is."""
     core_seconds_held: float | None = None
     core_seconds_used: float | None = None
     gpu_seconds_held: float | None = None
@@ -118,6 +121,7 @@ def report_of(run: RunDirectory, answer: Answer) -> Report:
         starting_seconds=round((ready or end) - started, 1) if started < end else None,
         working_seconds=round(max(end - ready, 0), 1) if ready else None,
         worker_memory_limit=max(group.memory_per_worker for group in record.groups),
+        attempt=script.retry + 1 if (script := script_of(run)) else 1,
     )
     if not history:
         return report

@@ -71,6 +71,12 @@ def _known_until(report: Report) -> str:
     return f"{_clock(report, report.known_until)}: {why}"
 
 
+def _attempt(report: Report) -> str:
+    if report.attempt == 1:
+        return ""
+    return f"{report.attempt}. The earlier ones have their own reports and costs, and `ibstack status --all` lists them"
+
+
 def _blamed(death: Death) -> str:
     task = printable(death.call or death.task or "-")
     return f"{task}, or one of {death.other_tasks:,} more" if death.other_tasks else task
@@ -85,6 +91,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
     more, slow = len(report.jobs) - _JOBS_SHOWN, report.slow_node
     known = {
         "Run": f"{report.name}, submitted {time.strftime('%F %R', time.localtime(report.created))}",
+        "Attempt": _attempt(report),
         "ibstack": report.version,
         "State": printable(": ".join(filter(None, [report.state, report.reason]))),
         "Time": f"{format_duration(report.seconds)}: {times}",
@@ -148,7 +155,8 @@ def tables(report: Report, most_rows: int) -> list[Table]:
 def summary(report: Report) -> str:
     """Two lines."""
     cost = _cost(report)
-    first = f"Run {report.name} {report.state} after {format_duration(report.seconds)}" + (f": {cost}" if cost else "")
+    run = f"Run {report.name}" if report.attempt == 1 else f"Attempt {report.attempt} of run {report.name}"
+    first = f"{run} {report.state} after {format_duration(report.seconds)}" + (f": {cost}" if cost else "")
     of_memory = ", out of memory" if any(death.is_of_memory for death in report.deaths or ()) else ""
     remarks = [
         _fullest_worker("A worker{} peaked at", report),

@@ -19,7 +19,7 @@ from ibstack.core.submission import Draft, Submission, plan_submission
 from ibstack.core.variables import matching
 from ibstack.host.container.mounts import check_sources
 from ibstack.host.dask_files import check_dask_files
-from ibstack.host.environments.location import activated_environment, is_this_environment
+from ibstack.host.environments.location import activated_environment, is_this_environment, loads_node_software
 from ibstack.host.runs.run_record import foreign_module, new_record, with_image, with_trial
 from ibstack.host.slurm.adapter import Slurm, UnknownCluster
 from ibstack.host.slurm.allocation_reader import read_allocation
@@ -28,10 +28,6 @@ from ibstack.host.slurm.site_reader import read_site
 
 _QUALITIES = "amber brisk calm deft eager fleet glad hardy keen lively merry nimble quick spry swift tidy"
 _ANIMALS = "badger crane finch gecko heron ibex koala lynx marten newt otter puffin raven stoat tern wren"
-# Loading Apptainer's own module is what a prologue is for, with an image.
-_LOADS_SOFTWARE = re.compile(
-    r"(?m)^[^#\n]*(\b(module +(load|add)|ml|spack +load) +(?!(?i:apptainer|singularity)\S* *$)\w|\b(PYTHON)?PATH\+?=)"
-)
 _GPU_REQUEST = re.compile(r"--gres=(.*,)?gpu|--gpus|-G")
 
 
@@ -88,7 +84,7 @@ def _remarks(record: RunRecord) -> Iterator[str]:
     spec = record.spec
     if record.why_no_image:
         yield f"This run has no image, because {record.why_no_image}"
-    if spec.has_image and _LOADS_SOFTWARE.search(spec.prologue):
+    if spec.has_image and loads_node_software(spec.prologue):
         yield "An image has neither the prologue's search paths nor the node's programs. With --image none, tasks have both."
     name = activated_environment(spec.prologue)
     if name and not spec.python_env and (spec.has_image or not is_this_environment(name)):

@@ -14,7 +14,7 @@ import yaml
 from ibstack.core.errors import InputError, suggest
 from ibstack.core.settings import value_types
 from ibstack.core.settings.conflict_rules import option_name, setting_for_option
-from ibstack.core.settings.spec import KEYS, SETTINGS_FORMAT, Spec
+from ibstack.core.settings.spec import KEYS, NO_IMAGE, SETTINGS_FORMAT, Spec
 from ibstack.core.slurm.jobs import NODE_OVERHEAD
 from ibstack.core.units import (
     exact_size,
@@ -25,7 +25,7 @@ from ibstack.core.units import (
     plural,
     slurm_seconds,
 )
-from ibstack.host.environments.location import activated_environment, is_environment
+from ibstack.host.environments.location import activated_environment, is_environment, loads_node_software
 from ibstack.host.settings import layers, yaml_file
 
 _OTHER_SCHEDULERS = ("htcondor", "local", "lsf", "moab", "oar", "pbs", "sge")
@@ -55,7 +55,6 @@ _NO_COUNTERPART = {
 _SCHEDULER_OPTIONS = ("contact_address", "dashboard_address", "idle_timeout", "interface")
 _PYTHON = re.compile(r"(.*/)?python[\d.]*")
 _SET_BY_PROTOCOL = ("tls", "require_encryption", "default_scheme", "ucx")
-HOST_SOFTWARE = re.compile(r"\bmodule +(load|add)\b|\bexport +\w*PATH=")
 
 
 def convert_file(path: Path, section: str | None = None) -> tuple[str, list[str]]:
@@ -66,6 +65,9 @@ def convert_file(path: Path, section: str | None = None) -> tuple[str, list[str]
     conversion = Conversion(sections[name], has_packaged_defaults=name == "slurm")
     conversion.convert()
     conversion.dask_configuration(content)
+    if "image" not in conversion.settings and loads_node_software("\n".join(conversion.settings.get("prologue", ()))):
+        conversion.settings["image"] = NO_IMAGE
+        conversion.notes.append("image is none, because the prologue sets up software that an image would hide.")
     for other in sections:
         if other != name and other not in _OTHER_SCHEDULERS:
             conversion.drop(f"jobqueue.{other}", f"only {name} was read; --section {other} reads that one")
@@ -100,8 +102,8 @@ def _choose_section(path: Path, sections: dict[str, Any], wanted: str | None) ->
 
 def dask_bytes(text: str) -> int:
     """As dask.utils.parse_bytes: a bare G is decimal, and a bare number is bytes."""
-    normalise_word = text.replace(" ", "")
-    return parse_size(f"{normalise_word}B" if re.fullmatch(r"(?i).*[\d.][kmgtp]?", normalise_word) else normalise_word)
+    size = text.replace(" ", "")
+    return parse_size(f"{size}B" if re.fullmatch(r"(?i).*[\d.][kmgtp]?", size) else size)
 
 
 def dask_seconds(text: str) -> int:
@@ -305,11 +307,6 @@ class Conversion:
             lines = [line for line in lines if not activated_environment(line) or re.search("[;&]", line)]
         if lines:
             self._set("prologue", lines)
-        if not name and any(HOST_SOFTWARE.search(line) for line in lines):
-            self.notes.append(
-                "the prologue sets up the node's software, but workers see only the image's. "
-                "Set `image: none` to use the node's, or add your packages with `ibstack build --pip NAME`."
-            )
 
     def _python(self, raw: Any) -> None:
         *wrapper, program = value_types.COMMAND.read(raw) or [""]

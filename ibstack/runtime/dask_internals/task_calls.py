@@ -7,6 +7,8 @@ from typing import Any
 from dask._task_spec import Alias, DataNode, Task, TaskRef
 from dask.utils import funcname
 
+from ibstack.core.run.history import SWEEP_BATCH, SWEEP_INPUT
+
 _LONGEST_CALL, _MOST_ARGUMENTS, _DEEPEST, _SHORT_BYTES = 200, 8, 3, 40
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 120
@@ -32,6 +34,8 @@ def _describe(part: Any, depth: int) -> str:
     function, arguments, keywords = part.func, part.args, part.kwargs or {}
     if getattr(function, "__name__", "") == "_execute_subgraph":  # Tasks that Dask has fused: the last says most.
         return _describe(arguments[0][arguments[1]], depth)
+    if arguments and isinstance(arguments[0], str) and arguments[0].startswith((SWEEP_INPUT, SWEEP_BATCH)):
+        return arguments[0]
     if isinstance(function, partial):
         arguments, keywords = (*function.args, *arguments), function.keywords | keywords
     legible = [value for value in arguments[:_MOST_ARGUMENTS] if not _is_opaque(value)]

@@ -40,6 +40,7 @@ class TaskFailures(SchedulerPlugin):
                 self._keep(call, error)
 
     def _keep(self, call: str, error: str) -> None:
+        error = error.partition(" `ibstack report")[0]  # This text is for that report.
         self.first.append(FailedTask(call[:_LONGEST_TEXT], error[:_LONGEST_TEXT]))
 
     def unfinished(self) -> int:

@@ -27,7 +27,7 @@ from distributed import get_worker
 _CLOCK_SECONDS = 5
 
 
-class SubmitRequest(NamedTuple):
+class BatchOrder(NamedTuple):
     """It travels as a plain tuple, as does an Outcome."""
 
     sweep: str
@@ -112,7 +112,7 @@ class _Gate:
 
 
 def run_batch(pickled_order: bytes, function: bytes | Function, *values: Any) -> tuple[Any, ...]:
-    order, worker = SubmitRequest(*pickle.loads(pickled_order)), get_worker()
+    order, worker = BatchOrder(*pickle.loads(pickled_order)), get_worker()
     gates, lock, checked = vars(worker).setdefault("sweep_state", (weakref.WeakValueDictionary(), threading.Lock(), {}))
     with lock:
         gate = gates.setdefault(order.sweep, _Gate())
@@ -132,7 +132,7 @@ def run_batch(pickled_order: bytes, function: bytes | Function, *values: Any) ->
         return tuple(outcome)
 
 
-def _exchange_mark(worker: Any, order: SubmitRequest, mark: int | None) -> int | None:
+def _exchange_mark(worker: Any, order: BatchOrder, mark: int | None) -> int | None:
     async def exchange() -> Any:
         before = await worker.scheduler.get_metadata(keys=[order.sweep, order.slot], default=None)
         await worker.scheduler.set_metadata(keys=[order.sweep, order.slot], value=mark)
@@ -142,7 +142,7 @@ def _exchange_mark(worker: Any, order: SubmitRequest, mark: int | None) -> int |
     return before
 
 
-def _run_inputs(function: Callable[[Any], Any], inputs: list[Any], order: SubmitRequest, worker: Any) -> Outcome:
+def _run_inputs(function: Callable[[Any], Any], inputs: list[Any], order: BatchOrder, worker: Any) -> Outcome:
     results: list[Any] = []
     failures: list[tuple[int, bytes, str]] = []
     not_begun = iter(inputs)

@@ -17,7 +17,7 @@ from distributed import Client, Future
 from ibstack.core.errors import IbstackError
 from ibstack.core.run.history import SWEEP_FAILURES
 from ibstack.runtime.sweep import batch
-from ibstack.runtime.sweep.batch import Outcome, SubmitRequest
+from ibstack.runtime.sweep.batch import BatchOrder, Outcome
 
 # A larger function is sent once, as a task's result, and not with every batch.
 _SMALL_FUNCTION = 32 * 1024
@@ -42,7 +42,7 @@ class Overran(NamedTuple):
 class Request(NamedTuple):
     label: str
     """The task's first argument, by which a person can tell what it was given."""
-    order: SubmitRequest
+    order: BatchOrder
 
 
 @cache

@@ -23,7 +23,8 @@ from dask.utils import funcname
 from distributed import Client, KilledWorker, get_client
 
 from ibstack.core.errors import IbstackError, InputError
-from ibstack.runtime.sweep.batch import Outcome, SubmitRequest
+from ibstack.core.run.history import SWEEP_BATCH, SWEEP_INPUT
+from ibstack.runtime.sweep.batch import BatchOrder, Outcome
 from ibstack.runtime.sweep.dispatch import Dispatcher, Finished, Overran, Request
 from ibstack.runtime.sweep.errors import Failure, SweepError, brief
 from ibstack.runtime.sweep.keeper import Keeper
@@ -111,11 +112,10 @@ class _Batch:
     def runs_alone(self) -> bool:
         return self.losses > 0 and len(self) == 1
 
-    @property
-    def label(self) -> str:
+    def label(self, function: str) -> str:
         if len(self) == 1:
-            return f"input {self.positions[0]}: {brief(self.inputs[0])}"
-        return f"inputs {self.positions[0]} to {self.positions[-1]}"
+            return f"{SWEEP_INPUT}{function}({brief(self.inputs[0])})"
+        return f"{SWEEP_BATCH}{function}(inputs {self.positions[0]} to {self.positions[-1]})"
 
 
 class _Sweep:
@@ -233,7 +233,7 @@ class _Sweep:
         number, slot = self._dask.next_number()
         self._under_way[number], self._sizes[number] = batch, len(pickled)
         self._bytes_under_way += len(pickled)
-        order = SubmitRequest(
+        order = BatchOrder(
             sweep=self._dask.sweep,
             number=number,
             slot=slot,
@@ -243,7 +243,7 @@ class _Sweep:
             classes=self._packer.class_names(),
             inputs=pickled,
         )
-        return Request(batch.label, order)
+        return Request(batch.label(self._name), order)
 
     def _take_rest(self, event: Overran) -> None:
         if batch := self._under_way.get(event.number):
@@ -290,7 +290,8 @@ class _Sweep:
         batch = replace(batch, losses=batch.losses + 1, losses_alone=batch.losses_alone + batch.runs_alone)
         allowed = dask.config.get("distributed.scheduler.allowed-failures")
         if batch.losses_alone >= _LOSSES_ALONE and batch.losses > allowed:
-            self._narrow_down(batch, InputKilledWorker(batch.label, None, batch.losses - 1))  # type: ignore[arg-type]
+            error = InputKilledWorker(batch.label(self._name), None, batch.losses - 1)  # type: ignore[arg-type]
+            self._narrow_down(batch, error)
         else:
             self._waiting.extendleft(batch.split(_PARTS_OF_A_SUSPECT))
 

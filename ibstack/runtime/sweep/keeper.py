@@ -55,7 +55,7 @@ class Keeper:
         self._naming_files: dict[bytes, tuple[_Named, int]] = {}
         """By key, the inputs under way that may name a file, and which repeat each is."""
         if self.store.has_other_functions and not self.store.places:
-            words = "another function, or of this one before it, its variables or its modules changed"
+            words = "another function, or of an earlier version of this one"
             print(f"Note: {folder} has results of {words}. They are not used.", file=sys.stderr, flush=True)
 
     def keys_of(self, inputs: list[Any]) -> list[bytes]:
