@@ -33,4 +33,5 @@ WORK = """
 
 def test_a_kill_before_or_after_the_barrier_leaves_a_right_result_and_no_file(alice):
     assert alice.submit("--workers=4", "--workers-per-node=2", "--exclusive")["shuffle"] == "node"
+    assert "\nShuffle    ibstack's\n" in alice.ibstack("status").stdout
     assert alice.client(WORK) == [True, True, False, ["node"], True]
