@@ -7,6 +7,7 @@ import argparse
 import statistics
 import sys
 from dataclasses import dataclass
+from itertools import product
 
 from benchmarks.places import on_any_cluster, show, show_targets
 from benchmarks.transport import last_json
@@ -14,7 +15,8 @@ from ibstack.core.units import MIB
 
 KIB = 1024
 STOCK = ("--protocol=tcp", "--shuffle=dask")
-IN_MEMORY = ("--memory-per-worker=1GiB", "--set=scratch=/dev/shm")
+# CPU is judged with the default scratch folder. Memory is judged with one in which the files count.
+SCRATCH = {"cpu": (), "memory": ("--set=scratch=/dev/shm",)}
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Case:
     """As benchmarks/all_to_all.py takes it."""
     targets: dict[int, float]
     """The most CPU against stock's, by the number of nodes."""
-    options: tuple[str, ...] = IN_MEMORY
+    options: tuple[str, ...] = ("--memory-per-worker=1GiB",)
 
 
 CASES = {
@@ -35,7 +37,7 @@ CASES = {
     "merge-small": Case("Merge, 200 partitions of 25,000 rows", "merge:200:25000", {1: 0.35, 4: 0.45}),
     "shuffle-large": Case("Shuffle, 48 partitions of 500,000 rows", "shuffle:48:500000", {1: 0.4, 4: 0.55}),
     "merge-large": Case("Merge, 48 partitions of 500,000 rows", "merge:48:500000", {1: 0.4, 4: 0.55}),
-    # 26 chunks of 37 MiB for each worker. The shards go to the default scratch folder, on a disk.
+    # 26 chunks of 37 MiB for each worker.
     "spill": Case(
         "Rechunk of 3 times the memory", f"spill:26:{37 * MIB}", {1: 0.7, 4: 0.8}, ("--memory-per-worker=320MiB",)
     ),
@@ -57,11 +59,14 @@ def medians(session, nodes, workers, times, workloads, options):
     return figures, set(answer["shuffles"])
 
 
-def compare_shuffles(session, cases, nodes, own, options):
+def compare_shuffles(session, cases, nodes, aspect, own, options):
+    times, options = own.times if aspect == "cpu" else 1, [*SCRATCH[aspect], *options]
+    if aspect == "memory" and not own.case:  # Stock Dask would put all of it in memory.
+        cases = [case for case in cases if case != CASES["spill"]]
     rows, verdicts = [("", "STOCK CPU S", "OWN", "RATIO", "STOCK WALL S", "OWN", "STOCK PEAK MIB", "OWN")], []
     for settings in dict.fromkeys(case.options for case in cases):
         alike = [case for case in cases if case.options == settings]
-        run = (session, nodes, own.workers, own.times, [case.workload for case in alike])
+        run = (session, nodes, own.workers, times, [case.workload for case in alike])
         stock, ours = medians(*run, [*settings, *options, *STOCK]), medians(*run, [*settings, *options])
         if (stock[1], ours[1]) != ({"dask"}, {"node"}):
             sys.exit(f"The shuffles that ran were {stock[1]} and {ours[1]}.")
@@ -70,10 +75,11 @@ def compare_shuffles(session, cases, nodes, own, options):
             ratio, name = cpu[1] / cpu[0], f"{case.title}, nodes: {nodes}"
             seconds = [f"{figure:.2f}" for figure in (*cpu, ratio, *wall)]
             rows.append((case.title, *seconds, *(round(size / MIB) for size in peak)))
-            if most := case.targets.get(nodes):
+            if aspect == "cpu" and (most := case.targets.get(nodes)):
                 verdicts.append((f"{name}: CPU at most {most}x", f"{ratio:.2f}x", ratio <= most))
+            elif aspect == "memory":
                 verdicts.append((f"{name}: memory at most 1x", f"{peak[1] / peak[0]:.2f}x", peak[1] <= peak[0]))
-    show(f"{own.workers} workers, nodes: {nodes}", rows)
+    show(f"For {aspect}: {own.workers} workers, nodes: {nodes}", rows)
     return verdicts
 
 
@@ -92,6 +98,7 @@ def main(arguments):
     parser = argparse.ArgumentParser(prog="scripts/bench exchange", description=__doc__, allow_abbrev=False)
     parser.add_argument("--case", action="append", choices=[*CASES, "broadcast"], help="only this; may be repeated")
     parser.add_argument("--nodes", action="append", type=int, help="1 and 4 by default; may be repeated")
+    parser.add_argument("--only", choices=SCRATCH, help="measure only this; memory is measured once, in /dev/shm")
     parser.add_argument("--workers", type=int, default=24)
     parser.add_argument("--times", type=int, default=3, help="the figures are medians of so many")
     own, options = parser.parse_known_args(arguments)
@@ -99,8 +106,8 @@ def main(arguments):
     layouts = own.nodes or (1, 4)
     with on_any_cluster(NODES=max(layouts) + 1) as session:  # One is the scheduler's.
         if cases := [CASES[name] for name in names if name in CASES]:
-            for nodes in layouts:
-                verdicts += compare_shuffles(session, cases, nodes, own, options)
+            for aspect, nodes in product([own.only] if own.only else SCRATCH, layouts):
+                verdicts += compare_shuffles(session, cases, nodes, aspect, own, options)
         if "broadcast" in names:
             verdicts += compare_broadcast(session, own.times, options)
     if verdicts:

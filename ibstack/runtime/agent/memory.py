@@ -36,6 +36,8 @@ class MemoryGauge:
             found = re.search(rb"RssShmem:\s*(\d+)", Path(f"/proc/{self._pid}/status").read_bytes())
             shared = 1024 * int(found[1]) if found else 0
             charged -= shared - min(shared // self._workers_on_node, self._most_shared)
+            # The kernel takes back the pages of a mapped file when it needs them.
+            charged -= max(0, int(files_and_shared) * mmap.PAGESIZE - shared - _LITTLE_SHARED)
         return charged
 
     def close(self) -> None:

@@ -21,6 +21,10 @@ def is_in_memory(scratch: Path) -> bool:
     return _file_system_of(scratch.resolve(), Path("/proc/self/mounts")) in _IN_MEMORY
 
 
+def is_on_local_disk(scratch: Path) -> bool:
+    return not scratch_warning(scratch.resolve())
+
+
 def store_folder(scratch: Path) -> Path:
     return scratch / "store"
 

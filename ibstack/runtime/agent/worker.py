@@ -21,7 +21,7 @@ from ibstack.runtime.agent.immortal import immortalise_imports
 from ibstack.runtime.agent.memory import MemoryGauge, memory_limit
 from ibstack.runtime.agent.node import Node
 from ibstack.runtime.agent.restarts import CLOSE_SIGNAL, LIFETIME_OVER, RETIRED, UNPLANNED_END
-from ibstack.runtime.agent.scratch import is_in_memory, store_folder
+from ibstack.runtime.agent.scratch import is_in_memory, is_on_local_disk, store_folder
 from ibstack.runtime.agent.warm_up import warm_up
 from ibstack.runtime.dask_internals.metering import METRIC, count_traffic, read_meter
 from ibstack.runtime.dask_internals.running_tasks import RunningTasks
@@ -48,7 +48,7 @@ def _open_store(node: Node) -> Store | None:
         import_module("ibstack.runtime.exchange.arrays")
     if "dask.dataframe" in sys.modules:
         import_module("ibstack.runtime.exchange.frames")
-    return Store("", folder, overflow, node.group.memory_per_worker)
+    return Store("", folder, overflow, node.group.memory_per_worker, is_on_local_disk=is_on_local_disk(folder))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from distributed.comm import Comm
 from distributed.core import Status, send_recv
 
 from ibstack.comm import bulk
-from ibstack.runtime.broadcast.node_copy import NodeCopy, obtain
+from ibstack.runtime.broadcast.node_copy import NodeCopy, is_memory_file, obtain
 from ibstack.runtime.broadcast.origin import SCHEDULER
 from ibstack.runtime.broadcast.packing import PIECE_BYTES, move_all, starts_of, unpack
 from ibstack.runtime.dask_internals.shared_values import SharedValue, share_values
@@ -43,7 +43,9 @@ class Holder(WorkerPlugin):
 
     async def _map(self, key: str) -> tuple[NodeCopy, SharedValue]:
         sizes = await self._worker.scheduler.ibstack_broadcast_hold(key=key, worker=self._worker.address)
-        copy = await obtain(key, partial(self._fetch, key, starts_of(sizes)[-1]))
+        total, store = starts_of(sizes)[-1], getattr(self._worker, "ibstack_store", None)
+        folder = store.folder if store and store.is_on_local_disk else None
+        copy = await obtain(key, total, folder, partial(self._fetch, key, total))
         try:
             return copy, SharedValue(key, await asyncio.to_thread(unpack, copy.memory, sizes))
         except BaseException:
@@ -57,7 +59,7 @@ class Holder(WorkerPlugin):
             size = min(PIECE_BYTES, total - start)
             async with bulk.borrowed(self._worker.rpc, peer) as comm:
                 await send_recv(comm, op="ibstack_broadcast_read", key=key, start=start, size=size)
-                if bulk.uses_rdma(comm):
+                if bulk.uses_rdma(comm) and is_memory_file(descriptor):
                     await bulk.receive(comm, map_range(descriptor, start, size))
                 else:
                     await bulk.receive(comm, data := bulk.spare_buffer(size))

@@ -1,4 +1,4 @@
-"""A node's one copy of a broadcast: memory with no name, which ends with the last process that holds it.
+"""A node's one copy of a broadcast: a file with no name, which ends with the last process that holds it.
 
 The first worker to listen on the broadcast's Unix socket fetches it. Each worker that connects gets the memory and the
 listening socket too, so the socket stays open while any of them lives.
@@ -10,11 +10,13 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
 
-from ibstack.comm import unix_sockets
+from ibstack.comm import bulk, unix_sockets
 from ibstack.core.libraries import memory_file
-from ibstack.runtime.exchange.store import map_range
+from ibstack.runtime.exchange.store import map_range, nameless_file
 
+_NAME = "ibstack-broadcast"
 _ATTEMPTS, _PAUSE_SECONDS = 20, 0.05
 
 
@@ -25,8 +27,12 @@ class NodeCopy:
         self._unix_listener = listening and unix_sockets.SameUserListener(listening, self._share)
 
     def piece(self, start: int, size: int) -> memoryview:
-        """A view to send. It is writable, because UCX can register no other memory."""
-        return map_range(self._descriptor, start, size)
+        """A view to send. UCX can register only memory that is writable, and is no file on a disk."""
+        if is_memory_file(self._descriptor):
+            return map_range(self._descriptor, start, size)
+        piece = bulk.spare_buffer(size)
+        piece[:] = self.memory[start : start + size]
+        return piece
 
     def _share(self, line: socket.socket) -> None:
         with line, suppress(OSError):
@@ -40,7 +46,20 @@ class NodeCopy:
             self._unix_listener.close()
 
 
-async def obtain(key: str, fill: Callable[[int], Awaitable[None]]) -> NodeCopy:
+def is_memory_file(descriptor: int) -> bool:
+    return os.readlink(f"/proc/self/fd/{descriptor}").startswith("/memfd:")
+
+
+def _new_file(size: int, folder: Path | None) -> int:
+    """A disk's page cache has large pages, which a worker maps in a quarter of the time, and which the kernel can evict."""
+    if folder:
+        with suppress(OSError), open(nameless_file(folder, _NAME), "r+b", buffering=0) as file:
+            os.posix_fallocate(file.fileno(), 0, size)
+            return os.dup(file.fileno())
+    return memory_file(_NAME)
+
+
+async def obtain(key: str, size: int, folder: Path | None, fill: Callable[[int], Awaitable[None]]) -> NodeCopy:
     """`fill` writes the broadcast to a descriptor. It is called only if no other worker of this node has it."""
     name, listening = unix_sockets.socket_name("broadcast", key), None
     for _ in range(_ATTEMPTS):  # After them another account has the name, and this copy is a private one.
@@ -55,7 +74,7 @@ async def obtain(key: str, fill: Callable[[int], Awaitable[None]]) -> NodeCopy:
         await asyncio.sleep(_PAUSE_SECONDS)
     descriptor = -1
     try:
-        descriptor = memory_file("ibstack-broadcast")
+        descriptor = _new_file(size, folder)
         await fill(descriptor)
         return NodeCopy(descriptor, listening)
     except BaseException:

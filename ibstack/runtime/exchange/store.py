@@ -34,9 +34,11 @@ class ShardsLost(Exception):
     """A worker that held some of the node's shards has ended, or has closed the shuffle."""
 
 
-def nameless_file(folder: Path | str | None) -> int:
-    with tempfile.TemporaryFile(dir=folder, prefix="ibstack-", buffering=0) as file:
-        return os.dup(file.fileno())
+def nameless_file(folder: Path, prefix: str = "ibstack-shuffle-") -> int:
+    """/proc shows the prefix."""
+    descriptor, name = tempfile.mkstemp(dir=folder, prefix=prefix)
+    os.unlink(name)
+    return descriptor
 
 
 def can_share_files(folder: Path) -> bool:
@@ -84,6 +86,7 @@ class Store:
     """If `folder` is in memory: where shards go that the worker's limit has no room for."""
     memory_limit: int = 0
     memory_in_use: Callable[[], int] = int
+    is_on_local_disk: bool = False
     files: weakref.WeakSet[ShardFile] = field(default_factory=weakref.WeakSet)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
