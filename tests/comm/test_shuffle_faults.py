@@ -121,7 +121,7 @@ def test_a_stock_worker_that_joins_turns_a_shuffle_into_dasks_until_it_leaves(tm
         gate.touch()
         assert np.array_equal(result.result(), whole)
         assert (scheduler.shuffles_started, scheduler.shuffle_in_force()) == ({"node": 1, "dask": 1}, "dask")
-        assert "worker stock shares no node's store" in scheduler.notes()[0]
+        assert "worker stock cannot share" in scheduler.notes()[0]
         client.sync(worker.close)
         eventually(lambda: scheduler.shuffle_in_force() == "node", 10)
 

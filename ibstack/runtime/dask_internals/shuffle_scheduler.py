@@ -73,7 +73,7 @@ class NodeShuffles(ShuffleSchedulerPlugin):
         workers, addresses = self.scheduler.workers, dict.fromkeys(run.worker_for.values())
         obstacle = _unknown_kind(run.spec)
         if self.without_store:
-            obstacle = f"worker {workers[min(self.without_store)].name} shares no node's store"
+            obstacle = f"worker {workers[min(self.without_store)].name} cannot share its node's shuffle files"
         elif not addresses or not all(address in workers for address in addresses):
             obstacle = "it is restricted to workers that are not in the run"
         if self.is_wanted and not obstacle:
