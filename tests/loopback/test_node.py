@@ -74,3 +74,22 @@ def test_a_low_limit_on_locked_memory_in_the_shell_is_raised_in_the_jobs(alice):
 def test_a_run_on_lo_listens_nowhere_else(alice):
     sockets = [found for process in alice.lab.processes() for found in process.net_connections()]
     assert {found.laddr.ip for found in sockets if found.status == "LISTEN"} == {"127.0.0.1"}
+
+
+def test_the_scheduler_keeps_no_argument_of_a_forgotten_task(alice):
+    kept = alice.client("""
+        import gc
+        from fractions import Fraction
+
+        def count():
+            gc.collect()
+            return sum(isinstance(part, Fraction) and part.denominator == 7919 for part in gc.get_objects())
+
+        futures = client.map(float, [Fraction(n, 7919) for n in range(1, 21)])
+        client.gather(futures)
+        before = client.run_on_scheduler(count)
+        client.cancel(futures)
+        client.gather(client.map(abs, range(20)))
+        answer([before, client.run_on_scheduler(count)])
+    """)
+    assert kept == [20, 0]

@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import time
+from collections import deque
 from collections.abc import Collection
 from itertools import islice
 from typing import Any
@@ -24,6 +25,11 @@ class ScalableScheduler(Scheduler):
     def __init__(self, **options: Any):
         super().__init__(**options)
         self.workers = WorkerTable()
+
+    async def handle_worker(self, comm: Any, worker: str) -> None:
+        # For its own tests, Dask keeps the last 1,000 messages to each worker, and with them the tasks' arguments.
+        self.stream_comms[worker].recent_message_log = deque(maxlen=0)
+        await super().handle_worker(comm, worker)
 
     async def close(self, timeout: float | None = None, reason: str = "client") -> None:
         self.closing_reason = self.closing_reason or reason
