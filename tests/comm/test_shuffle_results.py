@@ -127,7 +127,8 @@ def test_arrays_match_in_values_chunks_and_types(client, dice, seed):
     rechunked = da.from_array(whole, old, asarray=False).rechunk(new, method="p2p", block_size_limit=1)
     ours, dasks = (with_shuffle(client, kind, lambda: parts_of(client, rechunked)) for kind in ("node", "dask"))
     for own, stock, place in zip(ours, dasks, da.core.slices_from_chunks(rechunked.chunks), strict=True):
-        assert (type(own), own.dtype, own.shape, own.flags.writeable) == (type(stock), stock.dtype, stock.shape, True)
+        # Dask's own sometimes changes the byte order.
+        assert (type(own), own.dtype, own.shape, own.flags.writeable) == (type(stock), whole.dtype, stock.shape, True)
         assert own.tolist() == stock.tolist() == whole[place].tolist()
 
 
