@@ -136,7 +136,7 @@ def test_failures_output_and_a_kill_are_on_record(alice, lab):
     assert re.search(
         r"Known until +[\d:]+: the scheduler was ended.*\nTasks +2 finished, 2 failed, 4 unfinished", shown
     )
-    assert re.search(r"read\('a.nc'\) +ValueError\('a.nc is empty'\)\nlambda\(0\) +ZeroDivisionError", shown)
+    assert re.search(r"read-a = read\('a.nc'\) +ValueError\('a.nc is empty'\)\nlambda\(0\) +ZeroDivisionError", shown)
     assert "| [worker 0.0-0, task read-a] opening a.nc\n" in alice.ibstack("logs").stdout
     errors = alice.ibstack("logs", "--errors").stdout
     assert ("[worker 0.0-0, task read-a] WARNING:reader:no header\n" in errors, "opening" in errors) == (True, False)

@@ -54,8 +54,8 @@ def test_restarts_bring_new_code_and_run_teardowns(alice):
     """)
     assert seen == [1, [22] * 4, "new", 4, ["OK"], [22, 22, 22, 333], True, [22, 22, 22, 333]]
     assert faults.wait_for_workers(alice, 4)["notes"] == []
-    # The fork server that could not load the broken file takes a moment to end.
-    eventually(lambda: workers_by_fork_server(alice) == [[1, 1], [2]])
+    # The process that tried the broken file takes a moment to end.
+    eventually(lambda: workers_by_fork_server(alice) == [[2], [2]])
 
 
 @pytest.mark.slow

@@ -69,7 +69,7 @@ ibstack.sweep(hold, [1, 2, 3, 600, 4, 5], keep="kept")
 
 @pytest.mark.slow
 def test_a_healthy_run_gets_no_advice(alice):
-    _, found = run(alice, "client.gather(client.map(time.sleep, [1] * 130, pure=False))", *nodes(2))
+    _, found = run(alice, "client.gather(client.map(time.sleep, [1] * 130, pure=False))", "--workers=2")
     assert (found["advice"], found["deaths"], found["slow_node"], found["working_seconds"] > 60) == ([], [], None, True)
     assert (found["task_kinds"][0]["name"], round(found["task_kinds"][0]["seconds"] / 130, 1)) == ("sleep", 1)
 
@@ -85,7 +85,7 @@ def test_a_healthy_run_gets_no_advice(alice):
             client.gather(client.map(lambda n: time.sleep(2.5 if distributed.get_worker().address == slow else 0.5), range(45)))
             """,
             (*nodes(2), "--dask=distributed.scheduler.worker-saturation=1.0"),
-            ["slurm.options"],
+            ["exclusive", "slurm.options"],
         ),
         (
             """

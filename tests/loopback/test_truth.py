@@ -24,7 +24,7 @@ def test_a_script_that_raises_fails_its_run_and_leaves_its_traceback(alice):
     assert any("ibstack logs --role clients" in note for note in status["notes"])
     assert "client-0| 172800\n" in alice.ibstack("logs", "--role", "clients").stdout
     errors = alice.ibstack("logs", "--errors").stdout.splitlines()
-    assert errors[-1] == "client-0| ValueError: bad year"
+    assert errors[-2:] == ["client-0| ValueError: bad year", "client-0| ibstack: the script exited with status 1"]
     assert all(line.startswith("client-0| ") for line in errors)
 
 

@@ -1,5 +1,6 @@
 """A task as its user would have written it. Its key is mostly a hash."""
 
+import re
 import reprlib
 from functools import partial
 from typing import Any
@@ -10,15 +11,21 @@ from dask.utils import funcname
 from ibstack.core.run.history import SWEEP_BATCH, SWEEP_INPUT
 
 _LONGEST_CALL, _MOST_ARGUMENTS, _DEEPEST, _SHORT_BYTES = 200, 8, 3, 40
+_HASH = re.compile(r"[0-9a-f]{12}")
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 120
 
 
 def describe_call(run_spec: object) -> str | None:
+    if not isinstance(run_spec, Task):
+        return None
     try:
-        return " ".join(_describe(run_spec, 0).split())[:_LONGEST_CALL] if isinstance(run_spec, Task) else None
+        call = _describe(run_spec, 0)
     except Exception:  # from the repr of a user's object
         return None
+    if isinstance(run_spec.key, str) and not _HASH.search(run_spec.key):  # The user has chosen it.
+        call = f"{run_spec.key} = {call}"
+    return " ".join(call.split())[:_LONGEST_CALL]
 
 
 def _describe(part: Any, depth: int) -> str:
