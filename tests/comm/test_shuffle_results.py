@@ -127,9 +127,17 @@ def test_arrays_match_in_values_chunks_and_types(client, dice, seed):
     rechunked = da.from_array(whole, old, asarray=False).rechunk(new, method="p2p", block_size_limit=1)
     ours, dasks = (with_shuffle(client, kind, lambda: parts_of(client, rechunked)) for kind in ("node", "dask"))
     for own, stock, place in zip(ours, dasks, da.core.slices_from_chunks(rechunked.chunks), strict=True):
-        # Dask's own sometimes changes the byte order.
-        assert (type(own), own.dtype, own.shape, own.flags.writeable) == (type(stock), whole.dtype, stock.shape, True)
+        assert (type(own), own.shape, own.flags.writeable) == (type(stock), stock.shape, True)
+        # Pickling an array with gaps makes its byte order native, so the inputs already come in both orders.
+        assert np.can_cast(own.dtype, stock.dtype, "equiv")
         assert own.tolist() == stock.tolist() == whole[place].tolist()
+
+
+def test_big_endian_chunks_stay_so(client):
+    rechunked = da.arange(60, chunks=12).reshape(5, 12).astype(">i2").rechunk((5, 3), method="p2p", block_size_limit=1)
+    parts = with_shuffle(client, "node", lambda: parts_of(client, rechunked))
+    assert {part.dtype.str for part in parts} == {">i2"}
+    assert np.hstack(parts).ravel().tolist() == list(range(60))
 
 
 def test_numpys_strings_and_a_layer_of_empty_chunks_on_which_dasks_own_fails(client):
