@@ -7,7 +7,7 @@ import argparse
 import statistics
 import sys
 from dataclasses import dataclass
-from itertools import product
+from itertools import groupby, product
 
 from benchmarks.places import on_any_cluster, show, show_targets
 from benchmarks.transport import last_json
@@ -64,9 +64,10 @@ def compare_shuffles(session, cases, nodes, aspect, own, options):
     if aspect == "memory" and not own.case:  # Stock Dask would put all of it in memory.
         cases = [case for case in cases if case != CASES["spill"]]
     rows, verdicts = [("", "STOCK CPU S", "OWN", "RATIO", "STOCK WALL S", "OWN", "STOCK PEAK MIB", "OWN")], []
-    for settings in dict.fromkeys(case.options for case in cases):
-        alike = [case for case in cases if case.options == settings]
-        run = (session, nodes, own.workers, times, [case.workload for case in alike])
+    # A workload would reuse memory that the allocators have kept from an earlier one, so for memory each has its own run.
+    for _, group in groupby(cases, lambda case: case if aspect == "memory" else case.options):
+        alike = list(group)
+        settings, run = alike[0].options, (session, nodes, own.workers, times, [case.workload for case in alike])
         stock, ours = medians(*run, [*settings, *options, *STOCK]), medians(*run, [*settings, *options])
         if (stock[1], ours[1]) != ({"dask"}, {"node"}):
             sys.exit(f"The shuffles that ran were {stock[1]} and {ours[1]}.")
