@@ -7,8 +7,8 @@ from tests.loopback import test_worker_faults as worker_faults
 
 
 @pytest.mark.slow
-def test_lost_nodes_are_replaced_up_to_the_limit(alice, lab):
-    worker_faults.test_lost_nodes_are_replaced_up_to_the_limit(alice, lab)
+def test_lost_nodes_are_replaced_until_too_many_fail_in_a_row(alice, lab):
+    worker_faults.test_lost_nodes_are_replaced_until_too_many_fail_in_a_row(alice, lab)
 
 
 def test_preempted_scheduler_is_a_failure(alice):

@@ -43,6 +43,7 @@ def test_gpu_and_cpu_workers_under_a_scheduler_with_no_gpu(user, lab):
         """,
     )
     settings = ["--set", "gpu.rmm_pool_size=50%", "--set", "gpu.type=a100", "--preload", "start.py"]
+    settings += ["--protocol", "ucx"]  # tests/loopback has the default, tls-ucx.
     # Eight processes that each spin a core would starve the other tests. tests/slow keeps the default.
     for variable in ("UCXPY_PROGRESS_MODE=thread", "UCXPY_ENABLE_PYTHON_FUTURE=1", "UCX_WARN_UNUSED_ENV_VARS=n"):
         settings += ["--set", f"ucx.env={variable}"]

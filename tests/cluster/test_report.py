@@ -10,6 +10,7 @@ import pytest
 
 from ibstack.core.units import slurm_seconds
 from tests.lab import faults
+from tests.lab.accounts import require
 from tests.lab.cluster import eventually
 from tests.lab.faults import nodes
 from tests.loopback.test_report import advised, report, run
@@ -59,10 +60,12 @@ def test_a_killed_run_agrees_with_measurements_from_outside(alice, lab):
     )
     print("Reported against measured:", *zip(ours, (cpu, held, peak, sent), strict=True))
     assert ours == pytest.approx((cpu, held, peak, sent), rel=0.1)
-    assert (found["state"], found["reason_code"], advised(found)) == ("failed", "scheduler-failed", ["protocol"])
+    assert (found["state"], found["reason_code"]) == ("failed", "scheduler-failed")
+    assert advised(found) == ["exclusive", "protocol"]
 
 
 def test_a_lost_node_is_one_death_with_its_task_and_shows_in_a_browser(alice, lab):
+    require("chromium")
     alice.submit(*nodes(2, 2))
     computation = faults.Computation(alice)
     host = alice.status()["nodes"][0]["host"]
@@ -78,4 +81,4 @@ def test_a_lost_node_is_one_death_with_its_task_and_shows_in_a_browser(alice, la
 
 def test_data_between_nodes_without_rdma_gets_advice(alice):
     result, found = run(alice, MOVING + "    time.sleep(1)", *nodes(2))
-    assert (result.returncode, advised(found)) == (0, ["rdma"]), result.stderr
+    assert (result.returncode, advised(found)) == (0, ["exclusive", "rdma"]), result.stderr

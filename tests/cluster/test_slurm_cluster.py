@@ -132,7 +132,8 @@ def test_adapting_from_none_and_back_with_await_on_the_oldest_dask(alice, lab):
 
         asyncio.run(main())
     """
-    facts = alice.program(environments.ocean() / "bin/python", PRELUDE + code, env={"PYTHONPATH": REPOSITORY})
+    variables = {"PYTHONPATH": f"{REPOSITORY}:{environments.cryptography_for_ocean()}"}
+    facts = alice.program(environments.ocean() / "bin/python", PRELUDE + code, env=variables)
     assert facts == [0, 4, sum(range(150)), 2, 5, "closed", []]
 
 

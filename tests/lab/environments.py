@@ -59,6 +59,12 @@ def ocean():
     return _once("ocean", make)
 
 
+def cryptography_for_ocean():
+    """A folder with what `pip install ibstack` would add, so that a program in ocean can submit a run."""
+    pip = (ocean() / "bin/python", "-m", "pip")
+    return _once("ocean-cryptography", lambda folder: _run(*pip, "install", "--target", folder, "cryptography"))
+
+
 def bare():
     """Conda's Python 3.13, and nothing else."""
     return _once("bare", lambda prefix: _conda(prefix, "python=3.13"))

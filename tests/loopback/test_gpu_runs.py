@@ -19,8 +19,6 @@ def stand_ins(tmp_path_factory):
 @pytest.fixture
 def user(alice, stand_ins):
     alice.variables |= stand_ins | {"PYTHONPATH": f"{REPOSITORY}:{stand_ins['PYTHONPATH']}"}
-    # With GPUs the default protocol is ucx, which would listen beyond loopback. This makes it tls-ucx.
-    alice.write("ibstack.yaml", "require_authentication: true")
     return alice
 
 

@@ -89,7 +89,7 @@ def test_job_that_slurm_cannot_launch(alice):
     shutil.rmtree(faults.run_directory(alice) / "logs")
     alice.run("scontrol", "release", *faults.jobs(alice, "workers", "PENDING"))
     assert_nothing_is_left(alice)
-    assert re.search(r"on n\d failed: Slurm could not start the job script", alice.status()["reason"])
+    assert re.search(r"on n\d could not open its log", alice.status()["reason"])
 
 
 def test_workers_that_never_join(alice):
