@@ -211,14 +211,29 @@ def disk_full(folder):
         (folder / "filler").unlink()
 
 
-def recorder(session, program):
-    """Puts a program on the session's PATH that notes each call. Returns a reader of their times, hosts and arguments."""
-    calls = session.write(f"{program}.calls", "", 0o666)
+def _run_before(session, program, command):
+    """Puts a wrapper of the program on the session's PATH."""
     real = shutil.which(program, path=session.lab.variables["PATH"])
-    script = f'#!/bin/bash\necho "$(date +%s.%N) $HOSTNAME $*" >>{calls}\nexec {real} "$@"\n'
-    folder = session.write(f"bin/{program}", script, 0o755).parent
+    folder = session.write(f"bin/{program}", f'#!/bin/bash\n{command}\nexec {real} "$@"\n', 0o755).parent
     session.variables["PATH"] = f"{folder}:{session.lab.variables['PATH']}"
+
+
+def recorder(session, program):
+    """Notes each call of a program. Returns a reader of their times, hosts and arguments."""
+    calls = session.write(f"{program}.calls", "", 0o666)
+    _run_before(session, program, f'echo "$(date +%s.%N) $HOSTNAME $*" >>{calls}')
     return lambda: [line.split(" ", 2) for line in calls.read_text().splitlines()]
+
+
+@contextmanager
+def gate(session, program):
+    """Yields a path. While that file exists, calls of the program wait."""
+    closed = session.folder / f"{program}.closed"
+    _run_before(session, program, f"while [ -e {closed} ]; do sleep 0.1; done")
+    try:
+        yield closed
+    finally:
+        closed.unlink(missing_ok=True)
 
 
 def leftovers(session):

@@ -50,6 +50,7 @@ class Job:
     after_end_of: int | None
     begin: float
     is_held: bool
+    may_requeue: bool
 
     state: str = "PENDING"
     reason: str = "None"
@@ -94,7 +95,7 @@ class Job:
 
     def start(self, nodes, spool):
         script = spool / nodes[0] / f"job{self.id}" / "slurm_script"
-        script.parent.mkdir(parents=True)
+        script.parent.mkdir(parents=True, exist_ok=True)
         script.write_text(self.script)
         self.nodes, self.started = nodes, time.time()
         try:
@@ -135,7 +136,8 @@ class Job:
         elif self.state == "RUNNING" and self.seconds_used >= self.seconds + OVERRUN_SECONDS:
             self.end("TIMEOUT")
         if self.state == "COMPLETING" and not self._leaders():
-            self.state = self.final_state
+            is_requeued = self.may_requeue and self.final_state in ("PREEMPTED", "NODE_FAIL")
+            self.state = "PENDING" if is_requeued else self.final_state
         elif self.state == "COMPLETING" and time.time() > self.kill_at:
             signal_families(self._leaders(), signal.SIGKILL)
 
@@ -178,10 +180,11 @@ class Queue:
         for job in self.jobs:
             job.watch()
         pending = [job for job in self.jobs if job.state == "PENDING"]
+        unavailable = set(self.down_nodes)
         for job in sorted(pending, key=lambda job: job.partition != "urgent"):
             job.reason = self._obstacle(job)
             if job.reason == "None":
-                self._try_to_start(job)
+                self._try_to_start(job, unavailable)
 
     def _obstacle(self, job):
         if job.is_held:
@@ -197,8 +200,9 @@ class Queue:
             return "BeginTime"
         return "None"
 
-    def _try_to_start(self, job):
-        usable = [node for node in job.allowed_nodes if node not in self.down_nodes]
+    def _try_to_start(self, job, unavailable):
+        """Adds the nodes that it is clearing to `unavailable`."""
+        usable = [node for node in job.allowed_nodes if node not in unavailable]
         free = [node for node in usable if sum(other.cpus for other in self.on_node(node)) + job.cpus <= CPUS]
         if len(free) >= job.node_count:
             job.start(free[: job.node_count], self.spool)
@@ -206,5 +210,6 @@ class Queue:
         job.reason = "Resources"
         if job.partition == "urgent":
             for node in usable[: job.node_count]:
+                unavailable.add(node)
                 for other in self.on_node(node):
                     other.end("PREEMPTED")

@@ -96,7 +96,7 @@ class MockSlurm:
     def sbatch(self, words, variables, folder):
         options = parse(
             words,
-            flags="--parsable --no-requeue --exclusive --hold --wait --test-only",
+            flags="--parsable --requeue --no-requeue --exclusive --hold --wait --test-only",
             values="--job-name --chdir --output --array --partition --nodes -w/--nodelist --exclude --ntasks --ntasks-per-node "
             "--cpus-per-task --mem --gres --time --dependency --begin --licenses --wrap --export --propagate",
         )
@@ -147,6 +147,7 @@ class MockSlurm:
             after_end_of=int(earlier) if kind == "afterany" else None,
             begin=time.time() + int(options.begin.removeprefix("now+")) if options.begin else 0,
             is_held=options.hold,
+            may_requeue=options.requeue,
         )
 
     def srun(self, words, variables, pid):

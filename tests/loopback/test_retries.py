@@ -95,13 +95,20 @@ def outlast_faults(alice, time_limit, *options):
     assert json.loads(alice.ibstack("report", "long", "--json").stdout)["attempt"] == 4
 
 
-def test_a_detached_run_starts_again_as_often_as_it_may(alice, lab):
-    alice.write("work.py", WAITS)
-    alice.ibstack("run", "--detach", "--retries=1", "work.py", "wait")
-    for number in (1, 2):
-        eventually(lambda n=number: len(lines(alice, "attempts")) == n, 120)
-        (node,) = faults.jobs(alice, "scheduler").values()
+def test_a_detached_run_starts_again_as_often_as_it_may_even_if_its_retry_job_is_preempted(alice, lab):
+    def preempt(role):
+        (node,) = eventually(lambda: faults.jobs(alice, role)).values()
         faults.preempt(alice, node)
+
+    alice.write("work.py", WAITS)
+    with faults.gate(alice, "squeue") as closed:
+        alice.ibstack("run", "--detach", "--retries=1", "work.py", "wait")
+        eventually(lambda: lines(alice, "attempts"), 120)
+        closed.touch()  # The retry job begins by asking squeue.
+        preempt("scheduler")
+        preempt("retry")
+    eventually(lambda: len(lines(alice, "attempts")) == 2, 120)
+    preempt("scheduler")
     lab.wait_until_empty()
     assert len(attempts(alice)) == 2
     assert "retry 1 of 1: the scheduler's job" in alice.all_logs()

@@ -199,7 +199,7 @@ def sbatch(settings: SlurmSettings, own: Iterable[str], extra: Sequence[str], sc
         if family & set(map(option_name, extra)):
             dropped |= family
     # Soft limits would be copied from the submitting shell, and a requeued job would wait two minutes.
-    fixed = ["--parsable", "--propagate=NONE", "--no-requeue", "--export=ALL"]
+    fixed = ["--parsable", "--propagate=NONE", *([] if "--requeue" in own else ["--no-requeue"]), "--export=ALL"]
     options = [option for option in (*fixed, *own) if option_name(option) not in dropped]
     return slurm_command(settings.submit_command, [*options, *extra, *script])
 

@@ -75,6 +75,7 @@ def _retry_job(run: RunDirectory, submission: Submission) -> tuple[str, ...]:
         f"--chdir={run.path}",
         jobs.log_option(run.path, "retry.log"),
         *(limit if option.startswith("--time=") else option for option in submission.resources.scheduler_options),
+        "--requeue",  # It runs where the scheduler may just have been pre-empted, and no other job would follow it.
         _AFTER,
     ]
     extra = [option for option in record.spec.scheduler.options if not option.startswith(("--dependency", "-d"))]
