@@ -33,14 +33,14 @@ def test_a_script_gets_what_it_would_on_stock_dask_and_dies_with_run(alice):
             return [dice.rng.random(), dice.own.random(), dice.name], open("in.txt").read(), os.environ["MY_TOKEN"][::-1]
 
         Client().close()
-        time.sleep(5)  # Longer than the idle timeout.
+        time.sleep(9)  # Longer than the idle timeout.
         client = Client()
         core_limits = client.run(resource.getrlimit, resource.RLIMIT_CORE).values()
         print(json.dumps([list(client.run(facts).values()), [soft for soft, _ in core_limits]]), flush=True)
         time.sleep(600)
         """,
     )
-    options = ["--workers", "2", "--idle-timeout", "3s", "--preload", "dice.py", "--prologue", "cd sub"]
+    options = ["--workers", "2", "--idle-timeout", "7s", "--preload", "dice.py", "--prologue", "cd sub"]
     variables = {"IMPORTS": alice.folder / "imports", "MY_TOKEN": "hunter2-token"}
     command = ["bash", "-c", 'ulimit -Sc "$(ulimit -Hc)"; exec "$@"', "-", "ibstack", "run", *options, "script.py"]
     with alice.start(*command, env=variables) as run:

@@ -77,6 +77,7 @@ def _watch(run: RunDirectory, pid: int, birth: str) -> None:
             return
         run.keep_from_idling()  # So only the loss of this whole host lets the run reach its idle_timeout.
         time.sleep(_LOOK_SECONDS)
+    run.keep_from_idling()  # Or a short idle_timeout could run out while the script tidies up.
     end_children(run)
     for pause in (0, 10, 60, 300):  # Slurm may be down.
         time.sleep(pause)
