@@ -20,6 +20,7 @@ from ibstack.comm.connection import TlsUcx
 from ibstack.comm.fork_safe_sockets import hang_up
 from ibstack.comm.local import LocalComm
 from ibstack.comm.messages import POLICY_OPTION
+from ibstack.comm.tls_socket import TlsSocketMaker
 from ibstack.comm.tls_streams import clear_errors_on_close
 
 PREFIX = "tls-ucx://"
@@ -55,9 +56,16 @@ def _certificate_of(context: ssl.SSLContext) -> bytes | None:
     return _shown_by[context]
 
 
+def _with_tls_sockets(arguments: dict[str, Any]) -> dict[str, Any]:
+    return arguments | {"ssl_options": TlsSocketMaker.of(arguments["ssl_options"])}
+
+
 class TlsUcxConnector(TLSConnector):
     prefix = PREFIX
     comm_class = TlsUcx
+
+    def _get_connect_args(self, **options: Any) -> dict[str, Any]:
+        return _with_tls_sockets(super()._get_connect_args(**options))
 
     async def connect(self, address: str, deserialize: bool = True, **options: Any) -> Any:
         context, (host, port) = options.get("ssl_context"), parse_host_port(address)
@@ -107,9 +115,12 @@ class TlsUcxListener(TLSListener):
     comm_class = TlsUcx
     _unix_listener: unix_sockets.SameUserListener | None = None
 
+    def _get_server_args(self, **options: Any) -> dict[str, Any]:
+        return _with_tls_sockets(super()._get_server_args(**options))
+
     async def start(self) -> None:
         await super().start()
-        if not (_uses_unix_sockets() and (certificate := _certificate_of(self.server_args["ssl_options"]))):
+        if not (_uses_unix_sockets() and (certificate := _certificate_of(self.server_args["ssl_options"].context))):
             return
         self._address = self.contact_address
         host, port = parse_host_port(self._address.removeprefix(PREFIX))

@@ -12,8 +12,6 @@ from tornado.iostream import SSLIOStream
 
 from ibstack.comm.fork_safe_sockets import hang_up, is_kept_from_children
 
-_RECORD_BYTES = 2**14
-_MOST_AWAITED = 2**20
 _LEAST_CORKED = 2**16
 
 
@@ -44,7 +42,7 @@ def write_pieces(stream: Any, pieces: Iterable[Any]) -> None:
     if len(stream._write_buffer) < _LEAST_CORKED:
         stream.write(b"")
         return
-    # Or each TLS record of 16 KiB would go down the network stack as a packet of its own.
+    # Or each piece would go down the network stack as a packet of its own.
     stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, True)
     if (written := stream.write(b"")).done():
         _uncork(stream)
@@ -57,29 +55,15 @@ def _uncork(stream: Any) -> None:
         stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, False)
 
 
-def _wake_at(stream: Any, size: int) -> None:
-    """The socket counts as readable only once it has so many bytes. Otherwise each packet would wake the event loop."""
-    if not stream.closed():
-        stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, max(size, 1))
-
-
 async def read_into(stream: Any, buffer: memoryview) -> None:
-    """Tornado spends as long on each TLS record as the cipher does. So it does the waiting, and little of the reading."""
-    filled, size = 0, len(buffer)
-    while size - filled > _RECORD_BYTES:
-        # Up to a record of what remains may have left the socket already, and another may be in Tornado's buffer.
-        _wake_at(stream, min(size - filled - stream._read_buffer_size - 2 * _RECORD_BYTES, _MOST_AWAITED))
-        try:
-            filled += await stream.read_into(buffer[filled : filled + _RECORD_BYTES])
-        finally:
-            _wake_at(stream, 1)
-        if stream._read_buffer_size or stream.closed():
-            continue
-        with suppress(OSError):  # Either nothing more has come, or Tornado's next read meets the same end.
-            while size - filled > _RECORD_BYTES and (count := stream.socket.read(_RECORD_BYTES, buffer[filled:])):
-                filled += count
-    if filled < size:
-        await stream.read_into(buffer[filled:])
+    if line := stream.socket:
+        line.expect_to_fill(True)
+    try:
+        if buffer:
+            await stream.read_into(buffer)
+    finally:
+        if line := stream.socket:
+            line.expect_to_fill(False)
 
 
 def unread(stream: Any) -> bytearray:

@@ -1,0 +1,153 @@
+"""A TLS socket that moves many records in each system call.
+
+Python's own makes one call for each record of 16 KiB that it writes, and two for each that it reads, which costs more
+than the cipher does. This is the same OpenSSL on the same context, so the peer cannot tell.
+"""
+
+import mmap
+import socket
+import ssl
+import threading
+from contextlib import suppress
+from typing import Any
+
+_RECORD_BYTES = 2**14
+_SENT_BYTES = 2**18
+# OpenSSL's buffer grows to this, and stays so for the life of the connection.
+_RECEIVED_BYTES = 2**16
+_MOST_AWAITED = 2**20
+
+
+class _Scratch(threading.local):
+    """Fresh memory costs more to fault in than to fill."""
+
+    def __init__(self) -> None:
+        self.view = memoryview(mmap.mmap(-1, 2 * _SENT_BYTES, flags=mmap.MAP_PRIVATE))
+
+
+_scratch = _Scratch()
+
+
+class TlsSocket(socket.socket):
+    """As much of a non-blocking ssl.SSLSocket as Tornado and Dask use."""
+
+    def __init__(self, plain: socket.socket, context: ssl.SSLContext, server_side: bool, server_hostname: str | None):
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side, server_hostname)
+        super().__init__(plain.family, plain.type, plain.proto, plain.detach())
+        self.setblocking(False)
+        self.getpeercert, self.cipher = self._tls.getpeercert, self._tls.cipher
+        self._unsent, self._encrypted = b"", 0
+        self._is_drained = self._fills_buffer = False
+        self._low_water = 1
+
+    def do_handshake(self) -> None:
+        while True:
+            try:
+                self._tls.do_handshake()
+                break
+            except ssl.SSLWantReadError:
+                self._send_handshake()
+            except ssl.SSLError:
+                with suppress(OSError):
+                    self._send_handshake()  # the alert that tells the peer why
+                raise
+            try:
+                if not self._receive():
+                    self._incoming.write_eof()
+            except BlockingIOError:
+                raise ssl.SSLWantReadError(ssl.SSL_ERROR_WANT_READ, "the handshake waits for the peer") from None
+        self._send_handshake()
+
+    def _send_handshake(self) -> None:
+        try:
+            self._send_or_keep(self._unsent + self._outgoing.read())
+        except BlockingIOError:
+            raise ssl.SSLWantWriteError(ssl.SSL_ERROR_WANT_WRITE, "the handshake waits for room") from None
+
+    def send(self, data: Any, flags: int = 0) -> int:
+        """As with OpenSSL, a call that would block has to be repeated with the same data."""
+        self._send_or_keep(self._unsent or self._encrypt(memoryview(data)[:_SENT_BYTES]))
+        return self._encrypted
+
+    def _encrypt(self, data: memoryview) -> bytes | memoryview:
+        write, read = self._tls.write, self._outgoing.read
+        self._encrypted = done = write(data[:_RECORD_BYTES])
+        if done == len(data):
+            return read()
+        scratch, end = _scratch.view, 0
+        while records := read():
+            start, end = end, end + len(records)
+            scratch[start:end] = records
+            if done < len(data):
+                done += write(data[done : done + _RECORD_BYTES])
+        self._encrypted = done
+        return scratch[:end]
+
+    def _send_or_keep(self, records: bytes | memoryview) -> None:
+        sent = 0
+        try:
+            while sent < len(records):
+                sent += super().send(memoryview(records)[sent:])
+        finally:
+            self._unsent = bytes(records[sent:])
+
+    def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
+        view = memoryview(buffer)[: nbytes or None]
+        try:
+            while (count := self._decrypt(view)) is None:
+                if not self._receive():
+                    return 0
+        except BlockingIOError:
+            self._wake_at(len(view) - _RECORD_BYTES if self._fills_buffer else 1)  # OpenSSL may hold part of a record.
+            raise
+        return count
+
+    def _decrypt(self, view: memoryview) -> int | None:
+        """Returns None if no whole record has come, and 0 if the peer has said goodbye."""
+        if self._is_drained:
+            return None
+        read: Any = self._tls.read
+        filled, size = 0, len(view)
+        try:
+            while filled < size and (count := read(_RECORD_BYTES, view[filled:])):
+                filled += count
+        except ssl.SSLWantReadError:
+            self._is_drained = True
+            return filled or None
+        return filled
+
+    def _receive(self) -> int:
+        scratch = _scratch.view
+        count = self._incoming.write(scratch[: super().recv_into(scratch, _RECEIVED_BYTES)])
+        self._is_drained = False
+        return count
+
+    def expect_to_fill(self, fills_buffer: bool) -> None:
+        """While this is set, the peer is known to send all that a read asks for. So not every packet wakes the event loop."""
+        self._fills_buffer = fills_buffer
+        self._wake_at(1)
+
+    def _wake_at(self, size: int) -> None:
+        if (size := max(1, min(size, _MOST_AWAITED))) != self._low_water:
+            self._low_water = size
+            self.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
+
+
+class TlsSocketMaker(ssl.SSLContext):
+    """What Tornado is given in place of a context. It has no settings of its own."""
+
+    context: ssl.SSLContext
+
+    @staticmethod
+    def of(context: ssl.SSLContext) -> "TlsSocketMaker":
+        """A context takes long to make, so each keeps its maker."""
+        if not (maker := vars(context).get("ibstack_maker")):
+            maker = vars(context)["ibstack_maker"] = TlsSocketMaker(context.protocol)
+            maker.context = context
+        return maker
+
+    def wrap_socket(  # type: ignore[override]
+        self, plain: socket.socket, *, server_side: bool, server_hostname: str | None, **_: Any
+    ) -> TlsSocket:
+        return TlsSocket(plain, self.context, server_side, server_hostname)
