@@ -39,7 +39,7 @@ from ibstack.comm.messages import (
     message_of,
     size_on_the_wire,
 )
-from ibstack.comm.tls_streams import read_into, unread, write_pieces
+from ibstack.comm.tls_streams import unread, write_pieces
 from ibstack.comm.ucx_worker import Transfer
 
 logger = logging.getLogger(__name__)
@@ -294,7 +294,7 @@ class TlsUcx(TLS):
         kind, count, size = wire_format.parse_prefix(prefix)
         if kind == wire_format.FAREWELL:
             raise StreamClosedError()
-        await read_into(stream, body := host_array(size))
+        await stream.read_into(body := host_array(size))
         if kind != wire_format.MESSAGE:
             if self._shares_network or self._shares_gpu:
                 await current_ucx().start()
@@ -331,7 +331,7 @@ class TlsUcx(TLS):
             )
             for index, place, _ in awaited:
                 if place == wire_format.APART:
-                    await read_into(stream, frames[index])
+                    await stream.read_into(frames[index])
             if transfer:
                 await self._await_frames(stream, transfer)
         finally:

@@ -4,18 +4,22 @@ Python's own makes one call for each record of 16 KiB that it writes, and two fo
 than the cipher does. This is the same OpenSSL on the same context, so the peer cannot tell.
 """
 
+import fcntl
 import mmap
 import socket
 import ssl
+import sys
+import termios
 import threading
 from contextlib import suppress
 from typing import Any
 
 _RECORD_BYTES = 2**14
-_SENT_BYTES = 2**18
+_SENT_BYTES = 2**20
+# The rest of a socket's buffer goes to the kernel's own records of the packets.
+_PAYLOAD_SHARE = 0.85
 # OpenSSL's buffer grows to this, and stays so for the life of the connection.
-_RECEIVED_BYTES = 2**16
-_MOST_AWAITED = 2**20
+_RECEIVED_BYTES = 2**17
 
 
 class _Scratch(threading.local):
@@ -37,9 +41,9 @@ class TlsSocket(socket.socket):
         super().__init__(plain.family, plain.type, plain.proto, plain.detach())
         self.setblocking(False)
         self.getpeercert, self.cipher = self._tls.getpeercert, self._tls.cipher
-        self._unsent, self._encrypted = b"", 0
-        self._is_drained = self._fills_buffer = False
-        self._low_water = 1
+        self._unsent: bytes | memoryview = b""
+        self._encrypted = 0
+        self._is_drained = False
 
     def do_handshake(self) -> None:
         while True:
@@ -61,14 +65,23 @@ class TlsSocket(socket.socket):
 
     def _send_handshake(self) -> None:
         try:
-            self._send_or_keep(self._unsent + self._outgoing.read())
+            self._send_or_keep(bytes(self._unsent) + self._outgoing.read())
         except BlockingIOError:
             raise ssl.SSLWantWriteError(ssl.SSL_ERROR_WANT_WRITE, "the handshake waits for room") from None
 
     def send(self, data: Any, flags: int = 0) -> int:
         """As with OpenSSL, a call that would block has to be repeated with the same data."""
-        self._send_or_keep(self._unsent or self._encrypt(memoryview(data)[:_SENT_BYTES]))
+        if not (records := self._unsent):
+            view = memoryview(data)
+            records = self._encrypt(view if len(view) <= _RECORD_BYTES else view[: self._room()])
+        self._send_or_keep(records)
         return self._encrypted
+
+    def _room(self) -> int:
+        """What the kernel will take now. More would have to be kept here, for each peer that is slow to read."""
+        queued = int.from_bytes(fcntl.ioctl(self, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+        room = int(_PAYLOAD_SHARE * self.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)) - queued
+        return max(_RECORD_BYTES, min(room - room % _RECORD_BYTES, _SENT_BYTES))
 
     def _encrypt(self, data: memoryview) -> bytes | memoryview:
         write, read = self._tls.write, self._outgoing.read
@@ -94,13 +107,9 @@ class TlsSocket(socket.socket):
 
     def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
         view = memoryview(buffer)[: nbytes or None]
-        try:
-            while (count := self._decrypt(view)) is None:
-                if not self._receive():
-                    return 0
-        except BlockingIOError:
-            self._wake_at(len(view) - _RECORD_BYTES if self._fills_buffer else 1)  # OpenSSL may hold part of a record.
-            raise
+        while (count := self._decrypt(view)) is None:
+            if not self._receive():
+                return 0
         return count
 
     def _decrypt(self, view: memoryview) -> int | None:
@@ -122,16 +131,6 @@ class TlsSocket(socket.socket):
         count = self._incoming.write(scratch[: super().recv_into(scratch, _RECEIVED_BYTES)])
         self._is_drained = False
         return count
-
-    def expect_to_fill(self, fills_buffer: bool) -> None:
-        """While this is set, the peer is known to send all that a read asks for. So not every packet wakes the event loop."""
-        self._fills_buffer = fills_buffer
-        self._wake_at(1)
-
-    def _wake_at(self, size: int) -> None:
-        if (size := max(1, min(size, _MOST_AWAITED))) != self._low_water:
-            self._low_water = size
-            self.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
 
 
 class TlsSocketMaker(ssl.SSLContext):

@@ -55,16 +55,5 @@ def _uncork(stream: Any) -> None:
         stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, False)
 
 
-async def read_into(stream: Any, buffer: memoryview) -> None:
-    if line := stream.socket:
-        line.expect_to_fill(True)
-    try:
-        if buffer:
-            await stream.read_into(buffer)
-    finally:
-        if line := stream.socket:
-            line.expect_to_fill(False)
-
-
 def unread(stream: Any) -> bytearray:
     return cast(bytearray, stream._read_buffer)

@@ -12,7 +12,7 @@ from distributed.comm import Comm
 from distributed.core import Status
 
 from ibstack.comm import bulk
-from ibstack.runtime.broadcast.packing import starts_of
+from ibstack.runtime.broadcast.packing import padded, starts_of
 from ibstack.runtime.exchange.store import write_all
 
 SCHEDULER = ""
@@ -24,6 +24,10 @@ class _Broadcast:
     file: IO[bytes]
     sizes: list[int]
     client: str
+    uploaded: int = 0
+    """The file is complete up to here."""
+    ahead: dict[int, int] = field(default_factory=dict)
+    """The starts and ends of slices that came before their turn."""
     sources: list[str] = field(default_factory=lambda: [SCHEDULER])
     turns: dict[str, str] = field(default_factory=dict)
     """The source of each worker that is fetching. A source serves one at a time, so the copies double each round."""
@@ -55,8 +59,13 @@ class Origin(SchedulerPlugin):
         self._broadcasts[key] = _Broadcast(file, list(sizes), client)
 
     def write(self, key: str, piece: list[tuple[int, memoryview]]) -> None:
+        broadcast = self._broadcasts[key]
         for start, data in piece:
-            write_all(self._broadcasts[key].file.fileno(), [memoryview(data)], start)
+            write_all(broadcast.file.fileno(), [view := memoryview(data)], start)
+            broadcast.ahead[start] = start + padded(len(view))
+        while broadcast.uploaded in broadcast.ahead:
+            broadcast.uploaded = broadcast.ahead.pop(broadcast.uploaded)
+        broadcast.tell_of_change()
 
     def hold(self, key: str, worker: str) -> list[int]:
         self._broadcasts[key].holders.add(worker)
@@ -83,8 +92,11 @@ class Origin(SchedulerPlugin):
             broadcast.tell_of_change()
 
     async def read(self, comm: Comm, key: str, start: int, size: int) -> Status:
+        """The first node fetches while the client still sends."""
+        while (broadcast := self._broadcasts[key]).uploaded < start + size:
+            await broadcast.changed.wait()
         data = bulk.spare_buffer(size)
-        if os.preadv(self._broadcasts[key].file.fileno(), [data], start) != size:
+        if os.preadv(broadcast.file.fileno(), [data], start) != size:
             raise OSError(f"the scheduler's file of {key} is too short")
         return await bulk.answer(comm, data)
 

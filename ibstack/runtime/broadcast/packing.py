@@ -5,6 +5,7 @@ import io
 import pickle
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -50,12 +51,13 @@ def pack(obj: object) -> list[memoryview]:
     return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
 
 
+def padded(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
 def starts_of(sizes: Sequence[int]) -> list[int]:
     """Where each part starts, and lastly the size of the whole."""
-    starts = [0]
-    for size in sizes:
-        starts.append(starts[-1] + size + -size % _ALIGNMENT)
-    return starts
+    return list(accumulate(map(padded, sizes), initial=0))
 
 
 def pieces_of(parts: Sequence[memoryview]) -> Iterator[list[tuple[int, memoryview]]]:

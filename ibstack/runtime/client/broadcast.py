@@ -51,7 +51,11 @@ async def _send(client: Any, parts: list[memoryview]) -> Future[Any]:
         slices = [(start, PickleBuffer(data)) for start, data in piece]
         await client.scheduler.ibstack_broadcast_write(key=key, piece=ToPickle(slices))
 
-    await move_all(pieces_of(parts), write)
     # An argument that equals a key would be taken for that task's result.
     future: Future[Any] = client.submit(open_here, key.removeprefix(KEY_PREFIX), key=key)
+    try:
+        await move_all(pieces_of(parts), write)
+    except BaseException:
+        future.release()  # Or its task would wait for the rest, for as long as a traceback holds the Future.
+        raise
     return future
