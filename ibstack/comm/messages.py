@@ -1,8 +1,10 @@
 """What both kinds of tls-ucx connection share: Dask's messages as frames, and how a route is described."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import dask.config
+import msgpack
 from dask.utils import parse_bytes
 from distributed.comm.core import Comm, CommClosedError
 from distributed.comm.tcp import TCP
@@ -13,6 +15,7 @@ from ibstack.comm import wire_format
 
 HANDSHAKE_KEY = "tls-ucx"
 _UNSPLIT = 2**62
+_FIRST_BUFFER_BYTES = 4096
 
 Frames = list[Any]
 
@@ -49,6 +52,11 @@ def configured_policy() -> BulkPolicy:
 
 async def frames_of(comm: Comm, message: Any, serializers: Any, on_error: Any) -> tuple[Frames, list[int]]:
     """Returns the message's frames and their sizes."""
+    # Most messages hold only msgpack's own types. Dask would make the same frame of them, but first walks them for their
+    # size, and has 256 KiB mapped and unmapped for each. A msgpack before 1.1 takes no size, and so goes Dask's way too.
+    with suppress(TypeError, ValueError, OverflowError, BufferError):
+        frame = msgpack.packb(message, buf_size=_FIRST_BUFFER_BYTES)
+        return [frame], [len(frame)]
     options = comm.handshake_options
     frames = await to_frames(
         message,

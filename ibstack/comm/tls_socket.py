@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 _RECORD_BYTES = 2**14
-_SENT_BYTES = 2**20
+_LEAST_SENT, _MOST_SENT = 2**16, 2**20
 # The rest of a socket's buffer goes to the kernel's own records of the packets.
 _PAYLOAD_SHARE = 0.85
 # OpenSSL's buffer grows to this, and stays so for the life of the connection.
@@ -26,7 +26,7 @@ class _Scratch(threading.local):
     """Fresh memory costs more to fault in than to fill."""
 
     def __init__(self) -> None:
-        self.view = memoryview(mmap.mmap(-1, 2 * _SENT_BYTES, flags=mmap.MAP_PRIVATE))
+        self.view = memoryview(mmap.mmap(-1, 2 * _MOST_SENT, flags=mmap.MAP_PRIVATE))
 
 
 _scratch = _Scratch()
@@ -73,7 +73,7 @@ class TlsSocket(socket.socket):
         """As with OpenSSL, a call that would block has to be repeated with the same data."""
         if not (records := self._unsent):
             view = memoryview(data)
-            records = self._encrypt(view if len(view) <= _RECORD_BYTES else view[: self._room()])
+            records = self._encrypt(view if len(view) <= _LEAST_SENT else view[: self._room()])
         self._send_or_keep(records)
         return self._encrypted
 
@@ -81,7 +81,7 @@ class TlsSocket(socket.socket):
         """What the kernel will take now. More would have to be kept here, for each peer that is slow to read."""
         queued = int.from_bytes(fcntl.ioctl(self, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
         room = int(_PAYLOAD_SHARE * self.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)) - queued
-        return max(_RECORD_BYTES, min(room - room % _RECORD_BYTES, _SENT_BYTES))
+        return max(_LEAST_SENT, min(room - room % _RECORD_BYTES, _MOST_SENT))
 
     def _encrypt(self, data: memoryview) -> bytes | memoryview:
         write, read = self._tls.write, self._outgoing.read

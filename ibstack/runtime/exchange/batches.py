@@ -75,14 +75,14 @@ def batches_of(number: int, prelude: bytes, slots: range, shards: Iterable[tuple
     yield batch(start, slots.stop, group)
 
 
-def pack(pieces: Iterable[Piece], spare: memoryview) -> list[memoryview]:
+def pack(pieces: Iterable[Piece], spare: memoryview, *, copies_all: bool = False) -> list[memoryview]:
     """The same bytes as few views. Small pieces and those with gaps are copied to `spare`, which has room for all."""
     views, start, end = [], 0, 0
     for piece in pieces:
         size = piece.nbytes
         if type(piece) is not memoryview:
             type(piece)(piece.shape, piece.dtype, spare, end)[...] = piece
-        elif size < _LEAST_UNCOPIED:
+        elif copies_all or size < _LEAST_UNCOPIED:
             spare[end : end + size] = piece
         else:
             views += [spare[start:end], piece]

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,8 +25,12 @@ class Parcel(NamedTuple):
 
 @dataclass
 class _Waiting:
+    spare: memoryview
     entries: list[Entry] = field(default_factory=list)
-    data: bytearray = field(default_factory=bytearray)
+    size: int = 0
+
+    def parcel(self, node: str) -> Parcel:
+        return Parcel(node, self.entries, [self.spare[: self.size]])
 
 
 def _in_turns(by_node: Mapping[str, Iterator[Batch]], after: str) -> Iterator[tuple[str, Batch]]:
@@ -37,6 +42,14 @@ def _in_turns(by_node: Mapping[str, Iterator[Batch]], after: str) -> Iterator[tu
             yield node, batch
 
 
+def _take(spares: list[memoryview], size: int) -> memoryview:
+    """Any thread may call it. Only the pages that are filled take memory."""
+    with suppress(IndexError):
+        if len(spare := spares.pop()) >= size:
+            return spare
+    return memoryview(mmap.mmap(-1, size + BATCH_BYTES, flags=mmap.MAP_PRIVATE))
+
+
 class Router:
     def __init__(self, node: str, files: ShuffleFiles, nodes: int, send: Callable[[Parcel], Future[None]]):
         self._node, self._files, self._send = node, files, send
@@ -46,53 +59,44 @@ class Router:
         self._lock = threading.Lock()
         self._spares: list[memoryview] = []
         """Fresh memory costs more to fault in than to fill."""
+        self._small_spares: list[memoryview] = []
+        """For waiting batches. There is one for each node, so none may have held a large batch."""
 
     def route(self, by_node: Mapping[str, Iterator[Batch]]) -> None:
         """In a task's thread. When it returns, nothing refers to the input any more."""
-        under_way: deque[tuple[Future[None], memoryview]] = deque()
+        under_way: deque[tuple[Future[None], memoryview, list[memoryview]]] = deque()
 
         def finish_one() -> None:
-            sending, spare = under_way.popleft()
+            sending, spare, spares = under_way.popleft()
             sending.result()
-            self._spares.append(spare)
+            spares.append(spare)
 
         for node, batch in _in_turns(by_node, self._node):
-            spare = self._take_spare(batch.size)
-            if parcel := self._place(node, batch, pack(batch.pieces, spare)):
-                under_way.append((self._send(parcel), spare))
-            else:
+            if node == self._node:
+                self._files.append([batch.entry], pack(batch.pieces, spare := _take(self._spares, batch.size)))
                 self._spares.append(spare)
+            elif batch.size >= self._small:
+                views = pack(batch.pieces, spare := _take(self._spares, batch.size))
+                under_way.append((self._send(Parcel(node, [batch.entry], views)), spare, self._spares))
+            elif full := self._add_to_waiting(node, batch):
+                under_way.append((self._send(full.parcel(node)), full.spare, self._small_spares))
             if len(under_way) == _PARCELS_AT_ONCE:
                 finish_one()
         while under_way:
             finish_one()
 
-    def _take_spare(self, size: int) -> memoryview:
+    def _add_to_waiting(self, node: str, batch: Batch) -> _Waiting | None:
+        """Returns the node's batches once they are worth a message."""
         with self._lock:
-            spare = self._spares.pop() if self._spares else None
-        if spare and len(spare) >= size:
-            return spare
-        return memoryview(mmap.mmap(-1, size + BATCH_BYTES, flags=mmap.MAP_PRIVATE))
-
-    def _place(self, node: str, batch: Batch, views: list[memoryview]) -> Parcel | None:
-        """Returns what is to be sent now."""
-        if node == self._node:
-            self._files.append([batch.entry], views)
-            return None
-        if batch.size >= self._small:
-            return Parcel(node, [batch.entry], views)
-        with self._lock:
-            waiting = self._waiting.setdefault(node, _Waiting())
-            waiting.entries.append(batch.entry._replace(position=len(waiting.data)))
-            for view in views:
-                waiting.data += view
-            return self._parcel_for(node) if len(waiting.data) >= self._small else None
-
-    def _parcel_for(self, node: str) -> Parcel:
-        waiting = self._waiting.pop(node)
-        return Parcel(node, waiting.entries, [memoryview(waiting.data)])
+            if not (waiting := self._waiting.get(node)):
+                waiting = self._waiting[node] = _Waiting(_take(self._small_spares, 2 * self._small))
+            waiting.entries.append(batch.entry._replace(position=waiting.size))
+            pack(batch.pieces, waiting.spare[waiting.size :], copies_all=True)
+            waiting.size += batch.size
+            return self._waiting.pop(node) if waiting.size >= self._small else None
 
     def last_parcels(self) -> list[Parcel]:
         with self._lock:
             self._spares.clear()
-            return [self._parcel_for(node) for node in list(self._waiting)]
+            self._small_spares.clear()
+            return [self._waiting.pop(node).parcel(node) for node in list(self._waiting)]

@@ -36,6 +36,8 @@ def defaults(spec: Spec) -> DaskConfig:
         "distributed.worker.profile.enabled": False,
         # Each worker would search the shared file system for its optional module, which then polls.
         "distributed.admin.system-monitor.gil.enabled": False,
+        # It only measures the event loop's delay. Dask's 50 ticks a second each wake a worker and take the GIL from its task.
+        "distributed.admin.tick.interval": "200ms",
         "distributed.worker.use-file-locking": False,
         "distributed.diagnostics.nvml": spec.has_gpus,
     }
