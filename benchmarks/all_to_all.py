@@ -1,4 +1,4 @@
-"""The client of `scripts/bench exchange`: all_to_all TIMES WORKLOAD:PARTS:SIZE... It prints one line of JSON.
+"""The client of `scripts/bench exchange`: all_to_all TIMES TOUCHED WORKLOAD:PARTS:SIZE... It prints one line of JSON.
 
 CPU is that of each node's agent and all that it has started, of the scheduler, and of this client.
 """
@@ -56,10 +56,19 @@ def start_sampling(dask_worker):
     thread.start()
 
 
-def measure(client, work, is_right):
+def touch_memory(size):
+    """A hypervisor may take back a machine's free huge pages within seconds, and the next touch then costs 25 times as much.
+
+    That falls on some measurements and not on others, and a cluster's nodes do not have it.
+    """
+    np.ones(size, "u1")
+
+
+def measure(client, work, is_right, touched):
     """CPU seconds, wall seconds, and the sum of the nodes' peaks in memory beyond what they held at the start."""
     names = client.run(lambda dask_worker: dask_worker.name)
     watchers = list({name.rpartition("-")[0]: address for address, name in names.items()}.values())
+    touch_memory(touched)
     client.run(start_sampling, workers=watchers)
     before, start = client.run_on_scheduler(time.process_time) + time.process_time(), time.perf_counter()
     result = work()
@@ -154,17 +163,17 @@ WORKLOADS = {
 }
 
 
-def main(times, cases):
+def main(times, touched, cases):
     results = {}
     with ibstack.connect() as client:
         for case in cases:
             workload, parts, size = case.split(":")
             work = WORKLOADS[workload](client, int(parts), int(size))
-            results[case] = [measure(client, *work) for _ in range(times)]
+            results[case] = [measure(client, *work, touched) for _ in range(times)]
             del work
         started = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.shuffles_started)
     print(json.dumps({"results": results, "shuffles": started}))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

@@ -9,9 +9,9 @@ import sys
 from dataclasses import dataclass
 from itertools import groupby, product
 
-from benchmarks.places import on_any_cluster, show, show_targets
+from benchmarks.places import is_lab, on_any_cluster, show, show_targets
 from benchmarks.transport import last_json
-from ibstack.core.units import MIB
+from ibstack.core.units import GIB, MIB
 
 KIB = 1024
 STOCK = ("--protocol=tcp", "--shuffle=dask")
@@ -27,12 +27,14 @@ class Case:
     targets: dict[int, float]
     """The most CPU against stock's, by the number of nodes."""
     options: tuple[str, ...] = ("--memory-per-worker=1GiB",)
+    touched: int = 0
+    """In the lab, so much memory is touched before each measurement of either side, if the work is mostly new pages."""
 
 
 CASES = {
     "small": Case("Rechunk, 128 x 128 shards of 16 KiB", f"rechunk:128:{16 * KIB}", {1: 0.2, 4: 0.3}),
     "tenfold": Case("Rechunk, 405 x 405 of 1.6 KiB", "rechunk:405:1640", {}),
-    "large": Case("Rechunk, 24 x 24 of 2 MiB", f"rechunk:24:{2 * MIB}", {1: 0.3, 4: 0.7}),
+    "large": Case("Rechunk, 24 x 24 of 2 MiB", f"rechunk:24:{2 * MIB}", {1: 0.3, 4: 0.7}, touched=6 * GIB),
     "shuffle-small": Case("Shuffle, 200 partitions of 25,000 rows", "shuffle:200:25000", {1: 0.35, 4: 0.45}),
     "merge-small": Case("Merge, 200 partitions of 25,000 rows", "merge:200:25000", {1: 0.35, 4: 0.45}),
     "shuffle-large": Case("Shuffle, 48 partitions of 500,000 rows", "shuffle:48:500000", {1: 0.4, 4: 0.55}),
@@ -43,13 +45,14 @@ CASES = {
     ),
 }
 BROADCAST_WORKERS, BROADCAST_BYTES, BROADCAST_GAIN = 32, 256 * MIB, 6
+BROADCAST_TOUCHED = 10 * GIB
 
 
-def medians(session, nodes, workers, times, workloads, options):
+def medians(session, nodes, workers, times, touched, workloads, options):
     """The median CPU, the median wall time and the highest peak of each workload; and the kinds of shuffle that ran."""
     shape = [f"--workers={workers}", f"--workers-per-node={workers // nodes}", "--exclusive", "--time=60m"]
     answer = last_json(
-        session.ibstack("run", *shape, *options, "benchmarks/all_to_all.py", times, *workloads, timeout=None)
+        session.ibstack("run", *shape, *options, "benchmarks/all_to_all.py", times, touched, *workloads, timeout=None)
     )
     figures = {}
     for name, runs in answer["results"].items():
@@ -65,9 +68,10 @@ def compare_shuffles(session, cases, nodes, aspect, own, options):
         cases = [case for case in cases if case != CASES["spill"]]
     rows, verdicts = [("", "STOCK CPU S", "OWN", "RATIO", "STOCK WALL S", "OWN", "STOCK PEAK MIB", "OWN")], []
     # A workload would reuse memory that the allocators have kept from an earlier one, so for memory each has its own run.
-    for _, group in groupby(cases, lambda case: case if aspect == "memory" else case.options):
+    for _, group in groupby(cases, lambda case: case if aspect == "memory" else (case.options, case.touched)):
         alike = list(group)
-        settings, run = alike[0].options, (session, nodes, own.workers, times, [case.workload for case in alike])
+        settings, touched = alike[0].options, alike[0].touched if own.touches and aspect == "cpu" else 0
+        run = session, nodes, own.workers, times, touched, [case.workload for case in alike]
         stock, ours = medians(*run, [*settings, *options, *STOCK]), medians(*run, [*settings, *options])
         if (stock[1], ours[1]) != ({"dask"}, {"node"}):
             sys.exit(f"The shuffles that ran were {stock[1]} and {ours[1]}.")
@@ -84,11 +88,11 @@ def compare_shuffles(session, cases, nodes, aspect, own, options):
     return verdicts
 
 
-def compare_broadcast(session, times, options):
-    rows = {}
+def compare_broadcast(session, own, options):
+    rows, touched = {}, BROADCAST_TOUCHED if own.touches else 0
     for name, protocol in (("scatter", STOCK), ("broadcast", ())):
         workload, words = f"{name}:1:{BROADCAST_BYTES}", ["--memory-per-worker=1GiB", *options, *protocol]
-        rows[name] = medians(session, 1, BROADCAST_WORKERS, times, [workload], words)[0][workload]
+        rows[name] = medians(session, 1, BROADCAST_WORKERS, own.times, touched, [workload], words)[0][workload]
     table = [(name, f"{cpu:.2f}", f"{wall:.2f}") for name, (cpu, wall, _) in rows.items()]
     show(f"256 MiB to {BROADCAST_WORKERS} workers of a node", [("", "CPU S", "WALL S"), *table])
     gain = rows["scatter"][1] / rows["broadcast"][1]
@@ -102,15 +106,19 @@ def main(arguments):
     parser.add_argument("--only", choices=SCRATCH, help="measure only this; memory is measured once, in /dev/shm")
     parser.add_argument("--workers", type=int, default=24)
     parser.add_argument("--times", type=int, default=3, help="the figures are medians of so many")
+    parser.add_argument(
+        "--no-touch", dest="touches", action="store_false", help="in the lab, do not touch free memory beforehand"
+    )
     own, options = parser.parse_known_args(arguments)
     names, verdicts = own.case or [*CASES, "broadcast"], []
     layouts = own.nodes or (1, 4)
     with on_any_cluster(NODES=max(layouts) + 1) as session:  # One is the scheduler's.
+        own.touches &= is_lab(session)  # Elsewhere the client does not share the workers' memory.
         if cases := [CASES[name] for name in names if name in CASES]:
             for aspect, nodes in product([own.only] if own.only else SCRATCH, layouts):
                 verdicts += compare_shuffles(session, cases, nodes, aspect, own, options)
         if "broadcast" in names:
-            verdicts += compare_broadcast(session, own.times, options)
+            verdicts += compare_broadcast(session, own, options)
     if verdicts:
         show_targets(verdicts)
 

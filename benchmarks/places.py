@@ -23,6 +23,10 @@ class _OwnCluster(Session):
         return list(map(str, words))
 
 
+def is_lab(session):
+    return not isinstance(session, _OwnCluster)
+
+
 @contextmanager
 def in_lab(**settings):
     """An ordinary user of the lab, with the benchmarks in the working folder."""

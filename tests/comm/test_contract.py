@@ -13,10 +13,12 @@ import pytest
 from distributed import Security
 from distributed.comm import CommClosedError, connect, get_address_host, get_local_address_for, listen, resolve_address
 from distributed.comm.core import FatalCommClosedError
-from distributed.protocol import Serialized, deserialize, to_serialize
+from distributed.core import Status
+from distributed.protocol import Serialized, deserialize, dumps, to_serialize
 
 from ibstack.comm.endpoints import Channel
 from ibstack.comm.libucp import UcxError
+from ibstack.comm.messages import frames_of
 from ibstack.comm.ucx_worker import Transfer
 from ibstack.comm.wire_format import DEFAULT_THRESHOLD
 from tests.comm.peers import MIB, block, carrying, dial, echo, exchange, listener, pair, security
@@ -270,3 +272,13 @@ async def test_after_a_path_has_failed_the_next_connection_goes_in_line(network,
         assert comm.route().medium == "over TLS"
         await comm.close()
     assert "go over TLS, because an earlier transfer with this peer failed: Endpoint timeout" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "message",
+    [{"op": "x", "key": ("a", 1), "type": b"\x80", "at": [0.5, None]}, [{1, 2}], Status.running],
+)
+async def test_a_message_makes_the_frames_that_dask_would(message):
+    async with pair() as (near, _):
+        frames, sizes = await frames_of(near, message, None, "raise")
+    assert (frames, sizes) == (dumps(message), [len(frame) for frame in frames])

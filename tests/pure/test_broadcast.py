@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from ibstack.comm import bulk
 from ibstack.core.errors import InputError
 from ibstack.runtime.broadcast.origin import SCHEDULER, Origin
 from ibstack.runtime.broadcast.packing import pack, pieces_of, starts_of, unpack
@@ -67,6 +68,31 @@ def test_copies_double_each_round_and_a_dead_fetcher_frees_its_source():
     sources = asyncio.run(rounds())
     assert [len(busy) for busy in sources] == [busy.total() for busy in sources] == [1, 2, 4, 8]
     assert sources[0] == {SCHEDULER: 1}
+
+
+def test_a_node_reads_a_range_as_soon_as_all_before_its_end_has_been_uploaded(monkeypatch):
+    async def answer(comm, data):
+        return bytes(data)
+
+    monkeypatch.setattr(bulk, "answer", answer)
+    monkeypatch.setattr(bulk, "spare_buffer", lambda size: memoryview(bytearray(size)))
+
+    async def upload():
+        origin, scheduler = Origin(), SimpleNamespace(handlers={}, workers={}, tasks={})
+        await origin.start(scheduler)
+        origin.begin("key", [3, 0, 64, 5], "client")
+        early, late = (asyncio.ensure_future(origin.read(None, "key", start, 66)) for start in (0, 126))
+        origin.write("key", [(64, b"b" * 64)])
+        await asyncio.sleep(0.01)
+        assert not early.done()
+        origin.write("key", [(0, b"aaa")])
+        assert await asyncio.wait_for(early, 5) == b"aaa".ljust(64, b"\0") + b"bb"
+        assert not late.done()
+        origin.remove_client(scheduler, "client")
+        with pytest.raises(KeyError):
+            await asyncio.wait_for(late, 5)
+
+    asyncio.run(upload())
 
 
 def test_a_masked_array_is_shared_and_read_only():

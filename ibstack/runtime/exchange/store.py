@@ -25,6 +25,7 @@ from ibstack.runtime.exchange.batches import OFFSET_BYTES, Entry, decode_entries
 _TOKEN_BYTES = 16
 _SPAN = struct.Struct("=qq")
 _MOST_VIEWS = 1024
+_LEAST_CLAIMED = 2**20
 # Dask lets a worker's own data reach this share of its limit, as the outputs may while the shards are still there.
 _WORKERS_SHARE = 0.6
 _STORES_SHARE = 0.35
@@ -102,8 +103,9 @@ class Store:
 class ShardFile:
     """Batches, and their index. It begins with a token, by which a reader knows that /proc has led to the right file."""
 
-    def __init__(self, folder: Path, indexes: Path, *, is_in_memory: bool):
+    def __init__(self, folder: Path, indexes: Path, *, is_in_memory: bool, is_on_local_disk: bool):
         self.folder, self.is_in_memory, self.size = folder, is_in_memory, _TOKEN_BYTES
+        self._is_on_local_disk = is_on_local_disk
         self.descriptor, token = self._own(nameless_file(folder)), secrets.token_bytes(_TOKEN_BYTES)
         write_all(self.descriptor, [memoryview(token)], 0)
         name = indexes / f"{os.getpid()}-{self.descriptor}-{token.hex()}"
@@ -117,10 +119,12 @@ class ShardFile:
         weakref.finalize(self, os.close, descriptor)
         return descriptor
 
-    def finish(self, entries: Iterable[Entry], views: Iterable[memoryview], position: int) -> None:
+    def finish(self, entries: Iterable[Entry], views: Sequence[memoryview], position: int) -> None:
         """Writes what is not yet in the room at `position`, and then tells the readers of it."""
         data = encode_entries(entries, position)
         try:
+            if self._is_on_local_disk and (size := sum(map(len, views))) >= _LEAST_CLAIMED:
+                os.posix_fallocate(self.descriptor, position, size)  # Or ext4 claims the space block by block.
             write_all(self.descriptor, views, position)
             if os.write(self._index, data) != len(data):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -160,7 +164,9 @@ class ShuffleFiles:
             folder = self._store.folder_for(size)
             if folder not in self._files:
                 is_in_memory = self._store.overflow not in (None, folder)
-                self._files[folder] = ShardFile(folder, self._indexes, is_in_memory=is_in_memory)
+                self._files[folder] = ShardFile(
+                    folder, self._indexes, is_in_memory=is_in_memory, is_on_local_disk=self._store.is_on_local_disk
+                )
                 self._store.files.add(self._files[folder])
             file = self._files[folder]
             file.size += size
