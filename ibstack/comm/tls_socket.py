@@ -26,10 +26,16 @@ class _Scratch(threading.local):
     """Fresh memory costs more to fault in than to fill."""
 
     def __init__(self) -> None:
-        self.view = memoryview(mmap.mmap(-1, 2 * _MOST_SENT, flags=mmap.MAP_PRIVATE))
+        self.memory = mmap.mmap(-1, 2 * _MOST_SENT, flags=mmap.MAP_PRIVATE)
+        self.view = memoryview(self.memory)
 
 
 _scratch = _Scratch()
+
+
+def release_scratch() -> None:
+    """For when this thread's large messages are over. Between calls it holds nothing."""
+    _scratch.memory.madvise(mmap.MADV_DONTNEED)
 
 
 class TlsSocket(socket.socket):

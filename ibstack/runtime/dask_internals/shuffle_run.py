@@ -30,6 +30,7 @@ from distributed.shuffle._rechunk import ArrayRechunkSpec
 from distributed.worker_state_machine import GatherDepSuccessEvent
 
 from ibstack.comm import bulk
+from ibstack.comm.tls_socket import release_scratch
 from ibstack.runtime.exchange.batches import Layout, decode_entries, encode_entries
 from ibstack.runtime.exchange.routing import Parcel, Router
 from ibstack.runtime.exchange.store import OutputReader, ShardsLost, ShuffleFiles, Store, map_range
@@ -245,6 +246,7 @@ class NodeRun:
         for turn in list(self._turns.values()):  # A task that ran twice may still be sending.
             async with turn:
                 self.raise_if_closed()
+        release_scratch()  # The outputs, and so the peak, are still to come.
 
     def get_output_partition(self, partition_id: Any, key: Any, **options: Any) -> Any:
         self.raise_if_closed()
