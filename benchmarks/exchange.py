@@ -27,6 +27,7 @@ class Case:
     targets: dict[int, float]
     """The most CPU against stock's, by the number of nodes."""
     options: tuple[str, ...] = ("--memory-per-worker=1GiB",)
+    workers: int = 24
     touched: int = 0
     """In the lab, so much memory is touched before each measurement of either side, if the work is mostly new pages."""
 
@@ -39,9 +40,13 @@ CASES = {
     "merge-small": Case("Merge, 200 partitions of 25,000 rows", "merge:200:25000", {1: 0.35, 4: 0.45}),
     "shuffle-large": Case("Shuffle, 48 partitions of 500,000 rows", "shuffle:48:500000", {1: 0.4, 4: 0.55}),
     "merge-large": Case("Merge, 48 partitions of 500,000 rows", "merge:48:500000", {1: 0.4, 4: 0.55}),
-    # 26 chunks of 37 MiB for each worker.
+    # 33 chunks of 37 MiB for each worker. With less memory, or 24 workers on two cores, stock Dask's workers are killed.
     "spill": Case(
-        "Rechunk of 3 times the memory", f"spill:26:{37 * MIB}", {1: 0.7, 4: 0.8}, ("--memory-per-worker=320MiB",)
+        "Rechunk of 3 times the memory",
+        f"spill:33:{37 * MIB}",
+        {1: 0.7, 4: 0.8},
+        ("--memory-per-worker=400MiB",),
+        workers=8,
     ),
 }
 BROADCAST_WORKERS, BROADCAST_BYTES, BROADCAST_GAIN = 32, 256 * MIB, 6
@@ -66,12 +71,18 @@ def compare_shuffles(session, cases, nodes, aspect, own, options):
     times, options = own.times if aspect == "cpu" else 1, [*SCRATCH[aspect], *options]
     if aspect == "memory" and not own.case:  # Stock Dask would put all of it in memory.
         cases = [case for case in cases if case != CASES["spill"]]
-    rows, verdicts = [("", "STOCK CPU S", "OWN", "RATIO", "STOCK WALL S", "OWN", "STOCK PEAK MIB", "OWN")], []
+    rows, verdicts = (
+        [("", "WORKERS", "STOCK CPU S", "OWN", "RATIO", "STOCK WALL S", "OWN", "STOCK PEAK MIB", "OWN")],
+        [],
+    )
     # A workload would reuse memory that the allocators have kept from an earlier one, so for memory each has its own run.
-    for _, group in groupby(cases, lambda case: case if aspect == "memory" else (case.options, case.touched)):
+    for _, group in groupby(
+        cases, lambda case: case if aspect == "memory" else (case.options, case.workers, case.touched)
+    ):
         alike = list(group)
         settings, touched = alike[0].options, alike[0].touched if own.touches and aspect == "cpu" else 0
-        run = session, nodes, own.workers, times, touched, [case.workload for case in alike]
+        workers = own.workers or alike[0].workers
+        run = session, nodes, workers, times, touched, [case.workload for case in alike]
         stock, ours = medians(*run, [*settings, *options, *STOCK]), medians(*run, [*settings, *options])
         if (stock[1], ours[1]) != ({"dask"}, {"node"}):
             sys.exit(f"The shuffles that ran were {stock[1]} and {ours[1]}.")
@@ -79,12 +90,12 @@ def compare_shuffles(session, cases, nodes, aspect, own, options):
             cpu, wall, peak = zip(stock[0][case.workload], ours[0][case.workload], strict=True)
             ratio, name = cpu[1] / cpu[0], f"{case.title}, nodes: {nodes}"
             seconds = [f"{figure:.2f}" for figure in (*cpu, ratio, *wall)]
-            rows.append((case.title, *seconds, *(round(size / MIB) for size in peak)))
+            rows.append((case.title, workers, *seconds, *(round(size / MIB) for size in peak)))
             if aspect == "cpu" and (most := case.targets.get(nodes)):
                 verdicts.append((f"{name}: CPU at most {most}x", f"{ratio:.2f}x", ratio <= most))
             elif aspect == "memory":
                 verdicts.append((f"{name}: memory at most 1x", f"{peak[1] / peak[0]:.2f}x", peak[1] <= peak[0]))
-    show(f"For {aspect}: {own.workers} workers, nodes: {nodes}", rows)
+    show(f"For {aspect}, nodes: {nodes}", rows)
     return verdicts
 
 
@@ -104,7 +115,7 @@ def main(arguments):
     parser.add_argument("--case", action="append", choices=[*CASES, "broadcast"], help="only this; may be repeated")
     parser.add_argument("--nodes", action="append", type=int, help="1 and 4 by default; may be repeated")
     parser.add_argument("--only", choices=SCRATCH, help="measure only this; memory is measured once, in /dev/shm")
-    parser.add_argument("--workers", type=int, default=24)
+    parser.add_argument("--workers", type=int, help="24 by default, and 8 for spill")
     parser.add_argument("--times", type=int, default=3, help="the figures are medians of so many")
     parser.add_argument(
         "--no-touch", dest="touches", action="store_false", help="in the lab, do not touch free memory beforehand"

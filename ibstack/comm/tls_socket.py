@@ -38,6 +38,13 @@ def release_scratch() -> None:
     _scratch.memory.madvise(mmap.MADV_DONTNEED)
 
 
+def _avoid_pacing(line: socket.socket) -> None:
+    """On a short link BBR can take large writes for the work of a policer, and slow them tenfold. Anyone may use Reno."""
+    with suppress(OSError):
+        if line.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
+            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
 class TlsSocket(socket.socket):
     """As much of a non-blocking ssl.SSLSocket as Tornado and Dask use."""
 
@@ -46,6 +53,7 @@ class TlsSocket(socket.socket):
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side, server_hostname)
         super().__init__(plain.family, plain.type, plain.proto, plain.detach())
         self.setblocking(False)
+        _avoid_pacing(self)
         self.getpeercert, self.cipher = self._tls.getpeercert, self._tls.cipher
         self._unsent: bytes | memoryview = b""
         self._encrypted = 0

@@ -96,3 +96,11 @@ def test_a_client_with_another_certificate_is_refused_and_told_why():
             shake_hands(ours, pythons)
         with pytest.raises(ssl.SSLError, match="ALERT"):
             when_ready(lambda: pythons.recv(1))
+
+
+def test_it_leaves_bbr_and_keeps_any_other_congestion_control():
+    def algorithm(line):
+        return line.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).rstrip(b"\0")
+
+    with connected() as (ours, pythons):
+        assert algorithm(ours) == (b"reno" if algorithm(pythons).startswith(b"bbr") else algorithm(pythons))
