@@ -2,8 +2,11 @@
 
 import argparse
 import json
+import shutil
 import sys
+from pathlib import Path
 
+import ibstack
 from benchmarks.places import on_any_cluster, show, show_targets
 from ibstack.core.units import MIB, format_size
 
@@ -17,12 +20,15 @@ def last_json(result):
 
 
 def messages(session, nodes, options):
-    results = {}
+    results, source = {}, session.folder / "source"
+    # The image's own copy of ibstack is as old as the image.
+    shutil.copytree(Path(ibstack.__file__).parent, source / "ibstack", dirs_exist_ok=True)
+    python = ["env", f"PYTHONPATH={source}", "python"]
     # ucx:// spins, and would slow the others in its process.
     for protocols in (["tcp", "tls", "tls-ucx"], ["ucx"]):
         folder = session.run("mktemp", "--directory", "--tmpdir=.").stdout.strip()
         shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--cpus-per-task=2", "--mem=4G", "--time=10"]
-        container = ["apptainer", "--quiet", "exec", session.lab.image, "python", "benchmarks/pingpong.py"]
+        container = ["apptainer", "--quiet", "exec", session.lab.image, *python, "benchmarks/pingpong.py"]
         results |= last_json(session.run("srun", *shape, *options, *container, folder, *protocols, timeout=None))
     return results
 
