@@ -287,6 +287,15 @@ def test_what_no_input_could_survive_ends_the_sweep_at_once(stock, run):
         sweep(time.sleep, [0.1] * 1000, client=client)
 
 
+@pytest.mark.parametrize("call", ["map", "subscribe_topic"])
+def test_a_client_that_closes_in_the_middle_of_a_call(stock, call):
+    client = Client(stock.address, set_as_default=False)
+    stock_call = getattr(client, call)
+    setattr(client, call, lambda *args, **options: client.close() or stock_call(*args, **options))
+    with pytest.raises(IbstackError, match="the sweep cannot go on: its client is closed"):
+        sweep(abs, [1], client=client)
+
+
 def test_bad_input(run, tmp_path):
     lock = threading.Lock()
     for name, text in {"newer/sweep.json": '{"format": 2}', "project/notes.txt": "", "broken/sweep.json": "["}.items():

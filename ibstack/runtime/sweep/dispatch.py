@@ -7,7 +7,7 @@ import pickle
 import queue
 import uuid
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -89,8 +89,7 @@ class Dispatcher:
         return waiting.result()
 
     def _require_client(self) -> None:
-        if self._client.status not in ("running", "connecting"):
-            raise lost_scheduler("its client is closed")
+        _require_open(self._client)
 
     async def _count_threads(self) -> None:
         self.threads = max(sum((await self._client.nthreads()).values()), 1)
@@ -110,7 +109,6 @@ class Dispatcher:
     def submit(self, requests: Sequence[Request], *, is_urgent: bool) -> None:
         if not requests:
             return
-        self._require_client()
         shared = ([argument] * len(requests) for argument in (self._function, *self._futures))
         futures = self._client.map(
             self._call,
@@ -170,7 +168,24 @@ class Dispatcher:
         self._function = None
         with suppress(Exception):  # The scheduler may be gone.
             self._client.unsubscribe_topic(self.sweep)
-            self._begin(lambda: self._client.set_metadata([self.sweep], None))
+            self._begin(lambda: self._client.set_metadata([self.sweep], {}))  # A batch may still be about to begin.
+
+
+def _require_open(client: Client) -> None:
+    if client.status not in ("running", "connecting"):
+        raise lost_scheduler("its client is closed")
+
+
+@contextmanager
+def closed_client_explained(client: Client) -> Iterator[None]:
+    """A client may close in the middle of any call, and each of Dask's then fails in a way of its own."""
+    try:
+        yield
+    except IbstackError:
+        raise
+    except (Exception, *_CANCELLED):
+        _require_open(client)
+        raise
 
 
 def lost_scheduler(what: str, details: str = "") -> IbstackError:

@@ -25,7 +25,7 @@ from distributed import Client, KilledWorker, get_client
 from ibstack.core.errors import IbstackError, InputError
 from ibstack.core.run.history import SWEEP_BATCH, SWEEP_INPUT
 from ibstack.runtime.sweep.batch import BatchOrder, Outcome
-from ibstack.runtime.sweep.dispatch import Dispatcher, Finished, Overran, Request
+from ibstack.runtime.sweep.dispatch import Dispatcher, Finished, Overran, Request, closed_client_explained
 from ibstack.runtime.sweep.errors import Failure, SweepError, brief
 from ibstack.runtime.sweep.keeper import Keeper
 from ibstack.runtime.sweep.pacing import MOST_INPUTS, Pacing
@@ -138,6 +138,7 @@ class _Sweep:
     def run(self) -> list[Any]:
         pickled = self._packer.pack_function(self._function)
         with ExitStack() as stack:
+            stack.enter_context(closed_client_explained(self._client))
             self._dask = dask_side = Dispatcher(self._client, self._name, pickled, self._packer.futures)
             stack.callback(dask_side.close)
             if self._folder:
