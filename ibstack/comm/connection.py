@@ -44,7 +44,8 @@ from ibstack.comm.ucx_worker import Transfer
 
 logger = logging.getLogger(__name__)
 _FAREWELL = wire_format.control_record(wire_format.FAREWELL, b"")
-_JOINED_BYTES = 2**17
+# A message is copied into one piece up to this size, and somewhat more for each frame that would be a send of its own.
+_JOINED_BYTES, _JOINED_FOR_A_FRAME = 2**15, 2**14
 # Frames that the sender has seen through are at most in this end's own queue.
 _QUEUED_SECONDS = 30
 
@@ -168,7 +169,7 @@ class TlsUcx(TLS):
 
     def _put(self, record: bytes, frames: Iterable[Any] = ()) -> None:
         stream, views = self._open_stream(), [ensure_memoryview(frame) for frame in frames]
-        if views and len(record) + sum(map(len, views)) < _JOINED_BYTES + len(views) * _JOINED_BYTES // 8:
+        if views and len(record) + sum(map(len, views)) < _JOINED_BYTES + len(views) * _JOINED_FOR_A_FRAME:
             record, views = b"".join([record, *views]), []
         write_pieces(stream, (record, *views))
         self._count(len(record) + sum(map(len, views)), traffic.TCP)

@@ -1,6 +1,5 @@
 """Tornado's TLS streams, and all that tls-ucx needs of their private parts."""
 
-import socket
 import ssl
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,8 +10,6 @@ from distributed.comm.tcp import C_INT_MAX
 from tornado.iostream import SSLIOStream
 
 from ibstack.comm.fork_safe_sockets import hang_up, is_kept_from_children
-
-_LEAST_CORKED = 2**16
 
 
 @cache
@@ -39,20 +36,7 @@ def write_pieces(stream: Any, pieces: Iterable[Any]) -> None:
             piece = view[start : start + C_INT_MAX]
             stream._write_buffer.append(piece)
             stream._total_write_index += len(piece)
-    if len(stream._write_buffer) < _LEAST_CORKED:
-        stream.write(b"")
-        return
-    # Or each piece would go down the network stack as a packet of its own.
-    stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, True)
-    if (written := stream.write(b"")).done():
-        _uncork(stream)
-    else:
-        written.add_done_callback(lambda _: _uncork(stream))
-
-
-def _uncork(stream: Any) -> None:
-    if not stream.closed():
-        stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, False)
+    stream.write(b"")
 
 
 def unread(stream: Any) -> bytearray:
