@@ -32,11 +32,13 @@ class _Broadcast:
     turns: dict[str, str] = field(default_factory=dict)
     """The source of each worker that is fetching. A source serves one at a time, so the copies double each round."""
     holders: set[str] = field(default_factory=set)
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    has_grown: asyncio.Event = field(default_factory=asyncio.Event)
+    turns_changed: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def tell_of_change(self) -> None:
-        self.changed.set()
-        self.changed.clear()
+
+def _wake(waiting: asyncio.Event) -> None:
+    waiting.set()
+    waiting.clear()
 
 
 class Origin(SchedulerPlugin):
@@ -65,7 +67,7 @@ class Origin(SchedulerPlugin):
             broadcast.ahead[start] = start + padded(len(view))
         while broadcast.uploaded in broadcast.ahead:
             broadcast.uploaded = broadcast.ahead.pop(broadcast.uploaded)
-        broadcast.tell_of_change()
+        _wake(broadcast.has_grown)
 
     def hold(self, key: str, worker: str) -> list[int]:
         self._broadcasts[key].holders.add(worker)
@@ -79,7 +81,7 @@ class Origin(SchedulerPlugin):
                 if source not in busy:
                     broadcast.turns[worker] = source
                     return source
-            await broadcast.changed.wait()
+            await broadcast.turns_changed.wait()
         raise LookupError(f"{worker} has left")
 
     def end_turn(self, key: str, worker: str, succeeded: bool) -> None:
@@ -89,12 +91,12 @@ class Origin(SchedulerPlugin):
                 broadcast.sources.append(worker)
             elif source != SCHEDULER and source in broadcast.sources:
                 broadcast.sources.remove(source)
-            broadcast.tell_of_change()
+            _wake(broadcast.turns_changed)
 
     async def read(self, comm: Comm, key: str, start: int, size: int) -> Status:
         """The first node fetches while the client still sends."""
         while (broadcast := self._broadcasts[key]).uploaded < start + size:
-            await broadcast.changed.wait()
+            await broadcast.has_grown.wait()
         data = bulk.spare_buffer(size)
         if os.preadv(broadcast.file.fileno(), [data], start) != size:
             raise OSError(f"the scheduler's file of {key} is too short")
@@ -126,14 +128,15 @@ class Origin(SchedulerPlugin):
         self._free_nodes(key)
         broadcast = self._broadcasts.pop(key)
         broadcast.file.close()
-        broadcast.tell_of_change()
+        _wake(broadcast.has_grown)
+        _wake(broadcast.turns_changed)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **options: Any) -> None:
         for broadcast in self._broadcasts.values():
             broadcast.turns.pop(worker, None)
             broadcast.holders.discard(worker)
             broadcast.sources = [source for source in broadcast.sources if source != worker]
-            broadcast.tell_of_change()
+            _wake(broadcast.turns_changed)
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         """Forgets the broadcasts that this client had not finished sending."""

@@ -75,20 +75,25 @@ def batches_of(number: int, prelude: bytes, slots: range, shards: Iterable[tuple
     yield batch(start, slots.stop, group)
 
 
-def pack(pieces: Iterable[Piece], spare: memoryview, *, copies_all: bool = False) -> list[memoryview]:
+def copy_piece(piece: Piece, target: memoryview, position: int) -> int:
+    """Returns where it ends."""
+    end: int = position + piece.nbytes
+    if type(piece) is memoryview:
+        target[position:end] = piece
+    else:
+        type(piece)(piece.shape, piece.dtype, target, position)[...] = piece
+    return end
+
+
+def pack(pieces: Iterable[Piece], spare: memoryview) -> list[memoryview]:
     """The same bytes as few views. Small pieces and those with gaps are copied to `spare`, which has room for all."""
     views, start, end = [], 0, 0
     for piece in pieces:
-        size = piece.nbytes
-        if type(piece) is not memoryview:
-            type(piece)(piece.shape, piece.dtype, spare, end)[...] = piece
-        elif copies_all or size < _LEAST_UNCOPIED:
-            spare[end : end + size] = piece
+        if piece.nbytes < _LEAST_UNCOPIED or type(piece) is not memoryview:
+            end = copy_piece(piece, spare, end)
         else:
             views += [spare[start:end], piece]
             start = end
-            continue
-        end += size
     return [view for view in (*views, spare[start:end]) if view]
 
 

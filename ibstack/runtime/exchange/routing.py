@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ibstack.runtime.exchange.batches import BATCH_BYTES, Batch, Entry, pack
+from ibstack.runtime.exchange.batches import BATCH_BYTES, Batch, Entry, copy_piece, pack
 from ibstack.runtime.exchange.store import ShuffleFiles
 
 _PARCELS_AT_ONCE = 3
@@ -28,6 +28,11 @@ class _Waiting:
     spare: memoryview
     entries: list[Entry] = field(default_factory=list)
     size: int = 0
+
+    def add(self, batch: Batch) -> None:
+        self.entries.append(batch.entry._replace(position=self.size))
+        for piece in batch.pieces:
+            self.size = copy_piece(piece, self.spare, self.size)
 
     def parcel(self, node: str) -> Parcel:
         return Parcel(node, self.entries, [self.spare[: self.size]])
@@ -90,9 +95,7 @@ class Router:
         with self._lock:
             if not (waiting := self._waiting.get(node)):
                 waiting = self._waiting[node] = _Waiting(_take(self._small_spares, 2 * self._small))
-            waiting.entries.append(batch.entry._replace(position=waiting.size))
-            pack(batch.pieces, waiting.spare[waiting.size :], copies_all=True)
-            waiting.size += batch.size
+            waiting.add(batch)
             return self._waiting.pop(node) if waiting.size >= self._small else None
 
     def last_parcels(self) -> list[Parcel]:
