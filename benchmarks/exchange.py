@@ -9,9 +9,8 @@ import sys
 from dataclasses import dataclass
 from itertools import groupby, product
 
-from benchmarks.places import is_lab, on_any_cluster, show, show_targets
-from benchmarks.transport import last_json
-from ibstack.core.units import GIB, MIB
+from benchmarks.places import answer_of, is_lab, on_any_cluster, show, show_targets
+from ibstack.core.units import GIB, MIB, format_size
 
 KIB = 1024
 STOCK = ("--protocol=tcp", "--shuffle=dask")
@@ -56,8 +55,8 @@ BROADCAST_TOUCHED = 10 * GIB
 def medians(session, nodes, workers, times, touched, workloads, options):
     """The median CPU, the median wall time and the highest peak of each workload; and the kinds of shuffle that ran."""
     shape = [f"--workers={workers}", f"--workers-per-node={workers // nodes}", "--exclusive", "--time=60m"]
-    answer = last_json(
-        session.ibstack("run", *shape, *options, "benchmarks/all_to_all.py", times, touched, *workloads, timeout=None)
+    answer = answer_of(
+        session, "ibstack", "run", *shape, *options, "benchmarks/all_to_all.py", times, touched, *workloads
     )
     figures = {}
     for name, runs in answer["results"].items():
@@ -99,15 +98,15 @@ def compare_shuffles(session, cases, nodes, aspect, own, options):
     return verdicts
 
 
-def compare_broadcast(session, own, options):
-    rows, touched = {}, BROADCAST_TOUCHED if own.touches else 0
+def compare_broadcast(session, touched, own, options):
+    rows, method = {}, f", with {format_size(touched)} touched before" if touched else ""
     for name, protocol in (("scatter", STOCK), ("broadcast", ())):
         workload, words = f"{name}:1:{BROADCAST_BYTES}", ["--memory-per-worker=1GiB", *options, *protocol]
         rows[name] = medians(session, 1, BROADCAST_WORKERS, own.times, touched, [workload], words)[0][workload]
     table = [(name, f"{cpu:.2f}", f"{wall:.2f}") for name, (cpu, wall, _) in rows.items()]
-    show(f"256 MiB to {BROADCAST_WORKERS} workers of a node", [("", "CPU S", "WALL S"), *table])
+    show(f"256 MiB to {BROADCAST_WORKERS} workers of a node{method}", [("", "CPU S", "WALL S"), *table])
     gain = rows["scatter"][1] / rows["broadcast"][1]
-    return [(f"Broadcast: {BROADCAST_GAIN}x the speed of scatter", f"{gain:.1f}x", gain >= BROADCAST_GAIN)]
+    return [(f"Broadcast{method}: {BROADCAST_GAIN}x the speed of scatter", f"{gain:.1f}x", gain >= BROADCAST_GAIN)]
 
 
 def main(arguments):
@@ -129,7 +128,8 @@ def main(arguments):
             for aspect, nodes in product([own.only] if own.only else SCRATCH, layouts):
                 verdicts += compare_shuffles(session, cases, nodes, aspect, own, options)
         if "broadcast" in names:
-            verdicts += compare_broadcast(session, own, options)
+            for touched in (0, BROADCAST_TOUCHED) if own.touches else (0,):
+                verdicts += compare_broadcast(session, touched, own, options)
     if verdicts:
         show_targets(verdicts)
 

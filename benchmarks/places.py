@@ -1,6 +1,8 @@
 """Where a benchmark runs, and how it is watched."""
 
+import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -34,7 +36,7 @@ def in_lab(**settings):
     with running_cluster(accounts.built_image(), **settings) as lab:
         session = lab.session()
         shutil.copytree(Path(__file__).parent, session.folder / "benchmarks")
-        # For a driver that needs Dask and ibstack on the login node. The lab's users may not reach the checkout.
+        # For programs that import ibstack outside a run. The lab's users may not reach the checkout.
         for part in ("ibstack", "slurm", "containers"):
             shutil.copytree(accounts.REPOSITORY / part, lab.folder / "checkout" / part)
         yield session
@@ -52,6 +54,14 @@ def on_any_cluster(**lab_settings):
         site = type("Site", (), {"variables": dict(os.environ)})()
         site.image = subprocess.check_output(["ibstack", "build"], text=True).strip()
         yield _OwnCluster(site, "", Path(folder), {})
+
+
+def answer_of(session, *words):
+    """The last line of JSON that a command prints."""
+    result = session.run(*words, check=False, timeout=None)
+    if result.returncode:
+        sys.exit(f"{result.stderr}\nThis measurement failed: {shlex.join(map(str, words))}")
+    return json.loads([line for line in result.stdout.splitlines() if line.startswith("{")][-1])
 
 
 def node_processes(lab, hosts):

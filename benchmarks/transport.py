@@ -1,22 +1,17 @@
 """tcp, tls, ucx and tls-ucx side by side. Other options go to both srun and ibstack, such as --partition=NAME."""
 
 import argparse
-import json
 import shutil
 import sys
 from pathlib import Path
 
 import ibstack
-from benchmarks.places import on_any_cluster, show, show_targets
+from benchmarks.places import answer_of, on_any_cluster, show, show_targets
 from ibstack.core.units import MIB, format_size
 
 PROTOCOLS = ("tcp", "tls", "ucx", "tls-ucx")
 PLACES = {"within a node": 1, "between nodes": 2}
 SMALL = "1024"
-
-
-def last_json(result):
-    return json.loads([line for line in result.stdout.splitlines() if line.startswith("{")][-1])
 
 
 def messages(session, nodes, options):
@@ -29,14 +24,13 @@ def messages(session, nodes, options):
         folder = session.run("mktemp", "--directory", "--tmpdir=.").stdout.strip()
         shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--cpus-per-task=2", "--mem=4G", "--time=10"]
         container = ["apptainer", "--quiet", "exec", session.lab.image, *python, "benchmarks/pingpong.py"]
-        results |= last_json(session.run("srun", *shape, *options, *container, folder, *protocols, timeout=None))
+        results |= answer_of(session, "srun", *shape, *options, *container, folder, *protocols)
     return results
 
 
 def workloads(session, nodes, protocol, options):
     shape = ["--workers=2", f"--workers-per-node={2 // nodes}", "--memory-per-worker=4GiB", "--exclusive", "--time=15m"]
-    words = ["run", *shape, f"--protocol={protocol}", *options, "benchmarks/workloads.py"]
-    return last_json(session.ibstack(*words, timeout=None))
+    return answer_of(session, "ibstack", "run", *shape, f"--protocol={protocol}", *options, "benchmarks/workloads.py")
 
 
 def show_messages(place, results):
