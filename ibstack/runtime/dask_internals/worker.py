@@ -1,5 +1,6 @@
 """Dask's worker, made quiet for when it has nothing to do, and safe to fork."""
 
+import asyncio
 import sys
 import time
 from collections.abc import Callable
@@ -41,6 +42,12 @@ class QuietWorker(Worker):
         state = self.state
         if state.executing or state.long_running or state.in_flight_tasks or state.missing_dep_flight:
             self._note_activity()
+
+    def _handle_remove_worker(self, worker: str, stimulus_id: str) -> None:
+        """A fetch that the same batch of messages began is not connecting yet, and would try for Dask's whole timeout."""
+        if worker in self.state.in_flight_workers:
+            asyncio.get_running_loop().call_soon(self.rpc.remove, worker)
+        super()._handle_remove_worker(worker, stimulus_id)
 
     def update_data(self, *args: Any, **options: Any) -> Any:
         self._note_activity()
