@@ -172,6 +172,8 @@ class RunState:
     dashboard: tuple[str, int] | None
     started: float
     workers: int = 0
+    leaving: int = 0
+    """Those of the workers that are to retire."""
     expected: int = 0
     clients: int = 0
     ready: bool = False

@@ -162,6 +162,7 @@ class RunMonitor:
         return replace(
             self.published,
             workers=seen.workers,
+            leaving=sum(max(job.connected_workers - (0 if job.leaving else job.workers), 0) for job in fleet.jobs),
             expected=fleet.expected(),
             clients=self.observer.clients(),
             ready=bool(fleet.ready_at),
