@@ -63,3 +63,23 @@ def test_each_node_holds_one_copy_that_outlives_its_workers(alice):
     answer(facts)
     """
     assert alice.client(FACTS + code, timeout=300) == [[1, 1], True, [1, 1], 2**25, 0]
+
+
+def test_dropping_it_early_is_no_error_and_waiting_leaves_out_the_workers_that_it_held_back(alice):
+    alice.submit("--workers=4", "--workers-per-node=2", "--exclusive")
+    code = """
+    for step in range(6):
+        model = ibstack.broadcast(numpy.full(10**7, step))
+        assert client.submit(numpy.max, model).result() == step
+    cluster, first = ibstack.Cluster.attach(), set(client.nthreads())
+    cluster.scale(0)
+    until(lambda: len(client.nthreads()) == 2)
+    cluster.scale(2)
+    cluster.wait(2)
+    answer([len(set(client.nthreads()) - first), int(client.submit(numpy.min, model).result())])
+    """
+    assert alice.client(FACTS + code) == [2, 5]
+    logs = "".join(log.read_text() for log in alice.folder.glob(".home/runs/*/logs/*"))
+    assert "Retiring worker job" in logs
+    assert "while handling op ibstack_broadcast" not in logs
+    assert "a copy of its own" not in logs

@@ -1,6 +1,7 @@
 """A broadcast's bytes, and the order in which nodes fetch them."""
 
 import asyncio
+import pickle
 from collections import Counter
 from types import SimpleNamespace
 
@@ -19,6 +20,25 @@ ROWS = 2**21
 NUMBERS = np.arange(ROWS)
 
 
+def are_alike(one, other):
+    return (type(one), one.dtype) == (type(other), other.dtype) and bool(np.all(one == other))
+
+
+class Tides(np.ndarray):
+    pass
+
+
+class Measured(np.ndarray):
+    def __reduce__(self):
+        return measured, (np.asarray(self), self.unit)
+
+
+def measured(values, unit):
+    array = values.view(Measured)
+    array.unit = unit
+    return array
+
+
 @pytest.mark.parametrize(
     ("value", "equal"),
     [
@@ -26,12 +46,17 @@ NUMBERS = np.arange(ROWS)
         (NUMBERS[::3], np.array_equal),
         (NUMBERS.reshape(2**10, -1).T, np.array_equal),
         (NUMBERS.astype("M8[s]")[::2], np.array_equal),
+        (np.rec.fromarrays([NUMBERS, NUMBERS.astype("M8[s]")], names="n,when")[::2], are_alike),
+        (NUMBERS.astype([("when", ">m8[s]")]).reshape(2**10, -1).T, are_alike),
+        (np.array(["ebb", "flood"] * 9999).view(Tides), are_alike),
+        (np.zeros(3, []), are_alike),
+        (np.array(np.datetime64("2026-01-01")), are_alike),
         (pd.DataFrame({"n": NUMBERS, "when": pd.to_datetime(NUMBERS, unit="s")}), pd.DataFrame.equals),
         (pa.table({"n": NUMBERS}), pa.Table.equals),
         (b"tide" * ROWS, bytes.__eq__),
         (b"", bytes.__eq__),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_the_bulk_of_an_object_stays_out_of_its_pickle(value, equal):
     parts = pack(value)
@@ -89,10 +114,14 @@ def test_a_node_reads_a_range_as_soon_as_all_before_its_end_has_been_uploaded(mo
         assert await asyncio.wait_for(early, 5) == b"aaa".ljust(64, b"\0") + b"bb"
         assert not late.done()
         origin.remove_client(scheduler, "client")
-        with pytest.raises(KeyError):
-            await asyncio.wait_for(late, 5)
+        assert "ValueFreed" in (await asyncio.wait_for(late, 5))["exception_text"]
 
     asyncio.run(upload())
+
+
+def test_an_array_with_a_pickle_of_its_own_keeps_its_state():
+    pickled, *buffers = pack(measured(NUMBERS, "m"))
+    assert pickle.loads(pickled, buffers=buffers).unit == "m"
 
 
 def test_a_masked_array_is_shared_and_read_only():

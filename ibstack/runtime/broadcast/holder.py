@@ -12,7 +12,7 @@ from ibstack.comm import bulk
 from ibstack.runtime.broadcast.node_copy import NodeCopy, is_memory_file, obtain
 from ibstack.runtime.broadcast.origin import SCHEDULER
 from ibstack.runtime.broadcast.packing import PIECE_BYTES, move_all, starts_of, unpack
-from ibstack.runtime.dask_internals.shared_values import SharedValue, share_values
+from ibstack.runtime.dask_internals.shared_values import SharedValue, ValueFreed, quiet_if_freed, share_values
 from ibstack.runtime.exchange.store import map_range, write_all
 
 KEY_PREFIX = "broadcast-ibstack-"
@@ -36,10 +36,14 @@ class Holder(WorkerPlugin):
             self._free(key)
 
     async def open(self, key: str) -> SharedValue:
-        opening = self._copies.get(key)
-        if not opening or (opening.done() and opening.exception()):
+        if not (opening := self._copies.get(key)):
             opening = self._copies[key] = asyncio.create_task(self._map(key))
+            opening.add_done_callback(partial(self._forget_if_failed, key))
         return (await asyncio.shield(opening))[1]
+
+    def _forget_if_failed(self, key: str, opening: asyncio.Task[tuple[NodeCopy, SharedValue]]) -> None:
+        if (opening.cancelled() or opening.exception()) and self._copies.get(key) is opening:
+            del self._copies[key]
 
     async def _map(self, key: str) -> tuple[NodeCopy, SharedValue]:
         sizes = await self._worker.scheduler.ibstack_broadcast_hold(key=key, worker=self._worker.address)
@@ -72,13 +76,16 @@ class Holder(WorkerPlugin):
             try:
                 await move_all(range(0, total, PIECE_BYTES), partial(fetch_piece, peer))
                 succeeded = True
-            except (OSError, LookupError):
+            except (OSError, ValueFreed):
                 if source == SCHEDULER:
                     raise
             finally:
                 await scheduler.ibstack_broadcast_end_turn(**who, succeeded=succeeded)
 
+    @quiet_if_freed
     async def _read(self, comm: Comm, key: str, start: int, size: int) -> Status:
+        if key not in self._copies:
+            raise ValueFreed(key)
         copy, _ = await asyncio.shield(self._copies[key])
         return await bulk.answer(comm, copy.piece(start, size))
 

@@ -13,6 +13,7 @@ from distributed.core import Status
 
 from ibstack.comm import bulk
 from ibstack.runtime.broadcast.packing import padded, starts_of
+from ibstack.runtime.dask_internals.shared_values import ValueFreed, quiet_if_freed
 from ibstack.runtime.exchange.store import write_all
 
 SCHEDULER = ""
@@ -51,6 +52,11 @@ class Origin(SchedulerPlugin):
         for handler in (self.begin, self.write, self.hold, self.take_turn, self.end_turn, self.read):
             scheduler.handlers[f"ibstack_broadcast_{handler.__name__}"] = handler
 
+    def _find(self, key: str) -> _Broadcast:
+        if key not in self._broadcasts:
+            raise ValueFreed(key)
+        return self._broadcasts[key]
+
     def begin(self, key: str, sizes: list[int], client: str) -> None:
         file = tempfile.TemporaryFile(dir=dask.config.get("temporary-directory", None), buffering=0)  # noqa: SIM115
         try:
@@ -69,20 +75,23 @@ class Origin(SchedulerPlugin):
             broadcast.uploaded = broadcast.ahead.pop(broadcast.uploaded)
         _wake(broadcast.has_grown)
 
-    def hold(self, key: str, worker: str) -> list[int]:
-        self._broadcasts[key].holders.add(worker)
-        return self._broadcasts[key].sizes
+    @quiet_if_freed
+    async def hold(self, key: str, worker: str) -> list[int]:
+        broadcast = self._find(key)
+        broadcast.holders.add(worker)
+        return broadcast.sizes
 
+    @quiet_if_freed
     async def take_turn(self, key: str, worker: str) -> str:
         while worker in self._scheduler.workers:
-            broadcast = self._broadcasts[key]
+            broadcast = self._find(key)
             busy = set(broadcast.turns.values())
             for source in reversed(broadcast.sources):  # the scheduler last: it has other work
                 if source not in busy:
                     broadcast.turns[worker] = source
                     return source
             await broadcast.turns_changed.wait()
-        raise LookupError(f"{worker} has left")
+        raise ValueFreed(f"{worker} has left")
 
     def end_turn(self, key: str, worker: str, succeeded: bool) -> None:
         if (broadcast := self._broadcasts.get(key)) and worker in broadcast.turns:
@@ -93,9 +102,10 @@ class Origin(SchedulerPlugin):
                 broadcast.sources.remove(source)
             _wake(broadcast.turns_changed)
 
+    @quiet_if_freed
     async def read(self, comm: Comm, key: str, start: int, size: int) -> Status:
         """The first node fetches while the client still sends."""
-        while (broadcast := self._broadcasts[key]).uploaded < start + size:
+        while (broadcast := self._find(key)).uploaded < start + size:
             await broadcast.has_grown.wait()
         data = bulk.spare_buffer(size)
         if os.preadv(broadcast.file.fileno(), [data], start) != size:

@@ -1,6 +1,7 @@
 """An object as one run of bytes: its pickle, and then its buffers, which are used where they lie."""
 
 import asyncio
+import copyreg
 import io
 import pickle
 import sys
@@ -25,18 +26,27 @@ def _masked(data: Any, options: dict[str, Any]) -> Any:
     return numpy.ma.MaskedArray(data, **options)
 
 
+def _is_pickled_as(kind: type, base: type) -> bool:
+    """A subclass with a pickle of its own has state that a view would lose."""
+    hooks = ("__reduce__", "__reduce_ex__", "__setstate__")
+    is_alike = issubclass(kind, base) and all(getattr(kind, hook) is getattr(base, hook) for hook in hooks)
+    return is_alike and kind not in copyreg.dispatch_table
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        """NumPy would put times, masks and arrays with gaps into the pickle, of which each worker makes a copy."""
+        """NumPy would put times, masks, subclasses and arrays with gaps into the pickle, which each worker copies."""
         if isinstance(obj, Future) or hasattr(type(obj), "__dask_graph__"):
             raise InputError(f"broadcast takes data, and this holds Dask's {type(obj).__name__}.", "compute it first.")
         numpy, masked = sys.modules.get("numpy"), sys.modules.get("numpy.ma")
         if masked and type(obj) is masked.MaskedArray:
             options = {"mask": obj.mask, "fill_value": obj.fill_value, "hard_mask": obj.hardmask}
             return _masked, (obj.data, options)
-        if numpy and type(obj) is numpy.ndarray and not obj.dtype.hasobject:
-            if obj.dtype.kind in "mM":
-                return numpy.ndarray.view, (obj.view("i8"), obj.dtype)
+        if numpy and _is_pickled_as(type(obj), numpy.ndarray) and not obj.dtype.hasobject and obj.itemsize:
+            if type(obj) is not numpy.ndarray:
+                return numpy.ndarray.view, (numpy.asarray(obj), obj.dtype, type(obj))
+            if obj.dtype.kind in "mM" or obj.dtype.names:
+                return numpy.ndarray.view, (obj.view(f"V{obj.itemsize}"), obj.dtype)
             if not obj.flags.forc:
                 return numpy.ascontiguousarray(obj).__reduce_ex__(5)
         return super().reducer_override(obj)

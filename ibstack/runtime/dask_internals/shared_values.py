@@ -3,12 +3,31 @@
 import logging
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import wraps
 from typing import Any
 from weakref import WeakValueDictionary
 
+from distributed.core import error_message
 from distributed.worker_state_machine import GatherDepSuccessEvent
 
 logger = logging.getLogger("ibstack")
+
+
+class ValueFreed(LookupError):
+    """Its Future was dropped while workers were still fetching it, which is no fault."""
+
+
+def quiet_if_freed(handler: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    """The caller gets ValueFreed as it would any error, but Dask logs no traceback."""
+
+    @wraps(handler)
+    async def answer(*args: Any, **options: Any) -> Any:
+        try:
+            return await handler(*args, **options)
+        except ValueFreed as error:
+            return error_message(error, status="uncaught-error")
+
+    return answer
 
 
 class SharedValue:
@@ -72,6 +91,8 @@ def share_values(worker: Any, prefix: str, open_value: Callable[[str], Awaitable
             for key in (key for key in to_gather if isinstance(key, str) and key.startswith(prefix)):
                 try:
                     shared[key] = await open_value(key)
+                except ValueFreed:
+                    pass
                 except Exception as error:
                     logger.warning("This worker takes a copy of its own of %s: %r", key, error)
             if not (others := {key for key in to_gather if key not in shared}):
