@@ -29,11 +29,13 @@ def ask(tmp_path_factory):
     """Runs code in a process that has dask-cuda. It finds its input in `given`, and sets `answer`."""
     stand_ins = gpus.make_stand_ins(tmp_path_factory.mktemp("no-gpu"))
     stand_ins["PYTHONPATH"] += f":{REPOSITORY}"
+    answer_file = tmp_path_factory.mktemp("answer") / "answer.json"
 
     def run(code, given=None, **variables):
-        script = (
-            f"import json, os, sys\ngiven = json.load(sys.stdin)\n{textwrap.dedent(code)}\nprint(json.dumps(answer))"
-        )
+        # UCX writes its warnings to the standard output, in no fixed order with Python's.
+        ending = f"open({str(answer_file)!r}, 'w').write(json.dumps(answer))"
+        script = f"import json, os, sys\ngiven = json.load(sys.stdin)\n{textwrap.dedent(code)}\n{ending}"
+        answer_file.unlink(missing_ok=True)
         env = os.environ | stand_ins | {"CUDA_VISIBLE_DEVICES": "0"} | variables
         result = subprocess.run(
             [sys.executable, "-c", script],
@@ -44,7 +46,7 @@ def ask(tmp_path_factory):
             capture_output=True,
         )
         assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout.splitlines()[-1])
+        return json.loads(answer_file.read_text())
 
     return run
 
