@@ -78,7 +78,7 @@ class Cluster:
         return self._run.dashboard_link()
 
     def wait(self, workers: int | None = None, *, timeout: float | str | None = None) -> Status:
-        """Wait until that many workers are connected; by default all, or min_workers.
+        """Wait until that many workers are connected, not counting those being replaced; by default all, or min_workers.
 
         `timeout` is in seconds or like "2h"; by default there is none. Raises IbstackError after it, or if the run ends.
         """
