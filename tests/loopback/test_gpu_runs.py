@@ -77,7 +77,7 @@ def test_gpu_workers_restart_and_retire_on_tls_ucx(user, lab):
 
     user.ibstack("scale", 1)
     gpu_workers(user, 1)
-    assert user.status()["workers"] == 1
+    eventually(lambda: user.status()["workers"] == 1)
 
     user.ibstack("stop")
     assert lab.jobs() == lab.processes("ibstack.runtime") == lab.processes("multiprocessing") == []
