@@ -36,7 +36,7 @@ def in_lab(**settings):
     with running_cluster(accounts.built_image(), **settings) as lab:
         session = lab.session()
         shutil.copytree(Path(__file__).parent, session.folder / "benchmarks")
-        # For programs that import ibstack outside a run. The lab's users may not reach the checkout.
+        # For a driver that needs Dask and ibstack on the login node. The lab's users may not reach the checkout.
         for part in ("ibstack", "slurm", "containers"):
             shutil.copytree(accounts.REPOSITORY / part, lab.folder / "checkout" / part)
         yield session

@@ -33,8 +33,8 @@ def wait_until_ready(
         wanted = min(run.record.spec.min_workers or expected, expected) if workers is None else workers
         if status.address and not resizing:
             enough = status.workers == wanted if exactly else status.workers >= wanted
-            if wanted <= expected and (state := run.state()):  # Others are coming for those that retire.
-                enough &= state.workers - state.leaving >= wanted
+            if enough and wanted <= expected and (state := run.state()):  # Others are coming for those that retire.
+                enough = state.workers - state.leaving >= wanted
             if enough and (workers is not None or status.state == "running"):
                 return status
             if wanted > expected and (exactly or not run.record.spec.adapt):

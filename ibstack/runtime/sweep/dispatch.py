@@ -78,18 +78,15 @@ class Dispatcher:
         async def on_loop() -> Any:
             return await work()
 
-        self._require_client()
+        _require_open(self._client)
         return asyncio.run_coroutine_threadsafe(on_loop(), self._client.loop.asyncio_loop)  # type: ignore[union-attr]
 
     def wait_for(self, work: Callable[[], Awaitable[Any]]) -> Any:
         """On the client's loop, where its calls are awaited whether it is asynchronous or not."""
         waiting = self._begin(work)
         while not concurrent.futures.wait([waiting], _LOOK_SECONDS).done:
-            self._require_client()
+            _require_open(self._client)
         return waiting.result()
-
-    def _require_client(self) -> None:
-        _require_open(self._client)
 
     async def _count_threads(self) -> None:
         self.threads = max(sum((await self._client.nthreads()).values()), 1)
@@ -148,7 +145,7 @@ class Dispatcher:
                     self._free_slots.append(self._slots.pop(event.number))
                 yield event
             return
-        self._require_client()
+        _require_open(self._client)
 
     def raise_if_unusable(self, error: BaseException) -> None:
         """For the errors of a task that every other batch would meet too."""
